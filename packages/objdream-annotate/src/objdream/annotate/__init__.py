@@ -1,0 +1,1 @@
+"""Offline annotation (Appendix A): phrases, boxes, masks, geometry and visibility."""

@@ -1,0 +1,155 @@
+"""Annotating a run's dataset. Each episode is saved as it is done, and only what changed is done again."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from objdream.annotate.grounding import detect_boxes, parse_phrases
+from objdream.annotate.prompts import BoxesFile, Prompt, check_boxes, in_slot_order, read_boxes
+from objdream.annotate.tracker import Tracker
+from objdream.core.annotations import Annotation, Annotations, annotation_path
+from objdream.core.artifacts import read_header
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.errors import ObjDreamError
+from objdream.core.files import atomic, digest
+from objdream.core.nn.pretrained import locate
+from objdream.core.phrases import PhraseBook, gripper_phrases, slot_indices
+from objdream.core.progress import progress, say
+from objdream.core.run import Run
+
+PROMPTS_FILE = "boxes.json"  # the prompts that the run was annotated from, itself a boxes file
+
+
+def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str] = ()) -> dict[str, Any]:
+    started = time.monotonic()
+    dataset = run.open_dataset()
+    for problem in dataset.problems:
+        say(f"Note: {problem}.")
+    remembered = run.folder / PROMPTS_FILE
+    source = boxes_file or (remembered if remembered.exists() and not phrases else None)
+    boxes = read_boxes(source) if source else None
+    camera = dataset.external_camera(run.config.data.camera or (boxes and boxes.camera))
+    if source and boxes:
+        if boxes.camera and dataset.camera(boxes.camera) != camera:
+            raise ObjDreamError(f"{source} has boxes for {boxes.camera}, and the camera is {camera}: change one")
+        check_boxes(boxes, source, dataset, camera)
+    run = run.with_settings({"data.camera": camera})
+    locate(run.config.annotate.tracker)
+
+    prompts = _prompts(run, dataset, camera, boxes.episodes if boxes else {}, phrases, detect=not boxes_file)
+    for episode in dataset:
+        prompts[episode.index] = in_slot_order(prompts[episode.index], episode)
+        try:
+            slot_indices([prompt.as_phrase() for prompt in prompts[episode.index]], run.config.encoder.slots)
+        except ObjDreamError as error:
+            raise ObjDreamError(f"episode {episode.index}: {error}") from None
+    if not any(prompt.box for each in prompts.values() for prompt in each):
+        raise ObjDreamError("no object was found in any episode: lower annotate.detector_threshold, or give --boxes")
+
+    with run.locked():
+        run.save()
+        with atomic(remembered) as partial:
+            partial.write_text(BoxesFile(camera=camera, episodes=prompts).model_dump_json(indent=1), encoding="utf-8")
+        frames = _propagate(run, dataset, camera, prompts)
+    return {
+        "run": run.folder,
+        "preset": run.config.preset,
+        "camera": camera,
+        "episodes": len(dataset),
+        "frames_tracked": frames,
+        "phrases": sorted({prompt.phrase for each in prompts.values() for prompt in each}),
+        "tracks_without_a_box": sum(not prompt.box for each in prompts.values() for prompt in each),
+        "seconds": time.monotonic() - started,
+    }
+
+
+def _prompts(
+    run: Run, dataset: Dataset, camera: str, given: dict[int, list[Prompt]], phrases: Sequence[str], detect: bool
+) -> dict[int, list[Prompt]]:
+    """Every episode's prompts. Without `detect`, an episode that `given` lacks gets phrases and no boxes."""
+    rest = [episode for episode in dataset if episode.index not in given]
+    if not rest:
+        return dict(given)
+    book = PhraseBook.collect(
+        (episode.instruction, [prompt.as_phrase() for prompt in in_slot_order(given[episode.index], episode)])
+        for episode in dataset
+        if episode.index in given
+    )
+    named = {each.index: texts for each in rest if (texts := list(phrases) or book.settled(each.instruction))}
+    if detect:
+        locate(run.config.annotate.detector)  # fail now, not after an hour of parsing
+    if unnamed := [episode for episode in rest if episode.index not in named]:
+        named |= parse_phrases(unnamed, camera, run.config)
+    if detect:
+        return given | _with_every_gripper(detect_boxes(rest, named, camera, run.config))
+    say(f"{len(rest)} episodes have no boxes, and will train the actions only.")
+    return given | {
+        index: [Prompt(phrase=each.text, role=each.role, box=None) for each in book.with_grippers(texts)]
+        for index, texts in named.items()
+    }
+
+
+def _with_every_gripper(detected: dict[int, list[Prompt]]) -> dict[int, list[Prompt]]:
+    """The robot has its commonest count of grippers. An episode that found another count has no box for any."""
+    counts = {index: sum(prompt.role == "robot" for prompt in prompts) for index, prompts in detected.items()}
+    count = int(np.bincount([each for each in counts.values() if each] or [1]).argmax())
+    unfound = [Prompt(phrase=text, role="robot", box=None) for text in gripper_phrases(count)]
+    return {
+        index: prompts if counts[index] == count else [each for each in prompts if each.role == "object"] + unfound
+        for index, prompts in detected.items()
+    }
+
+
+def _propagate(run: Run, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]]) -> int:
+    """Returns the number of frames that went through the tracker."""
+    config, size = run.config.annotate, dataset.image_size(camera)
+    boxed = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
+    spread = np.linspace(0, len(boxed) - 1, min(len(boxed), config.tracked_episodes or len(boxed)))
+    tracked = {boxed[round(at)] for at in spread}
+
+    pending = []
+    for episode in dataset:
+        own = prompts[episode.index]
+        length = max((prompt.frame + 1 for prompt in own if prompt.box), default=0)
+        length = len(episode) if episode.index in tracked else length
+        recipe = [prompt.model_dump() for prompt in own], camera, length
+        tracker_recipe = config.tracker, config.tracker_size, config.memory_frames
+        parents = {"episode": episode.fingerprint(), "prompts": digest(recipe, tracker_recipe)}
+        if not _is_current(annotation_path(run.folder, episode.index), parents):
+            pending.append((episode, length, parents))
+
+    tracker = functools.cache(lambda: Tracker(run.config, size))
+    total = sum(length for _, length, _ in pending)
+    with progress("Tracking masks", total) as advance:
+        for episode, length, parents in pending:
+            own = prompts[episode.index]
+            labelled = (np.arange(len(episode)) < length)[:, None] & np.array([bool(each.box) for each in own], bool)
+            masks = _masks(tracker, episode, camera, own, length, advance)
+            annotation = Annotation.from_masks([each.as_phrase() for each in own], camera, size, labelled, masks)
+            annotation.save(annotation_path(run.folder, episode.index), run.config, parents)
+    for index, path in Annotations(run.folder).paths.items():
+        if index not in prompts:  # the episode has left the dataset
+            path.unlink()
+    return total
+
+
+def _is_current(path: Path, parents: dict[str, str]) -> bool:
+    return path.exists() and read_header(path).parents == parents
+
+
+def _masks(
+    tracker: Callable[[], Tracker],
+    episode: Episode,
+    camera: str,
+    prompts: Sequence[Prompt],
+    length: int,
+    advance: Callable[[], None],
+) -> Any:
+    if length:
+        for masks in tracker().track(episode.stream(camera), prompts, length):
+            yield masks
+            advance()

@@ -1,0 +1,86 @@
+"""What tracking starts from: a phrase and a box for each object, and the boxes file that can supply them."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, StringConstraints
+
+from objdream.core.config import Strict
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.errors import ObjDreamError
+from objdream.core.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
+from objdream.core.settings import validate
+
+MAX_FILE_BYTES = 100 << 20
+EDGE_TOLERANCE = 0.05  # how far past the picture a drawn box may reach, as a share of the side
+
+Box = tuple[float, float, float, float]
+_Tidy = BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)
+
+
+class Prompt(Strict):
+    phrase: Annotated[str, StringConstraints(min_length=1, max_length=MAX_PHRASE_CHARS), _Tidy]
+    role: Annotated[Literal["object", "robot"], _Tidy] = "object"
+    box: Box | None
+    """x0, y0, x1, y1 in pixels of the upright frame. None if the phrase was not found."""
+    frame: NonNegativeInt = 0
+    """The frame in which the object first shows."""
+
+    def as_phrase(self) -> Phrase:
+        return Phrase(text=self.phrase, role=self.role)
+
+
+class BoxesFile(Strict):
+    camera: str | None = None
+    episodes: Annotated[dict[NonNegativeInt, list[Prompt]], Field(min_length=1)]
+
+
+def read_boxes(path: Path) -> BoxesFile:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ObjDreamError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, too large for a boxes file")
+    try:
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ObjDreamError(f"{path} is not valid JSON: {error}") from None
+    return validate(BoxesFile, values, str(path))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key!r} is given twice")
+        values[key] = value
+    return values
+
+
+def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> None:
+    height, width = dataset.image_size(camera)
+    lengths = {episode.index: len(episode) for episode in dataset}
+    for index, prompts in boxes.episodes.items():
+        if index not in lengths:
+            raise ObjDreamError(f"{path} has boxes for episode {index}, which {dataset.path} does not hold")
+        for prompt in prompts:
+            where = f"{path}: episode {index}, {prompt.phrase!r}"
+            if prompt.frame >= lengths[index]:
+                raise ObjDreamError(f"{where}: frame {prompt.frame} is past the last, {lengths[index] - 1}")
+            if prompt.box and not (_fits(prompt.box[::2], width) and _fits(prompt.box[1::2], height)):
+                raise ObjDreamError(
+                    f"{where}: {list(prompt.box)} is not [x0, y0, x1, y1] in pixels of a {width} x {height} frame"
+                )
+
+
+def _fits(edges: Sequence[float], side: int) -> bool:
+    low, high = edges
+    return -EDGE_TOLERANCE * side <= low < high - 1 and high <= (1 + EDGE_TOLERANCE) * side
+
+
+def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:
+    """Objects in order of mention, then grippers from left to right."""
+    objects = [prompt for prompt in prompts if prompt.role == "object"]
+    robots = [prompt for prompt in prompts if prompt.role == "robot"]
+    if all(prompt.box for prompt in robots):
+        robots.sort(key=lambda prompt: sum(prompt.box[::2]) if prompt.box else 0)
+    return [objects[at] for at in mention_order([prompt.phrase for prompt in objects], episode.instruction)] + robots

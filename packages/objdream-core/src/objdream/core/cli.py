@@ -1,0 +1,109 @@
+"""The `objdream` command, and what its subcommands share. Heavy imports belong inside a command's body."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from objdream.core.errors import ObjDreamError
+from objdream.core.plugins import load_plugin, plugin_names
+
+if TYPE_CHECKING:
+    from objdream.core.config import Config
+    from objdream.core.run import Run
+
+Result = dict[str, Any]
+PRESETS = ("tiny", "small", "paper")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return plugin_names("commands")
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        return load_plugin("commands", cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            raise click.UsageError(" ".join(error.format_message().split())) from error  # without the usage block
+        except (ObjDreamError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="objdream-core")
+def main() -> None:
+    """Turn robot demonstrations into an object-centric vision-language-action policy."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every command takes."""
+
+    folder: Path
+    config_file: Path | None
+    assignments: tuple[str, ...]
+
+    def open_run(self, preset: str | None = None, create: bool = False) -> "Run":
+        from objdream.core.run import Run
+
+        return Run.open(self.folder, self.overrides(), preset, create)
+
+    def check_settings(self) -> "Config":
+        """For a command that needs no run: the given settings over the defaults."""
+        from objdream.core.config import Config
+        from objdream.core.settings import override
+
+        return override(Config(), self.overrides())
+
+    def overrides(self) -> dict[str, Any]:
+        from objdream.core.settings import read_overrides
+
+        return read_overrides(self.config_file, self.assignments)
+
+
+def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]], click.Command]:
+    """Make a command of a function that takes `Options` first and returns what to print."""
+
+    def decorate(function: Callable[..., Result]) -> click.Command:
+        @functools.wraps(function)
+        def callback(run: Path, config: Path | None, assignments: tuple[str, ...], as_json: bool, **rest: Any) -> None:
+            with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is for the result alone
+                result = function(Options(run, config, assignments), **rest)
+            click.echo(json.dumps(result, default=str) if as_json else "\n".join(_lines(result)))
+
+        made = click.command(name)(callback)
+        made.params += [
+            click.Option(["--run"], type=Path, default=folder, metavar="DIR", show_default=True, help="Run folder."),
+            click.Option(["--config"], type=Path, metavar="FILE", help="Settings, in YAML or JSON."),
+            click.Option(["--set", "assignments"], multiple=True, metavar="KEY=VALUE", help="One setting; repeatable."),
+            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object."),
+        ]
+        return made
+
+    return decorate
+
+
+def _lines(result: Result, indent: str = "") -> Iterator[str]:
+    for key, value in result.items():
+        if isinstance(value, dict):
+            yield f"{indent}{key}:"
+            yield from _lines(value, indent + "  ")
+        else:
+            yield f"{indent}{key}: {_text(value)}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_text, value)) or "none"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

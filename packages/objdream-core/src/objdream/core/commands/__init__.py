@@ -1,0 +1,1 @@
+"""The commands that core adds to the command line."""

@@ -1,0 +1,42 @@
+"""`objdream train`."""
+
+import click
+
+from objdream.core.cli import Options, Result, command
+from objdream.core.errors import ObjDreamError
+from objdream.core.plugins import load_plugin
+
+TIME_SHARES = {1: 0.2, 2: 0.7, 3: 0.1}
+
+
+@command("train")
+@click.option("--stage", type=click.Choice(["1", "2", "3", "all"]), default="all", show_default=True)
+@click.option("--steps", type=click.IntRange(1), help="Steps in each stage, counting those already done.")
+@click.option("--hours", type=click.FloatRange(0, min_open=True), help="Time for all the stages' steps together.")
+@click.option("--restart", is_flag=True, help="Start over, and replace what these stages have trained.")
+def train(options: Options, stage: str, steps: int | None, hours: float | None, restart: bool) -> Result:
+    """Train the encoder (1), the policy (2), then its expert (3). Run again, it resumes.
+
+    \b
+    Examples:
+      objdream train
+      objdream train --stage 2 --steps 20000 --set components.routing=false
+    """
+    if steps and hours:
+        raise ObjDreamError("give --steps or --hours, not both")
+    run = options.open_run()
+    from objdream.core.nn.loop import train_stage
+    from objdream.core.progress import say
+
+    numbers = list(TIME_SHARES) if stage == "all" else [int(stage)]
+    if stage == "all" and not run.config.components.object_interface:
+        say("Stage 1 is left out: without the object interface there is no encoder.")
+        numbers.remove(1)
+    if steps:
+        run = run.with_settings({f"stage{number}.steps": steps for number in numbers})
+    results = {}
+    with run.locked():
+        for number in numbers:
+            seconds = hours and 3600 * hours * TIME_SHARES[number] / sum(TIME_SHARES[each] for each in numbers)
+            results[f"stage{number}"] = train_stage(load_plugin("stages", str(number))(run), seconds, restart)
+    return results

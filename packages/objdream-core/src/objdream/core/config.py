@@ -1,0 +1,223 @@
+"""Every setting, with the `paper` preset's values as defaults. A model is `repo`, `repo@revision` or a folder."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Count = Annotated[int, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Pixels = Annotated[int, Field(gt=0, le=1024, multiple_of=32)]
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
+]
+
+ROBOT_SLOTS = 2
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class DataConfig(Strict):
+    camera: str | None = None
+    """The external view, in which objects are annotated and encoded. Found by its name if unset."""
+    cameras: Names = ()
+    """The views that the policy sees. All of them if empty."""
+    action: Names = ()
+    """The columns that make up the action, where none is named `action`."""
+    state: Names = ()
+    """The columns that make up the state, where none is named `observation.state`."""
+
+
+class AnnotateConfig(Strict):
+    parser: str = "Qwen/Qwen3-VL-8B-Instruct"
+    """The VLM that finds object phrases in an instruction."""
+    detector: str = "IDEA-Research/grounding-dino-base"
+    """The Grounding DINO model."""
+    detector_threshold: Share = 0.3
+    """The lowest score at which a phrase counts as found."""
+    tracker: str = "facebook/sam2.1-hiera-small"
+    """The SAM2 model that propagates masks."""
+    tracker_size: Pixels = 512
+    """The tracker's resolution. A small video is enlarged by at most 2."""
+    memory_frames: Annotated[int, Field(ge=1, le=6)] = 6
+    """How many recent frames the tracker remembers beside the prompted one."""
+    tracked_episodes: Count | None = None
+    """Propagate masks through only this many episodes. The others get a mask where they have a box."""
+
+
+class EncoderConfig(Strict):
+    backbone: str = "facebook/sam2.1-hiera-small"
+    """The SAM2 model whose frozen image backbone feeds the queries."""
+    backbone_stages: Annotated[int, Field(ge=2, le=4)] = 3
+    """How many of its four stages run."""
+    image_size: Pixels = 256
+    """The side to which the external view is resized."""
+    reference: str = "facebook/dinov2-base"
+    """The DINOv2 model that gives the visual identity reference."""
+    reference_size: Annotated[int, Field(gt=0, le=1036, multiple_of=14)] = 224
+    """Its resolution."""
+    text: str = "timm/vit_large_patch14_clip_224.openai"
+    """The phrase embedding: an open_clip model, or a sentence embedding model."""
+    width: Annotated[int, Field(gt=0, multiple_of=32)] = 256
+    """The width of a slot."""
+    spatial_layers: Count = 3
+    """Layers of self-attention and cross-attention within a frame."""
+    temporal_layers: Count = 2
+    """Layers of causal attention across frames."""
+    window: Annotated[int, Field(ge=2, le=64)] = 4
+    """T: the frames that the encoder sees."""
+    slots: Annotated[int, Field(gt=ROBOT_SLOTS, le=64)] = 8
+    """N_s. The last two are for grippers."""
+
+
+class VlmConfig(Strict):
+    model: str = "Qwen/Qwen3-VL-4B-Instruct"
+    """A Qwen3-VL or SmolVLM2 model. With `architecture`, only its tokenizer is used."""
+    architecture: dict[str, Any] | None = None
+    """A transformers config, to train the VLM from scratch."""
+    image_size: Pixels = 256
+    """The side to which every view is resized."""
+    instruction_tokens: Annotated[int, Field(gt=0, le=1024)] = 64
+    """The longest instruction, with `opening`."""
+    opening: str = "<|im_start|>user\n"
+    """The text before the instruction."""
+    before_image: str = "<|vision_start|>"
+    """The text before each view."""
+    after_image: str = "<|vision_end|>"
+    """The text after each view."""
+    action_prompt: str = "<|im_end|>\n<|im_start|>assistant\n"
+    """The text after the object block."""
+
+
+class PolicyConfig(Strict):
+    horizon: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """H_a: the actions in a chunk. Follows `horizon_s` if unset."""
+    horizon_s: Annotated[float, Field(gt=0, le=10)] = 1.0
+    """The length of a chunk, in seconds."""
+    flow_steps: Count = 4
+    """Euler steps from noise to actions."""
+    expert_width: Annotated[int, Field(gt=0, multiple_of=8)] = 1024
+    """The width of the action expert, which has one block for each VLM layer."""
+    expert_heads: Count = 16
+    """Its attention heads."""
+    object_width: Count = 512
+    """The inner width of the object projections and the dynamics module."""
+    routing_width: Count = 128
+    """The width at which a query is matched with an identity."""
+    eta_max: Positive = 2.0
+    """The largest routing bias."""
+    future_steps: Count = 8
+    """H_f: the steps that the dynamics module predicts."""
+    gamma: Weight = 1.0
+    """The scale of the action's residual in the dynamics module."""
+    mask_size: Count = 32
+    """The side of the dynamics module's masks."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.expert_width % self.expert_heads:
+            raise ValueError(f"expert_heads ({self.expert_heads}) must divide expert_width ({self.expert_width})")
+        return self
+
+    def horizon_at(self, fps: float) -> int:
+        return self.horizon or max(1, round(self.horizon_s * fps))
+
+
+class Components(Strict):
+    object_interface: bool = True
+    """Off: the backbone baseline, with no encoder and no object tokens."""
+    factorized_injection: bool = True
+    """Off: one projection of identity and state together."""
+    routing: bool = True
+    """Off: no identity-guided bias."""
+    relation: bool = True
+    """Off: no relation token, prospective tokens or gate loss."""
+    dynamics: bool = True
+    """Off: no future or proposal loss. The current-state loss stays."""
+
+
+class AugmentConfig(Strict):
+    crop: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The largest share of a side that a crop removes."""
+    colour: Share = 0.2
+    """The largest relative change of brightness, contrast and saturation."""
+    noise: Share = 0.02
+    """The largest standard deviation of pixel noise, where white is 1."""
+
+
+class StageConfig(Strict):
+    steps: Count = 30_000
+    """Optimiser steps."""
+    batch_size: Count = 16
+    """Samples in a step."""
+    learning_rate: Positive = 1e-4
+    """The peak of the schedule."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0625
+    """The share of the stage over which the learning rate rises."""
+
+
+class Stage1Config(StageConfig):
+    batch_size: Count = 64
+    learning_rate: Positive = 3e-4
+    augment: AugmentConfig = AugmentConfig(crop=0.25)
+    background_share: Share = 0.25
+    """The share of windows whose background, outside the masks, is replaced."""
+    reuse: Count = 1
+    """How often a window is trained on for each pass through the frozen backbone."""
+    mask_weight: Weight = 1.0
+    """lambda_mask."""
+    geometry_weight: Weight = 2.0
+    """lambda_geo."""
+    visibility_weight: Weight = 0.5
+    """lambda_vis."""
+    region_text_weight: Weight = 0.1
+    """lambda_rt."""
+
+
+class Stage3Config(StageConfig):
+    steps: Count = 10_000
+    learning_rate: Positive = 5e-5
+    noise_draws: Count = 16
+    """Flow-matching draws that share one pass of the VLM."""
+
+
+class Stage2Config(Stage3Config):
+    steps: Count = 80_000
+    learning_rate: Positive = 1e-4
+    noise_draws: Count = 4
+    vlm_learning_rate: Positive = 1e-5
+    """The peak for the VLM's own weights."""
+    augment: AugmentConfig = AugmentConfig()
+    augmentations: Count = 4
+    """Fixed augmentations of each episode, for which encoder outputs are cached. Stage 3 uses them too."""
+    single_frame_share: Share = 0.15
+    """The share of samples that are one-frame episodes."""
+    committed_share: Share = 0.25
+    """The share of flow-matching draws in which the start of the chunk is given."""
+    demonstrated_share: Share = 0.2
+    """The share of the stage in which demonstrated actions condition the dynamics module."""
+    action_weight: Weight = 1.0
+    """w_act."""
+
+
+class Config(Strict):
+    preset: Literal["tiny", "small", "paper"] = "paper"
+    """Where the other settings start from."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds weights, samples and noise in training."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 where the processor has instructions for it."""
+    data: DataConfig = DataConfig()
+    annotate: AnnotateConfig = AnnotateConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    vlm: VlmConfig = VlmConfig()
+    policy: PolicyConfig = PolicyConfig()
+    components: Components = Components()
+    stage1: Stage1Config = Stage1Config()
+    stage2: Stage2Config = Stage2Config()
+    stage3: Stage3Config = Stage3Config()

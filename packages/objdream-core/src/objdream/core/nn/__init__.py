@@ -1,0 +1,1 @@
+"""The parts of core that need its `torch` extra."""

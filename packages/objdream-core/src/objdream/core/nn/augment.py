@@ -1,0 +1,41 @@
+"""Crop, colour and noise augmentation. There is no flip, since phrases say left and right."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from objdream.core.config import AugmentConfig
+
+
+class Augmentation(NamedTuple):
+    """B draws. A single draw applies to every picture it is given, at any resolution."""
+
+    crop: Tensor  # [B, 2, 3]: from output to input coordinates, both -1..1
+    colour: Tensor  # [B, 3]: factors of brightness, contrast and saturation
+    noise: Tensor  # [B]: standard deviation
+
+    @classmethod
+    def draw(cls, config: AugmentConfig, rng: np.random.Generator, count: int = 1) -> Self:
+        removed = rng.uniform(0, config.crop, (count, 1, 1))
+        crop = np.concatenate([(1 - removed) * np.eye(2), removed * rng.uniform(-1, 1, (count, 2, 1))], axis=2)
+        colour, noise = 1 + config.colour * rng.uniform(-1, 1, (count, 3)), rng.uniform(0, config.noise, count)
+        return cls(*(torch.from_numpy(values).float() for values in (crop, colour, noise)))
+
+    def warp(self, pictures: Tensor) -> Tensor:
+        """float [B, C, H, W] -> the same, cropped. Masks follow their image through this."""
+        crop = self.crop.to(pictures.device).expand(len(pictures), 2, 3)
+        grid = F.affine_grid(crop, list(pictures.shape), align_corners=False)
+        return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+
+    def apply(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        """float [B, 3, H, W] in 0..1 -> the same."""
+        brightness, contrast, saturation = self.colour.to(images.device).T[..., None, None, None]
+        images = self.warp(images) * brightness
+        grey = images.mean(1, keepdim=True)
+        images = torch.lerp(grey.mean((2, 3), keepdim=True), torch.lerp(grey, images, saturation), contrast)
+        generator = torch.Generator(images.device).manual_seed(int(rng.integers(2**63)))
+        noise = torch.randn(images.shape, generator=generator, device=images.device)
+        return images.addcmul(noise, self.noise.to(images.device)[:, None, None, None]).clamp(0, 1)

@@ -1,0 +1,62 @@
+"""Per-frame arrays that are computed once and kept in the run folder, named by what made them."""
+
+import itertools
+import math
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from objdream.core.data.dataset import Episode
+from objdream.core.errors import ObjDreamError
+from objdream.core.files import atomic, digest, remove
+from objdream.core.nn.images import resize_each
+from objdream.core.progress import progress
+from objdream.core.run import Run
+
+
+def cached(
+    run: Run, name: str, key: object, rows: Mapping[str, int], pieces: Callable[[], Iterable[Mapping[str, np.ndarray]]]
+) -> dict[str, np.ndarray]:
+    """Memory-mapped arrays of the given `rows`. If they are not on disk, `pieces()` yields them a few at a time."""
+    folder = run.folder / "cache" / name / digest(key)
+    if not folder.exists():
+        remove(folder.parent)  # what other settings made
+        with atomic(folder) as partial, progress(f"Caching {name}", sum(rows.values())) as advance:
+            partial.mkdir()
+            arrays: dict[str, np.memmap] = {}
+            filled = dict.fromkeys(rows, 0)
+            for piece in pieces():
+                arrays = arrays or _allocate(partial, piece, rows)
+                for field, values in piece.items():
+                    arrays[field][filled[field] : filled[field] + len(values)] = values
+                    filled[field] += len(values)
+                    advance(len(values))
+            for array in arrays.values():
+                array.flush()
+    return {field: np.load(folder / f"{field}.npy", mmap_mode="r") for field in rows}
+
+
+def _allocate(folder: Path, piece: Mapping[str, np.ndarray], rows: Mapping[str, int]) -> dict[str, np.memmap]:
+    shapes = {field: (rows[field], *values.shape[1:]) for field, values in piece.items()}
+    needed = sum(math.prod(shapes[field]) * values.itemsize for field, values in piece.items())
+    # A memory map that meets a full disk kills the process without a word.
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise ObjDreamError(f"{folder.parent} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: make room")
+    return {
+        field: np.lib.format.open_memmap(folder / f"{field}.npy", "w+", values.dtype, shapes[field])
+        for field, values in piece.items()
+    }
+
+
+def cached_frames(run: Run, name: str, lengths: Mapping[Episode, int], cameras: Sequence[str], size: int) -> np.ndarray:
+    """uint8 [frames, views, 3, size, size]: the first frames of each episode, end to end, for random access."""
+
+    def pieces() -> Iterable[dict[str, np.ndarray]]:
+        for episode, length in lengths.items():
+            views = [resize_each(itertools.islice(episode.stream(camera), length), size) for camera in cameras]
+            yield {"frames": np.stack(views, axis=1)}
+
+    key = [(episode.fingerprint(), length) for episode, length in lengths.items()], cameras, size
+    return cached(run, name, key, {"frames": sum(lengths.values())}, pieces)["frames"]

@@ -1,0 +1,31 @@
+"""Choosing the device and precision."""
+
+import torch
+
+from objdream.core.config import Config
+from objdream.core.errors import ObjDreamError
+
+
+def pick_device(config: Config) -> torch.device:
+    if config.device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(config.device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ObjDreamError(f"device is {config.device}, but torch sees {torch.cuda.device_count()} GPUs: use auto")
+    return device
+
+
+def pick_dtype(config: Config) -> torch.dtype:
+    if config.precision != "auto":
+        return getattr(torch, config.precision)
+    # Emulated bfloat16 is about ten times slower than float32.
+    if pick_device(config).type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(config: Config) -> torch.autocast:
+    """Mixed precision over float32 weights."""
+    return torch.autocast(pick_device(config).type, torch.bfloat16, enabled=pick_dtype(config) == torch.bfloat16)

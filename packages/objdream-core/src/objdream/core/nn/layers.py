@@ -1,0 +1,36 @@
+"""Small pieces that the encoder and the policy share."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.SiLU(), nn.Linear(hidden, outputs))
+
+
+def fourier(values: Tensor, octaves: int) -> Tensor:
+    """[..., D] -> [..., D * (1 + 2 * octaves)]: the values with their sines and cosines, to set near ones apart."""
+    frequencies = math.pi * 2 ** torch.arange(octaves, device=values.device, dtype=torch.float32)
+    angles = (values[..., None] * frequencies).flatten(-2)
+    return torch.cat([values, angles.sin(), angles.cos()], dim=-1)
+
+
+def fourier_width(width: int, octaves: int) -> int:
+    return width * (1 + 2 * octaves)
+
+
+def masked_mean(values: Tensor, mask: Tensor, dim: int | tuple[int, ...] | None = None) -> Tensor:
+    """The mean where `mask`, which broadcasts to `values`, is true; zero if it never is."""
+    mask = mask.expand_as(values)
+    return torch.where(mask, values, 0).sum(dim) / mask.sum(dim).clamp(min=1)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """[B, S, heads * d] -> [B, heads, S, d]."""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)

@@ -1,0 +1,74 @@
+"""Finding and loading pretrained models, named as `repo`, `repo@revision` or a folder."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from objdream.core.errors import ObjDreamError, first_line
+
+_DESCRIPTIONS = ["*.json", "*.txt", "*.jinja"]
+
+
+@cache
+def locate(source: str, weights: bool = True) -> Path:
+    """The model's folder, downloaded if need be. Pickled weights are never fetched."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder.resolve()
+    repo, _, revision = source.partition("@")
+    patterns = [*_DESCRIPTIONS, "*.safetensors"] if weights else _DESCRIPTIONS
+    try:
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=patterns))
+    except Exception as error:  # the hub's client raises many kinds, from several libraries
+        raise ObjDreamError(
+            f"could not get model {source} ({first_line(error)}): check its name and the network, or name a folder"
+        ) from error
+
+
+def pin(source: str) -> str:
+    """A name for the same weights that will not change its meaning."""
+    folder = locate(source, weights=False)
+    return str(folder) if Path(source).expanduser().is_dir() else f"{source.partition('@')[0]}@{folder.name}"
+
+
+def load_model(kind: Any, source: str, **options: Any) -> Any:
+    """A transformers model with every weight from the checkpoint: transformers itself would make up missing ones."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    folder = locate(source)
+    options.setdefault("dtype", torch.float32)
+    try:
+        model, report = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ObjDreamError(f"could not load {source} as {kind.__name__}: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise ObjDreamError(f"{source} is no complete {kind.__name__}: it lacks {missing[0]}")
+    return model.eval()
+
+
+def load_described(kind: Any, source: str) -> Any:
+    """A transformers config, tokenizer or processor."""
+    folder = locate(source, weights=False)
+    try:
+        return kind.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise ObjDreamError(f"could not load {source} with {kind.__name__}: {first_line(error)}") from error
+
+
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], source: Path, assign: bool = False) -> None:
+    """Strictly: a missing, extra or misshapen tensor is an error."""
+    expected = module.state_dict()
+    for name in sorted(expected.keys() | tensors.keys()):
+        if name not in tensors:
+            raise ObjDreamError(f"{source} lacks the tensor {name}")
+        if name not in expected:
+            raise ObjDreamError(f"{source} has a tensor that its model does not: {name}")
+        if tensors[name].shape != expected[name].shape:
+            raise ObjDreamError(f"{source}: {name} is {list(tensors[name].shape)}, not {list(expected[name].shape)}")
+    module.load_state_dict(tensors, assign=assign)

@@ -1,0 +1,87 @@
+"""Object phrases, the slots they go into, and looking them up by instruction."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
+
+from objdream.core.config import ROBOT_SLOTS, Strict
+from objdream.core.errors import ObjDreamError
+
+GRIPPER = "robot gripper"
+MAX_PHRASE_CHARS = 200
+
+
+class Phrase(Strict):
+    text: str
+    role: Literal["object", "robot"] = "object"
+
+
+def canonical(text: str) -> str:
+    """Without the differences of case, spacing and closing punctuation that change no meaning."""
+    return " ".join(text.casefold().split()).strip(" .!")
+
+
+def split_side(phrase: str) -> tuple[str, str]:
+    """The side that tells look-alikes apart, if there is one, and the rest: "left cup" -> ("left", "cup")."""
+    match = re.fullmatch(r"(left|right) (.+)|(.+) on the (left|right)", phrase)
+    return (match[1] or match[4], match[2] or match[3]) if match else ("", phrase)
+
+
+def gripper_phrases(count: int) -> list[str]:
+    return [f"left {GRIPPER}", f"right {GRIPPER}"] if count == 2 else [GRIPPER] * count
+
+
+def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
+    """The order in which the instruction mentions `phrases`. Those it does not mention come last, as given."""
+    text = canonical(instruction)
+
+    def position(index: int) -> int:
+        words = canonical(phrases[index]).split()
+        # "left red cup" is mentioned where "red cup" is, or failing that "cup".
+        tails = (re.search(rf"\b{re.escape(' '.join(words[start:]))}", text) for start in range(len(words)))
+        return next((match.start() for match in tails if match), len(text))
+
+    return sorted(range(len(phrases)), key=position)
+
+
+def slot_indices(objects: Sequence[Phrase], slots: int) -> list[int]:
+    """The slot of each phrase: objects fill the first slots, and grippers the last two."""
+    room = {"object": range(slots - ROBOT_SLOTS), "robot": range(slots - ROBOT_SLOTS, slots)}
+    for role, places in room.items():
+        texts = [phrase.text for phrase in objects if phrase.role == role]
+        if len(texts) > len(places):
+            fix = "name fewer" + (", or train with more encoder.slots" if role == "object" else "")
+            raise ObjDreamError(f"{len(texts)} {role} phrases for {len(places)} slots ({', '.join(texts)}): {fix}")
+    free = {role: iter(places) for role, places in room.items()}
+    return [next(free[phrase.role]) for phrase in objects]
+
+
+class PhraseBook(Strict):
+    """The object phrases of each training instruction, and the robot's gripper count."""
+
+    grippers: int
+    entries: dict[str, list[list[str]]]
+    """By canonical instruction: each list of phrases that it was given, commonest first."""
+
+    @classmethod
+    def collect(cls, episodes: Iterable[tuple[str, Sequence[Phrase]]]) -> Self:
+        """From each episode's instruction and phrases."""
+        seen: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+        grippers = 0
+        for instruction, objects in episodes:
+            seen[canonical(instruction)][tuple(each.text for each in objects if each.role == "object")] += 1
+            grippers = max(grippers, sum(each.role == "robot" for each in objects))
+        entries = {text: [list(phrases) for phrases, _ in counts.most_common()] for text, counts in seen.items()}
+        return cls(grippers=grippers, entries=entries)
+
+    def settled(self, instruction: str) -> list[str] | None:
+        """Its commonest phrases. None if it is new, or took a left or right from the scene, which may now differ."""
+        entries = self.entries.get(canonical(instruction), [])
+        sides = {split_side(phrase)[0] for phrases in entries for phrase in phrases} - {""}
+        return list(entries[0]) if entries and sides <= set(re.findall(r"\w+", canonical(instruction))) else None
+
+    def with_grippers(self, phrases: Sequence[str]) -> list[Phrase]:
+        """The valid slots of an episode: they follow from the phrases and the robot, never from detection."""
+        robots = [Phrase(text=text, role="robot") for text in gripper_phrases(self.grippers)]
+        return [*(Phrase(text=text) for text in phrases), *robots]

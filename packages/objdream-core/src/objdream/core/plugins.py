@@ -1,0 +1,26 @@
+"""Entry points, through which a package reaches those that it may not import."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from objdream.core.errors import ObjDreamError, suggest
+
+# Which package brings each entry point, to tell someone who lacks it.
+PROVIDERS = {
+    "commands": {"annotate": "annotate", "export": "deploy", "collect": "sim", "eval": "sim"},
+    "stages": {"1": "encoder", "2": "vla", "3": "vla"},
+    "policies": {"objdream": "vla"},
+    "backends": {"onnx": "deploy", "trt": "deploy"},
+}
+
+
+def plugin_names(group: str) -> list[str]:
+    return sorted(entry_points(group=f"objdream.{group}").names)
+
+
+def load_plugin(group: str, name: str) -> Any:
+    for entry in entry_points(group=f"objdream.{group}", name=name):
+        return entry.load()
+    if package := PROVIDERS[group].get(name):
+        raise ObjDreamError(f"{name!r} needs objdream-{package}: run `pip install .` in the ObjDream checkout")
+    raise ObjDreamError(f"{name!r} is not among the {group}: {suggest(name, plugin_names(group))}")

@@ -1,0 +1,1 @@
+# The defaults in config.py are this preset.

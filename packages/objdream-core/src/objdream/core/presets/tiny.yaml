@@ -1,0 +1,47 @@
+annotate:
+  parser: HuggingFaceTB/SmolVLM2-500M-Video-Instruct
+  detector: IDEA-Research/grounding-dino-tiny
+  tracker: facebook/sam2.1-hiera-tiny
+  tracker_size: 384
+  memory_frames: 2
+encoder:
+  backbone: facebook/sam2.1-hiera-tiny
+  image_size: 128
+  reference: facebook/dinov2-small
+  reference_size: 112
+  text: sentence-transformers/all-MiniLM-L6-v2
+  width: 64
+  spatial_layers: 1
+  temporal_layers: 1
+vlm:
+  model: sentence-transformers/all-MiniLM-L6-v2
+  architecture:
+    model_type: qwen3_vl
+    image_token_id: 1
+    text_config:
+      vocab_size: 30522
+      hidden_size: 96
+      intermediate_size: 192
+      num_hidden_layers: 3
+      num_attention_heads: 4
+      num_key_value_heads: 2
+      head_dim: 24
+      rope_parameters: {rope_type: default, rope_theta: 100.0, mrope_section: [4, 4, 4], mrope_interleaved: true}
+    vision_config:
+      depth: 2
+      hidden_size: 48
+      intermediate_size: 96
+      num_heads: 2
+      patch_size: 16
+      out_hidden_size: 96
+      num_position_embeddings: 16
+      deepstack_visual_indexes: [0]
+  image_size: 64
+  opening: ""
+  before_image: "[CLS]"
+  after_image: ""
+  action_prompt: "[SEP]"
+policy: {expert_width: 96, expert_heads: 4, object_width: 96, routing_width: 16, mask_size: 16}
+stage1: {steps: 1000, batch_size: 16, learning_rate: 3.0e-3, reuse: 8}
+stage2: {steps: 2000, batch_size: 32, learning_rate: 2.0e-3, vlm_learning_rate: 1.0e-3, augmentations: 2}
+stage3: {steps: 300, batch_size: 32, learning_rate: 2.0e-4, noise_draws: 8}

@@ -1,0 +1,122 @@
+"""The run folder, which remembers its dataset and config and holds all that is made from them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from filelock import FileLock, Timeout
+
+from objdream.core.artifacts import FORMAT_VERSION, Header, check_version, read_header
+from objdream.core.config import Config, Strict
+from objdream.core.errors import ObjDreamError
+from objdream.core.files import atomic
+from objdream.core.progress import say
+from objdream.core.settings import default_preset, override, preset_config, validate
+
+if TYPE_CHECKING:
+    from objdream.core.data.dataset import Dataset
+
+RUN_FILE = "run.json"
+# The artifact that each stage leaves.
+STAGE_KINDS = {1: "encoder", 2: "policy", 3: "expert"}
+
+
+class _Record(Strict):
+    format_version: int = FORMAT_VERSION
+    datasets: list[Path]
+    config: Config
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    dataset_path: Path | None = None
+
+    @classmethod
+    def open(
+        cls,
+        folder: str | Path,
+        overrides: Mapping[str, Any] | None = None,
+        preset: str | None = None,
+        create: bool = False,
+    ) -> Self:
+        """The run in `folder` with `overrides` applied. Nothing is written until `save`."""
+        folder, overrides = Path(folder).expanduser(), dict(overrides or {})
+        named = overrides.pop("preset", None)
+        preset = preset or named
+        file = folder / RUN_FILE
+        if file.is_file():
+            try:
+                values = json.loads(file.read_bytes())
+            except ValueError as error:
+                raise ObjDreamError(f"{file} is not valid JSON: {error}") from None
+            check_version(values, file)
+            record = validate(_Record, values, str(file))
+            if preset not in (None, record.config.preset):
+                raise ObjDreamError(f"{folder} uses preset {record.config.preset}: give {preset} a new --run folder")
+            return cls(folder, override(record.config, overrides), *record.datasets)
+        if not create:
+            raise ObjDreamError(f"{folder} is not a run folder: name one with --run, or start with `objdream annotate`")
+        if not preset:
+            preset = default_preset()
+            say(f"Using preset {preset}, the largest that fits this machine.")
+        return cls(folder, override(preset_config(preset), overrides))
+
+    def with_settings(self, overrides: Mapping[str, Any]) -> Self:
+        return replace(self, config=override(self.config, overrides))
+
+    def with_dataset(self, path: Path) -> Self:
+        path = path.expanduser().resolve()
+        if self.folder.resolve().is_relative_to(path):
+            raise ObjDreamError(f"the run folder {self.folder} is inside the dataset: choose another with --run")
+        # A dataset that is no longer where it was has moved, and the run follows it.
+        if self.dataset_path not in (None, path) and self.dataset_path and self.dataset_path.exists():
+            raise ObjDreamError(f"{self.folder} belongs to {self.dataset_path}: give this dataset a new --run folder")
+        return replace(self, dataset_path=path)
+
+    def open_dataset(self) -> "Dataset":
+        from objdream.core.data.lerobot import open_dataset
+
+        if not self.dataset_path:
+            raise ObjDreamError(f"{self.folder} has no dataset yet: run `objdream annotate DATASET`")
+        return open_dataset(self.dataset_path, action=self.config.data.action, state=self.config.data.state)
+
+    def save(self) -> None:
+        record = _Record(datasets=[self.dataset_path] if self.dataset_path else [], config=self.config)
+        with atomic(self.folder / RUN_FILE) as partial:
+            partial.write_text(record.model_dump_json(indent=2), encoding="utf-8")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise ObjDreamError(f"another process is writing {self.folder}: wait, or choose another --run") from None
+        with lock:
+            yield
+
+    def artifact(self, stage: int) -> Path:
+        return self.folder / f"{STAGE_KINDS[stage]}.safetensors"
+
+    def is_stale(self, header: Header) -> bool:
+        """Whether a stage that `header` was made from has been trained again since."""
+        return any(
+            not self.artifact(stage).exists() or read_header(self.artifact(stage)).hash != header.parents[kind]
+            for stage, kind in STAGE_KINDS.items()
+            if kind in header.parents
+        )
+
+    def require(self, stage: int) -> Header:
+        """The header of a stage's artifact, which must exist and be up to date."""
+        fix = f"run `objdream train --stage {stage}`"
+        if not self.artifact(stage).exists():
+            raise ObjDreamError(f"stage {stage} has not been trained in {self.folder}: {fix}")
+        header = read_header(self.artifact(stage), STAGE_KINDS[stage])
+        if self.is_stale(header):
+            raise ObjDreamError(f"{self.artifact(stage)} is stale, since an earlier stage was trained again: {fix}")
+        return header

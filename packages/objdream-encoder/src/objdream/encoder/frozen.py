@@ -1,0 +1,95 @@
+"""The frozen models around the encoder: SAM2's backbone, the DINOv2 reference and the phrase embedding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModel, AutoTokenizer, Dinov2Model, Sam2VideoModel
+
+from objdream.core.config import EncoderConfig
+from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.nn.hiera import Hiera
+from objdream.core.nn.images import imagenet_normalise
+from objdream.core.nn.pretrained import load_described, load_model, locate
+from objdream.core.phrases import Phrase, canonical, slot_indices
+from objdream.encoder.model import Queries
+
+
+def load_backbone(config: EncoderConfig) -> Hiera:
+    stock = load_model(Sam2VideoModel, config.backbone).vision_encoder.backbone
+    return Hiera(stock, config.image_size, config.backbone_stages).requires_grad_(False)
+
+
+class VisualReference(nn.Module):
+    """d_i: DINOv2 features, pooled over an object's region."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.size = config.reference_size
+        self.dino = load_model(Dinov2Model, config.reference).requires_grad_(False)
+        self.width: int = self.dino.config.hidden_size
+
+    def forward(self, images: Tensor, regions: Tensor, visible: Tensor) -> Tensor:
+        """Unit vectors [B, N, width], or zeros where not `visible` [B, N], from [B, 3, S, S] and [B, N, M, M]."""
+        pixels = imagenet_normalise(F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True))
+        patches = self.dino(pixels.to(self.dino.dtype)).last_hidden_state[:, 1:].float()
+        weights = F.adaptive_avg_pool2d(regions, self.size // self.dino.config.patch_size).flatten(2)
+        return torch.where(visible[..., None], F.normalize(weights @ patches, dim=-1), 0)
+
+
+class PhraseEmbedder:
+    """f_i. It stays on the CPU, since it runs once for each phrase."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        self.slots = config.slots
+        is_clip = (locate(config.text) / "open_clip_config.json").exists()
+        self._embed = _ClipText(config.text) if is_clip else _SentenceText(config.text)
+        self.width = len(self.embed("object"))
+
+    @torch.no_grad()
+    def embed(self, phrase: str) -> Tensor:
+        """A unit vector [E]."""
+        with torch.autocast("cpu", enabled=False):
+            return F.normalize(self._embed(canonical(phrase)), dim=-1)
+
+    def queries(self, episodes: Sequence[Sequence[Phrase]]) -> Queries:
+        """One row for each episode's phrases."""
+        texts = {phrase.text for phrases in episodes for phrase in phrases if phrase.role == "object"}
+        embedded = {text: self.embed(text) for text in texts}
+        text = torch.zeros(len(episodes), self.slots, self.width)
+        valid = torch.zeros(len(episodes), self.slots, dtype=torch.bool)
+        for row, phrases in enumerate(episodes):
+            for phrase, slot in zip(phrases, slot_indices(phrases, self.slots), strict=True):
+                valid[row, slot] = True
+                if phrase.role == "object":
+                    text[row, slot] = embedded[phrase.text]
+        return Queries(text, valid)
+
+
+class _ClipText:
+    def __init__(self, source: str) -> None:
+        import open_clip
+
+        name = f"local-dir:{locate(source)}"
+        if not any(locate(source).glob("*.safetensors")):  # open_clip would go on with random weights
+            raise ObjDreamError(f"{source} has no safetensors weights")
+        try:
+            self.model: Any = open_clip.create_model(name, require_pretrained=True).eval()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ObjDreamError(f"could not load {source} with open_clip: {first_line(error)}") from error
+        self.tokenizer = open_clip.get_tokenizer(name)
+        del self.model.visual
+
+    def __call__(self, phrase: str) -> Tensor:
+        return self.model.encode_text(self.tokenizer([phrase]))[0]
+
+
+class _SentenceText:
+    def __init__(self, source: str) -> None:
+        self.model, self.tokenizer = load_model(AutoModel, source), load_described(AutoTokenizer, source)
+
+    def __call__(self, phrase: str) -> Tensor:
+        tokens = self.tokenizer(phrase, return_tensors="pt", truncation=True, split_special_tokens=True)
+        return self.model(**tokens).last_hidden_state[0].mean(0)

@@ -1,0 +1,55 @@
+"""The terms of L_enc (Sec. 3.4). The dynamics module is supervised with the first three as well."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from objdream.core.masks import AREA, BOX, CENTRE
+from objdream.core.nn.layers import masked_mean
+from objdream.encoder.targets import Targets
+
+TEMPERATURE = 0.07
+AUXILIARY_WEIGHT = 0.1  # of consistency and slot attributes, within L_geo
+
+
+def mask_loss(logits: Tensor, targets: Targets) -> Tensor:
+    """Binary cross-entropy and Dice, on [..., N, M, M]."""
+    logits, masks = logits.float().flatten(-2), targets.masks.flatten(-2)
+    entropy = F.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean(-1)
+    predicted = logits.sigmoid()
+    dice = 1 - (2 * (predicted * masks).sum(-1) + 1) / ((predicted**2).sum(-1) + (masks**2).sum(-1) + 1)
+    return masked_mean(entropy + dice, targets.labelled)
+
+
+def geometry_loss(geometry: Tensor, targets: Targets) -> Tensor:
+    """L1 on centre, box and area, for objects that show."""
+    error = (geometry.float() - targets.geometry).abs()
+    return masked_mean(sum_parts(error), targets.labelled & targets.visible)
+
+
+def sum_parts(error: Tensor) -> Tensor:
+    return error[..., CENTRE].mean(-1) + error[..., BOX].mean(-1) + error[..., AREA].mean(-1)
+
+
+def visibility_loss(logits: Tensor, targets: Targets) -> Tensor:
+    entropy = F.binary_cross_entropy_with_logits(logits.float(), targets.visible.float(), reduction="none")
+    return masked_mean(entropy, targets.labelled)
+
+
+def consistency_loss(geometry: Tensor, moments: Tensor, targets: Targets) -> Tensor:
+    """Keeps the predicted geometry near that of the predicted mask."""
+    return masked_mean(sum_parts((geometry - moments).abs()), targets.labelled & targets.visible)
+
+
+def attribute_loss(predicted: Tensor, reference: Tensor, targets: Targets) -> Tensor:
+    """Has a slot's appearance foretell its DINOv2 reference [..., N, width], where it has one."""
+    distance = 1 - F.cosine_similarity(predicted.float(), reference, dim=-1)
+    return masked_mean(distance, targets.labelled & targets.visible & reference.any(-1))
+
+
+def region_text_loss(regions: Tensor, text: Tensor) -> Tensor:
+    """Bidirectional contrast of K regions [K, E] with their phrases [K, E]. Regions of one phrase are all positives."""
+    logits = (F.normalize(regions.float(), dim=-1) @ text.T).float() / TEMPERATURE
+    phrase = torch.unique(text, dim=0, return_inverse=True)[1]
+    positive = phrase[:, None] == phrase
+    return -sum(masked_mean(logits.log_softmax(dim), positive, dim).sum() for dim in (0, 1)) / max(1, 2 * len(text))

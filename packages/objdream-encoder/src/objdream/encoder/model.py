@@ -1,0 +1,186 @@
+"""The object encoder's own layers (Sec. 3.2).
+
+Axes: B batch, T window, N slots, D slot width, E phrase embedding width, M the side of a mask (a quarter of the image).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from objdream.core.config import ROBOT_SLOTS, EncoderConfig, Strict
+from objdream.core.masks import GEOMETRY_WIDTH
+from objdream.core.nn.layers import fourier, fourier_width, merge_heads, mlp, split_heads
+
+HEAD_WIDTH = 32
+OCTAVES = 4
+RESIDUAL_SCALE = 0.02  # of the learned correction to a mask's moments
+MASK_PRIOR = -4.0  # the logit that masks start from: objects are small
+
+
+class FrozenWidths(Strict):
+    """What the frozen models put out."""
+
+    backbone: list[int]
+    text: int
+    reference: int
+
+
+class Queries(NamedTuple):
+    text: Tensor  # [B, N, E]: f_i, and zeros for robot and invalid slots
+    valid: Tensor  # bool [B, N]: nu_i
+
+
+class Frame(NamedTuple):
+    """The spatial stage's output."""
+
+    slots: Tensor  # float32 [B, N, D + 7]: features, then the geometry of the mask's moments
+    mask_logits: Tensor  # [B, N, M, M]
+    projected: Tensor  # [B, M, M, D]: the projected SAM2 features, before any query has met them
+
+
+class ObjectState(NamedTuple):
+    """The temporal stage's output, all float32: e_state = [c_app; g_geo; tau]."""
+
+    appearance: Tensor  # [..., N, D]
+    geometry: Tensor  # [..., N, 7]
+    visibility_logit: Tensor  # [..., N]
+    rank: Tensor  # [..., N, T]: one-hot, of the frame among those in its window
+
+
+class ObjectEncoder(nn.Module):
+    grid: Tensor
+    types: Tensor
+
+    def __init__(self, config: EncoderConfig, widths: FrozenWidths) -> None:
+        super().__init__()
+        self.config, self.widths, width = config, widths, config.width
+        self.identity_width = 2 * width + widths.reference
+        self.p_sem = nn.Linear(widths.text, width)
+        self.p_id = nn.Linear(width, width)
+        self.p_text = nn.Linear(widths.text, width)
+        self.e_type = nn.Embedding(2, width)
+        self.robot_identities = nn.Parameter(torch.randn(ROBOT_SLOTS, width))
+        self.register_buffer("types", (torch.arange(config.slots) >= config.slots - ROBOT_SLOTS).long(), False)
+
+        self.projections = nn.ModuleList(nn.Linear(channels, width) for channels in widths.backbone)
+        self.position = nn.Linear(fourier_width(2, OCTAVES), width)
+        self.spatial_layers = nn.ModuleList(_Layer(width, cross=True) for _ in range(config.spatial_layers))
+        self.pixel_head = mlp(width, width, width)
+        self.mask_head = mlp(width, width, width)
+        centres = (torch.arange(config.image_size // 4) + 0.5) / (config.image_size // 4)
+        self.register_buffer("grid", torch.stack(torch.meshgrid(centres, centres, indexing="xy"), dim=-1), False)
+
+        self.moment_embedding = nn.Linear(fourier_width(GEOMETRY_WIDTH, OCTAVES), width)
+        self.rank_embedding = nn.Linear(config.window, width, bias=False)
+        self.temporal_layers = nn.ModuleList(_Layer(width, cross=False) for _ in range(config.temporal_layers))
+        self.state_head = mlp(width, width, GEOMETRY_WIDTH + 1)
+
+        # Used by the pretraining losses alone.
+        self.region_head = nn.Linear(width, widths.text)
+        self.attribute_head = nn.Linear(width, widths.reference)
+
+    def semantic_identity(self, queries: Queries) -> Tensor:
+        """iota [B, N, D]. Robot queries have learned identities."""
+        objects = self.p_sem(_unit_variance(queries.text[:, :-ROBOT_SLOTS])).float()
+        return F.normalize(torch.cat([objects, self.robot_identities.expand(len(objects), -1, -1)], dim=1), dim=-1)
+
+    def identity(self, queries: Queries, reference: Tensor) -> Tensor:
+        """e_id = [iota; d; r], as [B, N, 2 D + reference width], each part with entries of about unit size."""
+        role = self.e_type(self.types).expand(len(reference), -1, -1)
+        return torch.cat([_unit_variance(self.semantic_identity(queries)), _unit_variance(reference), role], dim=-1)
+
+    def spatial(self, stages: Sequence[Tensor], queries: Queries) -> Frame:
+        """One frame, from the frozen backbone's stages [B, H, W, C]."""
+        levels: list[Tensor] = []
+        for projection, stage in reversed(list(zip(self.projections, stages, strict=True))):
+            level = projection(F.layer_norm(stage, stage.shape[-1:]))
+            levels.append(level + _double(levels[-1]) if levels else level)
+        position = self.position(fourier(self.grid, OCTAVES))
+        memory = (levels[-2] + position[::2, ::2]).flatten(1, 2)
+
+        text = self.p_text(_unit_variance(queries.text)) * (self.types == 0)[:, None]
+        slots = self.p_id(_unit_variance(self.semantic_identity(queries))) + text + self.e_type(self.types)
+        slots = torch.where(queries.valid[..., None], slots, 0)
+        sees = queries.valid[:, None, None] | torch.eye(len(self.types), dtype=torch.bool, device=slots.device)
+        for layer in self.spatial_layers:
+            slots = layer(slots, sees, memory)
+        slots = F.layer_norm(slots, slots.shape[-1:])
+
+        pixels = self.pixel_head(levels[-1] + position)
+        mask_logits = (self.mask_head(slots) @ pixels.flatten(1, 2).transpose(1, 2)).float() + MASK_PRIOR
+        slots = torch.cat([slots.float(), self._moments(mask_logits)], dim=-1)
+        return Frame(slots, mask_logits.unflatten(2, pixels.shape[1:3]), levels[-1])
+
+    def _moments(self, mask_logits: Tensor) -> Tensor:
+        """Geometry [B, N, 7] from logits [B, N, M * M]. Written without matrix products, which autocast would round."""
+        # Cubed probabilities, so that faint background does not pull the centre toward the middle.
+        weights = (-3 * F.softplus(-mask_logits)).softmax(-1).unflatten(2, self.grid.shape[:2])
+        marginals = torch.stack([weights.sum(2), weights.sum(3)], dim=2)  # [B, N, (x, y), M]
+        places = self.grid[0, :, 0]
+        centre = (marginals * places).sum(-1)
+        variance = (marginals * (places - centre[..., None]) ** 2).sum(-1) + 1 / (12 * len(places) ** 2)
+        half = (3 * variance).sqrt()  # exact for a filled rectangle
+        return torch.cat([centre, centre - half, centre + half, mask_logits.sigmoid().mean(-1, keepdim=True)], dim=-1)
+
+    def temporal(self, slots: Tensor, present: Tensor) -> ObjectState:
+        """States [B, T, N, ...] from `Frame.slots` [B, T, N, D + 7], oldest first; `present` is bool [B, T]."""
+        batch, window, count, _ = slots.shape
+        slots = torch.where(present[..., None, None], slots, 0)
+        features, moments = slots.split([self.config.width, GEOMETRY_WIDTH], dim=-1)
+        steps = torch.arange(self.config.window, device=slots.device)
+        rank = (present.long().cumsum(1)[..., None] == steps + 1).float()[:, :, None].expand(-1, -1, count, -1)
+        x = features + self.moment_embedding(fourier(moments.detach(), OCTAVES)) + self.rank_embedding(rank)
+
+        rows, columns = steps[:window, None], steps[:window]
+        sees = (present[:, None] & (columns <= rows)) | (columns == rows)
+        sees = sees[:, None].expand(-1, count, -1, -1).reshape(batch * count, 1, window, window)
+        x = x.transpose(1, 2).flatten(0, 1)
+        for layer in self.temporal_layers:
+            x = layer(x, sees)
+        x = F.layer_norm(x, x.shape[-1:]).unflatten(0, (batch, count)).transpose(1, 2).float()
+        residual, visibility = self.state_head(x).float().split([GEOMETRY_WIDTH, 1], dim=-1)
+        return ObjectState(x, moments + RESIDUAL_SCALE * residual, visibility[..., 0], rank)
+
+    def newest(self, slots: Tensor, present: Tensor) -> ObjectState:
+        """`temporal`, for the last frame only: [B, N, ...]."""
+        return ObjectState(*(part[:, -1] for part in self.temporal(slots, present)))
+
+
+def _unit_variance(unit_vectors: Tensor) -> Tensor:
+    return unit_vectors * math.sqrt(unit_vectors.shape[-1])
+
+
+def _double(grid: Tensor) -> Tensor:
+    return F.interpolate(grid.permute(0, 3, 1, 2), scale_factor=2.0, mode="bilinear").permute(0, 2, 3, 1)
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = width // HEAD_WIDTH
+        self.query, self.out = nn.Linear(width, width), nn.Linear(width, width)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)
+
+    def forward(self, x: Tensor, memory: Tensor | None = None, sees: Tensor | None = None) -> Tensor:
+        x = F.layer_norm(x, x.shape[-1:])
+        key, value = split_heads(self.key_value(x if memory is None else memory), 2 * self.heads).chunk(2, dim=1)
+        attended = F.scaled_dot_product_attention(split_heads(self.query(x), self.heads), key, value, sees)
+        return self.out(merge_heads(attended))
+
+
+class _Layer(nn.Module):
+    def __init__(self, width: int, cross: bool) -> None:
+        super().__init__()
+        self.self_attention = _Attention(width)
+        self.cross_attention = _Attention(width) if cross else None
+        self.mlp = mlp(width, 4 * width, width)
+
+    def forward(self, x: Tensor, sees: Tensor, memory: Tensor | None = None) -> Tensor:
+        x = x + self.self_attention(x, sees=sees)
+        if self.cross_attention is not None:
+            x = x + self.cross_attention(x, memory)
+        return x + self.mlp(F.layer_norm(x, x.shape[-1:]))

@@ -1,0 +1,138 @@
+"""Stage 1's batches: augmented windows, passed through the frozen backbone, with their targets."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from objdream.core.annotations import Annotations
+from objdream.core.data.dataset import Dataset
+from objdream.core.errors import ObjDreamError
+from objdream.core.nn.augment import Augmentation
+from objdream.core.nn.cache import cached, cached_frames
+from objdream.core.phrases import slot_indices
+from objdream.core.run import Run
+from objdream.encoder.model import Queries
+from objdream.encoder.perception import Perception
+from objdream.encoder.targets import Targets, draw_windows, resized_masks, slot_targets
+
+MAX_POOL_BATCHES = 16
+
+
+class Batch(NamedTuple):
+    """F frames, which make up B windows."""
+
+    stages: list[Tensor]  # each [F, H, W, C]
+    queries: Queries  # [F, N, ...]
+    reference: Tensor  # [F, N, width]
+    targets: Targets  # [F, N, ...]
+    present: Tensor  # bool [B, T]: F of them are true
+
+
+class _Window(NamedTuple):
+    episode: int
+    present: Tensor
+    targets: Targets
+    stages: list[Tensor]
+
+
+class WindowSampler:
+    """The backbone costs far more than the encoder, so windows wait in a pool and are each drawn `reuse` times.
+
+    A window follows from its number alone, so the pool needs no saving.
+    """
+
+    def __init__(self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception) -> None:
+        self.config, self.perception = run.config, perception
+        self.device = perception.encoder.grid.device
+        self.horizon = run.config.policy.horizon_at(dataset.fps)
+        loaded = ((episode, annotations[episode.index]) for episode in dataset)
+        labelled = {episode: annotation for episode, annotation in loaded if annotation.labelled.any()}
+        if not labelled:
+            raise ObjDreamError("no episode has masks: run `objdream annotate`")
+        self.annotations = list(labelled.values())
+        self.lengths = np.array([np.flatnonzero(each.labelled.any(1))[-1] + 1 for each in self.annotations])
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        lengths = dict(zip(labelled, self.lengths.tolist(), strict=True))
+        camera, size = self.annotations[0].camera, run.config.encoder.image_size
+        self.frames = cached_frames(run, "encoder frames", lengths, [camera], size)[:, 0]
+        self.queries = perception.embedder.queries([each.objects for each in self.annotations])
+
+        key = (
+            [each.geometry[0].tolist() for each in self.annotations],
+            dataset.fingerprint,
+            run.config.encoder.model_dump(),
+        )
+        references = cached(run, "annotated references", key, {"d": len(labelled)}, self._references)
+        self.references = torch.tensor(references["d"])
+
+        schedule = run.config.stage1
+        self.fresh = -(-schedule.batch_size // schedule.reuse)
+        self.pool = schedule.batch_size * min(MAX_POOL_BATCHES, 2 * schedule.reuse - 1)
+        self._group = functools.lru_cache(self.pool // self.fresh + 2)(self._make_group)
+
+    def batch(self, step: int, rng: np.random.Generator) -> Batch:
+        size = self.config.stage1.batch_size
+        made = size + step * self.fresh
+        pooled = np.arange(max(0, made - self.pool), made)
+        # Every group in the pool is touched, oldest first, so that the cache drops only those that have left it.
+        groups = {number: self._group(number) for number in range(pooled[0] // self.fresh, -(-made // self.fresh))}
+        windows = [groups[at // self.fresh][at % self.fresh] for at in rng.choice(pooled, size, replace=False)]
+        episodes = [each.episode for each in windows for _ in each.targets.labelled]
+        return Batch(
+            [torch.cat(stage) for stage in zip(*(each.stages for each in windows), strict=True)],
+            Queries(*(part[episodes].to(self.device) for part in self.queries)),
+            self.references[episodes].to(self.device),
+            Targets(*(torch.cat(part).to(self.device) for part in zip(*(w.targets for w in windows), strict=True))),
+            torch.stack([each.present for each in windows]).to(self.device),
+        )
+
+    @torch.no_grad()
+    def _make_group(self, number: int) -> list[_Window]:
+        rng = np.random.default_rng([self.config.seed, 0, number])
+        # Frames of one episode are alike, so an episode counts for less than its length.
+        weights = np.sqrt(self.lengths)
+        episodes = rng.choice(len(weights), self.fresh, p=weights / weights.sum())
+        numbers = draw_windows(rng.integers(self.lengths[episodes]), self.config.encoder.window, self.horizon, rng)
+        drawn = [self._draw(episode, row[row >= 0], rng) for episode, row in zip(episodes, numbers, strict=True)]
+        stages = self.perception.step.backbone(torch.cat([images for images, _ in drawn]).to(self.device))
+        pieces = zip(*(stage.split([len(images) for images, _ in drawn]) for stage in stages), strict=True)
+        return [
+            _Window(int(episode), torch.from_numpy(row >= 0), targets, list(own))
+            for episode, row, (_, targets), own in zip(episodes, numbers, drawn, pieces, strict=True)
+        ]
+
+    def _draw(self, episode: int, frames: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Targets]:
+        config, annotation = self.config.encoder, self.annotations[episode]
+        images = torch.from_numpy(self.frames[self.starts[episode] + frames]) / 255
+        masks = resized_masks(annotation, frames, config.image_size)
+        if rng.random() < self.config.stage1.background_share:
+            images = torch.lerp(_pattern(config.image_size, rng), images, masks.amax(1, keepdim=True))
+        augmentation = Augmentation.draw(self.config.stage1.augment, rng)
+        targets = slot_targets(annotation, frames, masks, augmentation, config, config.image_size // 4)
+        return augmentation.apply(images, rng), targets
+
+    @torch.no_grad()
+    def _references(self) -> Iterator[dict[str, np.ndarray]]:
+        """Each episode's d_i, pooled over its annotated first-frame regions (Appendix A)."""
+        config = self.config.encoder
+        for start, annotation in zip(self.starts, self.annotations, strict=True):
+            image = torch.tensor(self.frames[start : start + 1], device=self.device) / 255
+            masks = resized_masks(annotation, np.zeros(1, int), config.image_size).to(self.device)
+            references = np.zeros((1, config.slots, self.perception.widths.reference), np.float32)
+            found = self.perception.reference(image, masks, masks.flatten(2).any(2))
+            references[:, slot_indices(annotation.objects, config.slots)] = found.cpu().numpy()
+            yield {"d": references}
+
+
+def _pattern(size: int, rng: np.random.Generator) -> Tensor:
+    """A background [1, 3, size, size] of random tiles or blotches about one colour."""
+    cells = int(rng.integers(2, 24))
+    colours = rng.random((1, 3, 1, 1)) + rng.uniform(0, 0.3) * rng.standard_normal(
+        (1, rng.choice([1, 3]), cells, cells)
+    )
+    return F.interpolate(torch.from_numpy(colours).float().clamp(0, 1), size, mode=rng.choice(["nearest", "bilinear"]))

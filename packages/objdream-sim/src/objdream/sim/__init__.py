@@ -1,0 +1,1 @@
+"""Simulated worlds, which make demonstrations and score policies."""

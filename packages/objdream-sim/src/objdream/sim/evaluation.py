@@ -1,0 +1,103 @@
+"""Closed-loop evaluation on the tabletop."""
+
+import json
+import math
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from objdream.core.data.video import video_writer
+from objdream.core.errors import ObjDreamError
+from objdream.core.files import atomic
+from objdream.core.plugins import load_plugin
+from objdream.core.progress import progress
+from objdream.core.run import Run
+from objdream.sim.report import write_report
+from objdream.sim.tabletop import world as tabletop
+
+VIDEOS = 50
+_SCENES = 1  # a stream of its own: no seed gives a scene that `collect` could have made
+
+
+@dataclass(frozen=True)
+class Protocol:
+    episodes: int
+    seed: int
+    backend: str
+    replan: int | None
+    control: str | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    episode: int
+    task: str
+    instruction: str  # differs from the task under the wrong-instruction control
+    success: bool
+    steps: int
+    video: str | None
+
+
+def evaluate_tabletop(run: Run, protocol: Protocol) -> dict[str, Any]:
+    policy = load_plugin("policies", "objdream").load(run, protocol.backend)
+    if not set(policy.cameras) <= set(tabletop.CAMERAS) or len(policy.spec.actions) != len(tabletop.ACTION_NAMES):
+        raise ObjDreamError(f"{run.folder} was not trained on the tabletop: start from `objdream collect tabletop DIR`")
+    replan = protocol.replan or max(1, policy.horizon // 2)
+    if replan > policy.horizon:
+        raise ObjDreamError(f"--replan is {replan}, and a chunk has only {policy.horizon} actions")
+    name = "-".join(filter(None, ["tabletop", protocol.backend, protocol.control, f"seed{protocol.seed}"]))
+    folder, started, outcomes = run.folder / "eval" / name, time.monotonic(), []
+    with tabletop.Tabletop() as world, atomic(folder) as partial, progress("Evaluating", protocol.episodes) as advance:
+        for number in range(protocol.episodes):
+            outcomes.append(_episode(world, policy, protocol, replan, number, partial))
+            advance(note=f"{sum(each.success for each in outcomes)} of {len(outcomes)} succeeded")
+        successes = sum(each.success for each in outcomes)
+        summary = {
+            "success_rate": successes / len(outcomes),
+            "interval_95": wilson_interval(successes, len(outcomes)),
+            "successes": successes,
+            **asdict(protocol),
+            "replan": replan,
+            "seconds": time.monotonic() - started,
+        }
+        rows = [asdict(each) for each in outcomes]
+        (partial / "results.json").write_text(json.dumps(summary | {"outcomes": rows}, indent=1))
+        write_report(partial / "report.html", summary, rows)
+    return summary | {"report": folder / "report.html"}
+
+
+def _episode(
+    world: tabletop.Tabletop, policy: Any, protocol: Protocol, replan: int, number: int, folder: Path
+) -> Outcome:
+    rng = np.random.default_rng([_SCENES, protocol.seed, number])
+    world.reset(rng)
+    task = world.task
+    instruction = task.instruction(task.distractors[0] if protocol.control == "wrong-instruction" else None)
+    rollout = policy.start(instruction, seed=int(rng.integers(2**32)))  # with no phrases: those would be the truth
+    film = []
+    for step in range(tabletop.MAX_STEPS):
+        images = world.images()
+        film.append(np.concatenate(list(images.values()), axis=1))
+        if world.succeeded():
+            break
+        if step % replan == 0:
+            if protocol.control == "blank-images":
+                images = {camera: np.zeros_like(image) for camera, image in images.items()}
+            actions = rollout.act(images=images, state=world.state())
+        world.step(actions[step % replan])
+
+    video = f"episode_{number:03d}.mp4" if number < VIDEOS else None
+    if video:
+        with video_writer(folder / video, tabletop.FPS, film[0].shape[:2]) as write:
+            for picture in film:
+                write(picture)
+    return Outcome(number, task.instruction(), instruction, world.succeeded(), len(film), video)
+
+
+def wilson_interval(successes: int, trials: int, z: float = 1.959964) -> tuple[float, float]:
+    centre = (successes + z**2 / 2) / (trials + z**2)
+    radius = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
+    return max(0.0, centre - radius), min(1.0, centre + radius)

@@ -1,0 +1,1 @@
+"""A table, a gripper and things to move, in MuJoCo."""

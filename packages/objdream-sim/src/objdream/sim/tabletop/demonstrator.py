@@ -1,0 +1,41 @@
+"""A scripted demonstrator. It acts on the present state alone, so it also shows how to recover from a slip."""
+
+import numpy as np
+
+from objdream.sim.tabletop.world import MAX_MOVE_M, OPEN_M, Tabletop
+
+GRASP_Z, RELEASE_Z, TRAVEL_Z = 0.022, 0.036, 0.085
+OPEN, CLOSE = 0.0, 1.0
+
+
+def demonstrate(world: Tabletop) -> np.ndarray:
+    """float32 [4]: the next action."""
+    *_, opening = world.state()
+    hand, target = world.position("hand"), world.position(world.task.target)
+    if world.succeeded():
+        return _toward(hand, hand[:2], TRAVEL_Z, OPEN)
+
+    holding = 0.03 < opening < 0.7 * OPEN_M and np.linalg.norm(target - hand) < 0.025
+    goal = world.position(world.task.destination) if holding else target
+    distance = float(np.linalg.norm(goal[:2] - hand[:2]))
+    if holding:
+        arrived = distance < 0.02 and hand[2] < RELEASE_Z + 0.015
+        return _toward(hand, goal[:2], _funnel(distance - 0.03, RELEASE_Z), OPEN if arrived else CLOSE)
+    if opening < 0.7 * OPEN_M:  # closed on nothing
+        return _toward(hand, hand[:2], TRAVEL_Z, OPEN)
+    arrived = distance < 0.013 and hand[2] < GRASP_Z + 0.012
+    return _toward(hand, goal[:2], _funnel(distance - 0.015, GRASP_Z), CLOSE if arrived else OPEN)
+
+
+def _funnel(distance: float, lowest: float) -> float:
+    """The height to keep at some distance from the goal."""
+    return float(np.clip(lowest + 2.5 * distance, lowest, TRAVEL_Z))
+
+
+def _toward(hand: np.ndarray, place: np.ndarray, height: float, gripper: float) -> np.ndarray:
+    across = place - hand[:2]
+    rise = height - hand[2]
+    # A hand well below its height goes up before it goes across, to clear what is in the way.
+    speed = MAX_MOVE_M * np.clip(1.6 - rise / MAX_MOVE_M, 0.2, 1)
+    across *= speed / max(speed, np.linalg.norm(across))
+    return np.array([*across, np.clip(rise, -MAX_MOVE_M, MAX_MOVE_M), gripper], np.float32)

@@ -1,0 +1,122 @@
+"""The layerwise flow-matching action expert (Sec. 3.1).
+
+Axes: B batch, L layers, S context length, R noise draws, H horizon, A action width, W the expert's width.
+"""
+
+from typing import NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from objdream.core.config import PolicyConfig
+from objdream.core.nn.layers import fourier, fourier_width, masked_mean, merge_heads, mlp, split_heads
+from objdream.vla.backbone import Context
+
+TIME_OCTAVES = 4
+
+
+class Flow(NamedTuple):
+    """The random part of the action loss."""
+
+    noise: Tensor  # [B, R, H, A]: Z
+    time: Tensor  # [B, R]: tau
+    committed: Tensor  # bool [B, R, H]: the start of the chunk, which is given as it is
+
+    @classmethod
+    def draw(cls, actions: Tensor, draws: int, committed_share: float) -> "Flow":
+        batch, horizon, width = actions.shape
+        time, chance, length = torch.rand(3, batch, draws, device=actions.device)
+        length = (length * horizon / 2).ceil().clamp(max=horizon - 1) * (chance < committed_share)
+        committed = torch.arange(horizon, device=actions.device) < length[..., None]
+        return cls(torch.randn(batch, draws, horizon, width, device=actions.device), time, committed)
+
+
+class ExpertBlock(nn.Module):
+    def __init__(self, context_width: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.context_key_value = nn.Linear(context_width, 2 * width)
+        self.modulation = nn.Linear(width, 2 * width)
+        self.query_key_value, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+
+    def read(self, context: Tensor) -> Tensor:
+        """Keys and values [B, 2 * heads, S, head width] of one normalised VLM layer."""
+        return split_heads(self.context_key_value(context), 2 * self.heads)
+
+    def forward(self, x: Tensor, modulation: Tensor, memory: Tensor, sees: Tensor) -> Tensor:
+        """Action tokens [B, R, H, W] attend to the context and to each other in one softmax."""
+        scale, shift = modulation[:, :, None].chunk(2, dim=-1)
+        normed = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + scale).flatten(1, 2)
+        query, own = split_heads(self.query_key_value(normed), 3 * self.heads).split([self.heads, 2 * self.heads], 1)
+        key, value = torch.cat([memory, own], dim=2).chunk(2, dim=1)
+        x = x + self.out(merge_heads(F.scaled_dot_product_attention(query, key, value, sees))).view_as(x)
+        return x + self.mlp(F.layer_norm(x, x.shape[-1:]))
+
+
+class ActionExpert(nn.Module):
+    """Its forward is a whole call, from noise to actions: the graph that is exported."""
+
+    INPUTS = ("context", "context_mask", "noise", "given", "committed")
+    OUTPUTS = ("actions",)
+
+    def __init__(self, config: PolicyConfig, layers: int, context_width: int, horizon: int, action_width: int) -> None:
+        super().__init__()
+        width, self.flow_steps = config.expert_width, config.flow_steps
+        self.action_in = nn.Linear(action_width + 1, width)
+        self.position = nn.Parameter(0.5 * torch.randn(horizon, width))
+        self.time_in = nn.Sequential(mlp(fourier_width(1, TIME_OCTAVES), width, width), nn.SiLU())
+        self.blocks = nn.ModuleList(ExpertBlock(context_width, width, config.expert_heads) for _ in range(layers))
+        self.action_out = mlp(width, width, action_width)
+
+    def forward(self, context: Tensor, context_mask: Tensor, noise: Tensor, given: Tensor, committed: Tensor) -> Tensor:
+        """Actions [B, H, A] from `noise`. Where `committed` [B, H], they are held to `given` at every Euler step."""
+        memories, sees = self._read(Context(context, context_mask), draws=1)
+        times = torch.arange(self.flow_steps, device=noise.device) / self.flow_steps
+        modulations = self._modulate(times[None])
+        actions = torch.where(committed[..., None], given, noise)
+        for step in range(self.flow_steps):
+            at_step = [modulation[:, step : step + 1] for modulation in modulations]
+            velocity = self._velocity(actions[:, None], committed[:, None], at_step, memories, sees)[:, 0]
+            actions = torch.where(committed[..., None], given, actions + velocity / self.flow_steps)
+        return actions
+
+    def loss(self, context: Context, actions: Tensor, in_episode: Tensor, flow: Flow) -> Tensor:
+        """L_act for demonstrated `actions` [B, H, A], of which only those `in_episode` [B, H] count."""
+        actions = actions[:, None]
+        time = torch.where(flow.committed, 1, flow.time[..., None])[..., None]
+        noisy = (1 - time) * flow.noise + time * actions
+        memories, sees = self._read(context, draws=flow.time.shape[1])
+        velocity = self._velocity(noisy, flow.committed, self._modulate(flow.time), memories, sees)
+        return masked_mean((velocity - (actions - flow.noise)) ** 2, (in_episode[:, None] & ~flow.committed)[..., None])
+
+    def _read(self, context: Context, draws: int) -> tuple[list[Tensor], Tensor]:
+        """Each block's view of its layer, shared by all Euler steps and noise draws, and the mask [B, 1, R * H, ...]."""
+        layers = F.layer_norm(context.layers, context.layers.shape[-1:])
+        draw = torch.arange(draws * len(self.position), device=layers.device) // len(self.position)
+        own = (draw == draw[:, None]).expand(len(context.mask), -1, -1)
+        sees = torch.cat([context.mask[:, None].expand(-1, len(draw), -1), own], dim=2)[:, None]
+        return [block.read(layer) for block, layer in zip(self._blocks(), layers.unbind(), strict=True)], sees
+
+    def _modulate(self, time: Tensor) -> list[Tensor]:
+        """[B, R] -> each block's scale and shift [B, R, 2 W]."""
+        embedded = self.time_in(fourier(time[..., None], TIME_OCTAVES)).to(self.dtype)
+        return [block.modulation(embedded) for block in self._blocks()]
+
+    def _velocity(
+        self, noisy: Tensor, committed: Tensor, modulations: list[Tensor], memories: list[Tensor], sees: Tensor
+    ) -> Tensor:
+        """v_theta: float32 [B, R, H, A]."""
+        x = (self.action_in(torch.cat([noisy, committed[..., None].float()], dim=-1)) + self.position).to(self.dtype)
+        for block, modulation, memory in zip(self.blocks, modulations, memories, strict=True):
+            x = block(x, modulation, memory, sees)
+        return self.action_out(x.float()).float()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the blocks. The layers that touch actions keep float32."""
+        return self._blocks()[0].out.weight.dtype
+
+    def _blocks(self) -> list[ExpertBlock]:
+        return cast(list[ExpertBlock], list(self.blocks))

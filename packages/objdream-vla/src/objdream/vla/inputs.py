@@ -1,0 +1,48 @@
+"""Checking what a robot sends against what the policy was trained on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from objdream.core.errors import ObjDreamError
+from objdream.vla.spec import PolicySpec
+
+ASPECT_TOLERANCE = 0.03
+MAX_IMAGE_SIDE = 8192
+
+
+def checked_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """uint8 [H, W, 3] for each of the policy's cameras. Any resolution will do, in the trained proportions."""
+    if not isinstance(images, Mapping):
+        raise ObjDreamError(f"images must map camera names to frames: {', '.join(spec.cameras)}")
+    checked = {}
+    for camera, (height, width) in spec.cameras.items():
+        if camera not in images:
+            raise ObjDreamError(f"camera {camera!r} is missing: got {', '.join(map(repr, images)) or 'none'}")
+        frame = np.asarray(images[camera])
+        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+            raise ObjDreamError(f"{camera} must be uint8 [H, W, 3] in RGB, and is {frame.dtype} {list(frame.shape)}")
+        if max(frame.shape) > MAX_IMAGE_SIDE:
+            raise ObjDreamError(
+                f"{camera} is {frame.shape[1]} x {frame.shape[0]}: the limit is {MAX_IMAGE_SIDE} a side"
+            )
+        if abs(frame.shape[1] * height / (frame.shape[0] * width) - 1) > ASPECT_TOLERANCE:
+            raise ObjDreamError(
+                f"{camera} is {frame.shape[1]} x {frame.shape[0]}, and was {width} x {height} in training: "
+                "send the same view, neither cropped nor padded"
+            )
+        checked[camera] = frame.copy()  # torch takes neither read-only nor flipped arrays
+    return checked
+
+
+def checked_numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise ObjDreamError(f"{name} must be an array of numbers") from None
+    if array.shape != shape:
+        raise ObjDreamError(f"{name} must have shape {list(shape)}, and has {list(array.shape)}")
+    if not np.isfinite(array).all():
+        raise ObjDreamError(f"{name} holds NaN or infinity")
+    return array

@@ -1,0 +1,111 @@
+"""The frozen encoder's outputs for training, cached for a few fixed augmentations of each episode."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from objdream.core.annotations import Annotation, Annotations
+from objdream.core.config import Config
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.nn.augment import Augmentation
+from objdream.core.nn.cache import cached
+from objdream.core.nn.images import resize_each
+from objdream.core.run import Run
+from objdream.encoder.model import Queries
+from objdream.encoder.perception import Perception
+from objdream.encoder.targets import Targets, resized_masks, slot_targets
+from objdream.vla.tokens import Objects
+
+CHUNK_FRAMES = 32
+
+
+def fixed_augmentations(config: Config, episodes: int) -> Augmentation:
+    """Draw `copy` of the episode at `position` is row `position * augmentations + copy`."""
+    rng = np.random.default_rng([config.seed, 0])
+    return Augmentation.draw(config.stage2.augment, rng, episodes * config.stage2.augmentations)
+
+
+def reference_frames(config: Config, dataset: Dataset) -> np.ndarray:
+    """bool [frames]: those that can start an episode. DINOv2 is too costly for all, so it sees a spread of them."""
+    share = config.stage2.single_frame_share
+    starts = np.diff(np.floor(np.arange(sum(map(len, dataset)) + 1) * share)) > 0
+    starts[np.cumsum([0, *map(len, dataset)])[:-1]] = True
+    return starts
+
+
+class SlotCache:
+    """Frames are numbered through the whole dataset. The spatial stage is stored, and the temporal stage runs live."""
+
+    def __init__(self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object):
+        self.config, self.dataset, self.annotations, self.perception = run.config, dataset, annotations, perception
+        self.device = perception.encoder.grid.device
+        self.queries = perception.embedder.queries([annotations[episode.index].objects for episode in dataset])
+        self.has_reference = reference_frames(run.config, dataset)
+        self.starts = np.flatnonzero(self.has_reference)
+        rows = dict.fromkeys(("slots", *Targets._fields), len(self.has_reference))
+        rows["references"] = len(self.starts)
+        settings = run.config.stage2.model_dump(include={"augment", "augmentations", "single_frame_share"})
+        key = key, settings, run.config.seed, run.config.policy.mask_size
+        self.arrays = cached(run, "object slots", key, rows, self._pieces)  # each [rows, augmentations, N, ...]
+
+    @torch.no_grad()
+    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
+        """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`."""
+        queries = Queries(*(part[episode].to(self.device) for part in self.queries))
+        slots = self._read("slots", window.clip(0), copy[:, None])
+        state = self.perception.encoder.newest(slots, torch.from_numpy(window >= 0).to(self.device))
+        reference = self._read("references", np.searchsorted(self.starts, first), copy)
+        return Objects(self.perception.encoder.identity(queries, reference), state, queries.valid)
+
+    def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
+        """[B, steps, N, ...] for `frames` [B, steps]."""
+        masks, geometry, labelled = (self._read(field, frames, copy[:, None]) for field in Targets._fields)
+        return Targets(masks / 255, geometry, labelled & in_episode[..., None])
+
+    def _read(self, field: str, rows: np.ndarray, copy: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.arrays[field][rows, copy]).to(self.device)
+
+    def _pieces(self) -> Iterator[dict[str, np.ndarray]]:
+        copies = self.config.stage2.augmentations
+        draws, done = fixed_augmentations(self.config, len(self.dataset)), 0
+        for position, episode in enumerate(self.dataset):
+            annotation, rng = self.annotations[episode.index], np.random.default_rng([self.config.seed, position])
+            queries = Queries(*(part[position : position + 1].to(self.device) for part in self.queries))
+            for frames, images in _chunks(episode, annotation.camera, self.perception.config.image_size):
+                starts = torch.from_numpy(self.has_reference[done : done + len(frames)])
+                masks = resized_masks(annotation, frames, self.perception.config.image_size)
+                outputs = []
+                for row in range(position * copies, (position + 1) * copies):
+                    draw = Augmentation(*(part[row : row + 1] for part in draws))
+                    encoded = self._encode(draw.apply(images.to(self.device), rng), queries, starts)
+                    outputs.append(encoded | self._targets(annotation, frames, masks, draw))
+                yield {field: torch.stack([each[field].cpu() for each in outputs], 1).numpy() for field in outputs[0]}
+                done += len(frames)
+
+    @torch.no_grad()
+    def _encode(self, images: Tensor, queries: Queries, starts: Tensor) -> dict[str, Tensor]:
+        queries = Queries(*(part.expand(len(images), *part.shape[1:]) for part in queries))
+        frame = self.perception.step.frame(images, queries)
+        references = images.new_zeros(0, self.perception.config.slots, self.perception.widths.reference)
+        if starts.any():
+            alone = self.perception.encoder.newest(frame.slots[starts, None], starts[starts, None].to(self.device))
+            regions, valid = frame.mask_logits[starts], queries.valid[starts]
+            references = self.perception.predicted_reference(images[starts], regions, alone, valid)
+        return {"slots": frame.slots, "references": references}
+
+    def _targets(
+        self, annotation: Annotation, frames: np.ndarray, masks: Tensor, draw: Augmentation
+    ) -> dict[str, Tensor]:
+        targets = slot_targets(annotation, frames, masks, draw, self.perception.config, self.config.policy.mask_size)
+        return targets._replace(masks=(255 * targets.masks).round().to(torch.uint8))._asdict()
+
+
+def _chunks(episode: Episode, camera: str, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Frame numbers and images [n, 3, size, size] in 0..1, a few at a time."""
+    stream = episode.stream(camera)
+    for start in range(0, len(episode), CHUNK_FRAMES):
+        images = resize_each(itertools.islice(stream, CHUNK_FRAMES), size) / 255
+        yield start + np.arange(len(images)), images

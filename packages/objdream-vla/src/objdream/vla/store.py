@@ -1,0 +1,29 @@
+"""Reading a trained policy from a run."""
+
+from accelerate import init_empty_weights
+
+from objdream.core.artifacts import Header, read_tensors
+from objdream.core.nn.pretrained import load_weights
+from objdream.core.run import Run
+from objdream.core.settings import validate
+from objdream.vla.model import ObjDream
+from objdream.vla.spec import PolicySpec
+from objdream.vla.vlm import new_vlm
+
+
+def read_spec(header: Header) -> PolicySpec:
+    return validate(PolicySpec, header.info.get("spec"), "the policy's description")
+
+
+def load_stage2(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
+    header = run.require(2)
+    spec = read_spec(header)
+    with init_empty_weights(include_buffers=False):
+        model = ObjDream(header.config, spec, new_vlm(spec.architecture))
+    load_weights(model, read_tensors(run.artifact(2), "pt"), run.artifact(2), assign=True)
+    return header, spec, model
+
+
+def last_stage(run: Run) -> int:
+    """The stage whose weights a policy ends with."""
+    return 3 if run.artifact(3).exists() else 2
