@@ -35,7 +35,7 @@ def preset_config(name: str) -> Config:
 
 
 def override(config: Config, overrides: Mapping[str, Any]) -> Config:
-    return validate(Config, _merge(config.model_dump(), overrides), "settings")
+    return validate(Config, merge(config.model_dump(), overrides), "settings")
 
 
 def read_overrides(file: Path | None, assignments: Iterable[str] = ()) -> dict[str, Any]:
@@ -46,12 +46,12 @@ def read_overrides(file: Path | None, assignments: Iterable[str] = ()) -> dict[s
         content = _parse(file.read_bytes(), str(file)) or {}
         if not isinstance(content, dict):
             raise ObjDreamError(f"{file} must hold `key: value` lines")
-        overrides = _merge({}, content)
+        overrides = merge({}, content)
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise ObjDreamError(f"--set {assignment} has no value: write key=value")
-        overrides = _merge(overrides, {key.strip(): _parse(value, f"--set {key}")})
+        overrides = merge(overrides, {key.strip(): _parse(value, f"--set {key}")})
     return overrides
 
 
@@ -96,7 +96,7 @@ def _parse(text: str | bytes, source: str) -> Any:
         raise ObjDreamError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def _merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Nested update, in which `a.b: 1` means `a: {b: 1}`."""
     merged = dict(base)
     for dotted, value in overrides.items():
@@ -104,6 +104,6 @@ def _merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, A
         if rest:
             value = {rest: value}
         if isinstance(value, Mapping):
-            value = _merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+            value = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
         merged[key] = value
     return merged

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from objdream.core.config import ROBOT_SLOTS, EncoderConfig, Strict
 from objdream.core.masks import GEOMETRY_WIDTH
-from objdream.core.nn.layers import fourier, fourier_width, merge_heads, mlp, split_heads
+from objdream.core.nn.layers import attend, fourier, fourier_width, merge_heads, mlp, split_heads
 
 HEAD_WIDTH = 32
 OCTAVES = 4
@@ -168,7 +168,7 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor, memory: Tensor | None = None, sees: Tensor | None = None) -> Tensor:
         x = F.layer_norm(x, x.shape[-1:])
         key, value = split_heads(self.key_value(x if memory is None else memory), 2 * self.heads).chunk(2, dim=1)
-        attended = F.scaled_dot_product_attention(split_heads(self.query(x), self.heads), key, value, sees)
+        attended = attend(split_heads(self.query(x), self.heads), key, value, sees)
         return self.out(merge_heads(attended))
 
 

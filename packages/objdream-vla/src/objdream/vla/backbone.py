@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.layers import merge_heads
+from objdream.core.nn.layers import attend, merge_heads
 from objdream.vla.vision import Qwen3Vision, SmolVision, rotate
 from objdream.vla.vlm import Instruction, Template
 
@@ -85,7 +85,7 @@ class Backbone(nn.Module):
         x, keys, values, outputs = self.embed_tokens(ids), [], [], []
         for layer in self.layers:
             query, key, value = _project(layer.self_attn, _norm(layer.input_layernorm, x), rope)
-            x = _finish(layer, x, F.scaled_dot_product_attention(query, key, value, sees, enable_gqa=True))
+            x = _finish(layer, x, attend(query, key, value, sees))
             keys.append(key)
             values.append(value)
             outputs.append(x)
@@ -108,16 +108,14 @@ class Backbone(nn.Module):
             query, key, value = _project(layer.self_attn, normed, rope)
             key, value = torch.cat([prefix.keys[index], key], dim=2), torch.cat([prefix.values[index], value], dim=2)
             if bias is None:
-                attended = F.scaled_dot_product_attention(query, key, value, sees, enable_gqa=True)
+                attended = attend(query, key, value, sees)
             else:
                 # Rows before the block cannot see it, so only the few from there on need a mask for each head.
                 end, routed = length + start, bias(index, normed[:, start:])
                 routed = barred + F.pad(routed, (end, key.shape[2] - end - routed.shape[3]))
                 early = query[:, :, :start], key[:, :, :end], value[:, :, :end], sees[:, :, :start, :end]
                 late = query[:, :, start:], key, value, routed.to(query.dtype)
-                attended = torch.cat(
-                    [F.scaled_dot_product_attention(*part, enable_gqa=True) for part in (early, late)], 2
-                )
+                attended = torch.cat([attend(*part) for part in (early, late)], 2)
             x = _finish(layer, x, attended)
             if index < len(deepstack):
                 x = x + deepstack[index]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from objdream.core.config import PolicyConfig
-from objdream.core.nn.layers import fourier, fourier_width, masked_mean, merge_heads, mlp, split_heads
+from objdream.core.nn.layers import attend, fourier, fourier_width, masked_mean, merge_heads, mlp, split_heads
 from objdream.vla.backbone import Context
 
 TIME_OCTAVES = 4
@@ -51,7 +51,7 @@ class ExpertBlock(nn.Module):
         normed = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + scale).flatten(1, 2)
         query, own = split_heads(self.query_key_value(normed), 3 * self.heads).split([self.heads, 2 * self.heads], 1)
         key, value = torch.cat([memory, own], dim=2).chunk(2, dim=1)
-        x = x + self.out(merge_heads(F.scaled_dot_product_attention(query, key, value, sees))).view_as(x)
+        x = x + self.out(merge_heads(attend(query, key, value, sees))).view_as(x)
         return x + self.mlp(F.layer_norm(x, x.shape[-1:]))
 
 

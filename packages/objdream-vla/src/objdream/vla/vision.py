@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from objdream.core.nn.layers import merge_heads, split_heads
+from objdream.core.nn.layers import attend, merge_heads, split_heads
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class Qwen3Vision(nn.Module):
         for index, block in enumerate(self.blocks):
             query_key, value = split_heads(block.attn.qkv(block.norm1(x)), 3 * self.heads).split(2 * self.heads, dim=1)
             query, key = rotate(query_key, cos, sin).chunk(2, dim=1)
-            x = x + block.attn.proj(merge_heads(F.scaled_dot_product_attention(query, key, value)))
+            x = x + block.attn.proj(merge_heads(attend(query, key, value)))
             x = x + block.mlp(block.norm2(x))
             if index in self.deepstack_blocks:
                 deepstack.append(self.deepstack_mergers[len(deepstack)](x).unflatten(0, (len(x), -1)))

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -25,6 +26,19 @@ def masked_mean(values: Tensor, mask: Tensor, dim: int | tuple[int, ...] | None 
     """The mean where `mask`, which broadcasts to `values`, is true; zero if it never is."""
     mask = mask.expand_as(values)
     return torch.where(mask, values, 0).sum(dim) / mask.sum(dim).clamp(min=1)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Fused attention on [B, heads, S, d], where keys and values may have fewer heads."""
+    grouped = bool(key.shape[1] != query.shape[1])
+    if query.is_cpu and query.requires_grad:  # the CPU's backward pass is nine times slower in bfloat16
+        with torch.autocast("cpu", enabled=False):
+            mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+            attended = F.scaled_dot_product_attention(
+                query.float(), key.float(), value.float(), mask, enable_gqa=grouped
+            )
+        return attended.to(query.dtype)
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

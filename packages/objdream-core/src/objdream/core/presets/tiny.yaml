@@ -43,5 +43,11 @@ vlm:
   action_prompt: "[SEP]"
 policy: {expert_width: 96, expert_heads: 4, object_width: 96, routing_width: 16, mask_size: 16}
 stage1: {steps: 1000, batch_size: 16, learning_rate: 3.0e-3, reuse: 8}
-stage2: {steps: 2000, batch_size: 32, learning_rate: 2.0e-3, vlm_learning_rate: 1.0e-3, augmentations: 2}
+stage2:
+  steps: 2000
+  batch_size: 32
+  learning_rate: 2.0e-3
+  vlm_learning_rate: 1.0e-3
+  augmentations: 2
+  action_weight: 10  # a VLM this small would otherwise spend itself on masks
 stage3: {steps: 300, batch_size: 32, learning_rate: 2.0e-4, noise_draws: 8}

@@ -1,0 +1,3 @@
+from objdream.core.cli import main
+
+main(prog_name="objdream")

@@ -1,0 +1,10 @@
+# What `objdream demo` changes in the tiny preset, to fit half an hour on two CPU cores.
+preset: tiny
+annotate:
+  tracked_episodes: 40
+policy:
+  horizon: 4
+stage2:
+  augmentations: 1
+  # A crop moves objects in the picture, and this camera never moves.
+  augment: {crop: 0.02}

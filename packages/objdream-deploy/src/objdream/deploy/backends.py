@@ -1,0 +1,85 @@
+"""Running a policy's encoder and expert from their exports, around the PyTorch backbone."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
+from objdream.core.errors import ObjDreamError
+from objdream.core.run import STAGE_KINDS, Run
+from objdream.deploy.graphs import GRAPHS, Call, Graph, largest_error
+from objdream.deploy.onnx_format import OnnxSession
+from objdream.deploy.trt_format import TrtEngine
+from objdream.vla import Policy
+
+# Of `largest_error`. Engines work in bfloat16, which holds under three decimal digits.
+TOLERANCES = {"onnx": 1e-3, "trt": 0.1}
+
+
+class Sample(NamedTuple):
+    """One call of a graph in PyTorch. It is stored beside the export, which must repeat it to be used."""
+
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    library: str
+
+    @staticmethod
+    def save(folder: Path, graph: Graph, run: Run, library: str) -> None:
+        header = Header(kind="export sample", config=run.config, parents=weights_of(run), info={"library": library})
+        save_artifact(folder / f"{graph.name}.safetensors", header, graph.inputs | graph.outputs)
+
+    @classmethod
+    def load(cls, folder: Path, name: str, run: Run) -> Self:
+        path, fix = folder / f"{name}.safetensors", f"run `objdream export --{folder.name}`"
+        if not path.exists():
+            raise ObjDreamError(f"{run.folder} has no {folder.name} export: {fix}")
+        header, tensors = read_header(path, "export sample"), read_tensors(path, "pt")
+        if header.parents != weights_of(run):
+            raise ObjDreamError(f"{folder} was exported from weights that have since been replaced: {fix}")
+        parts = GRAPHS[name].INPUTS, GRAPHS[name].OUTPUTS
+        inputs, outputs = ({key: tensors[key] for key in keys} for keys in parts)
+        return cls(inputs, outputs, header.info["library"])
+
+
+def weights_of(run: Run) -> dict[str, str]:
+    return {kind: read_header(run.artifact(n)).hash for n, kind in STAGE_KINDS.items() if run.artifact(n).exists()}
+
+
+def export_folder(run: Run, backend: str) -> Path:
+    return run.folder / "export" / backend
+
+
+def checked_error(backend: str, name: str, call: Call, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> float:
+    if (error := largest_error(call, inputs, outputs)) > TOLERANCES[backend]:
+        raise ObjDreamError(
+            f"the {backend} {name} differs from PyTorch by {error:.2g}, over the limit of {TOLERANCES[backend]}: "
+            "export again, or use the torch back end"
+        )
+    return error
+
+
+def load_onnx(run: Run, policy: Policy) -> None:
+    _attach(run, policy, "onnx", lambda stem, _: OnnxSession(stem.with_suffix(".onnx")))
+
+
+def load_trt(run: Run, policy: Policy) -> None:
+    if policy.device.type != "cuda":
+        raise ObjDreamError("TensorRT engines run only on an NVIDIA GPU: use the onnx or torch back end here")
+    _attach(run, policy, "trt", lambda stem, s: TrtEngine(stem.with_suffix(".engine"), s.library, s.inputs, s.outputs))
+
+
+def _attach(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, Sample], Call]) -> None:
+    def load(name: str) -> Call:
+        folder = export_folder(run, backend)
+        sample = Sample.load(folder, name, run)
+        call = open_graph(folder / name, sample)
+        inputs = {key: tensor.to(policy.device) for key, tensor in sample.inputs.items()}
+        checked_error(backend, name, call, inputs, sample.outputs)
+        return call
+
+    if policy.perception:
+        policy.encode = load("encoder")
+    expert = load("expert")
+    policy.denoise = lambda *inputs: expert(*inputs)[0]

@@ -1,0 +1,65 @@
+"""Exporting a run's policy, and checking the result against PyTorch."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from objdream.core.files import atomic
+from objdream.core.progress import progress
+from objdream.core.run import Run
+from objdream.deploy.backends import Sample, checked_error, export_folder
+from objdream.deploy.graphs import Graph, record_graphs
+from objdream.deploy.onnx_format import OnnxSession, write_onnx
+from objdream.deploy.trt_format import TrtEngine, build_engine, can_run, choose_library
+from objdream.vla import Policy
+
+
+def export_onnx(run: Run) -> dict[str, Any]:
+    """float32, for the CPU."""
+    policy = Policy.load(run.with_settings({"device": "cpu", "precision": "float32"}))
+    graphs, errors = record_graphs(policy, _first_frames(run, policy)), {}
+    with atomic(export_folder(run, "onnx")) as folder, progress("Exporting to ONNX", len(graphs)) as advance:
+        for graph in graphs:
+            Sample.save(folder, graph, run, "onnxruntime")
+            write_onnx(graph, path := folder / f"{graph.name}.onnx")
+            errors[graph.name] = checked_error("onnx", graph.name, OnnxSession(path), graph.inputs, graph.outputs)
+            advance()
+    return {"folder": export_folder(run, "onnx"), "precision": "float32", "error": errors}
+
+
+def export_trt(run: Run) -> dict[str, Any]:
+    """bfloat16, since float16 overflows in models of this kind."""
+    library = choose_library()
+    policy = Policy.load(run.with_settings({"precision": "bfloat16"}))
+    graphs, errors = record_graphs(policy, _first_frames(run, policy)), {}
+    runnable = policy.device.type == "cuda" and can_run(library, policy.device)
+    with atomic(export_folder(run, "trt")) as folder, progress("Building engines", len(graphs)) as advance:
+        for graph in graphs:
+            Sample.save(folder, graph, run, library)
+            write_engine(graph, path := folder / f"{graph.name}.engine", library)
+            if runnable:
+                engine = TrtEngine(path, library, graph.inputs, graph.outputs)
+                errors[graph.name] = checked_error("trt", graph.name, engine, graph.inputs, graph.outputs)
+            advance()
+    return {
+        "folder": export_folder(run, "trt"),
+        "precision": "bfloat16",
+        "built_for": "this GPU" if library == "tensorrt" else "RTX 4090",
+        "error": errors or "not measured without that GPU; the engines are checked whenever they are loaded",
+    }
+
+
+def write_engine(graph: Graph, path: Path, library: str) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        write_onnx(graph, onnx_file := Path(scratch) / f"{graph.name}.onnx")
+        build_engine(onnx_file, path, library)
+
+
+def _first_frames(run: Run, policy: Policy) -> dict[str, np.ndarray] | None:
+    """Real pictures to check on. A run that was copied to a robot has no dataset, and gets noise."""
+    if not (run.dataset_path and run.dataset_path.exists()):
+        return None
+    episode = run.open_dataset()[0]
+    return {camera: next(episode.stream(camera)) for camera in policy.cameras}

@@ -1,0 +1,71 @@
+"""The parts of a policy that are exported, with inputs to trace and check them on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from objdream.encoder.perception import EncoderStep
+from objdream.vla import Policy
+from objdream.vla.expert import ActionExpert
+
+GRAPHS: dict[str, type[EncoderStep] | type[ActionExpert]] = {"encoder": EncoderStep, "expert": ActionExpert}
+
+Call = Callable[..., Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    module: nn.Module
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+def record_graphs(policy: Policy, images: dict[str, np.ndarray] | None = None) -> list[Graph]:
+    """Each graph, with what went in and came out on the second call of a rollout: one with history."""
+    modules: dict[str, Any] = {"expert": policy.model.expert}
+    if policy.perception:
+        modules["encoder"] = policy.perception.step
+    graphs = {}
+
+    def record(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | Tensor) -> None:
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        named = zip(GRAPHS[name].INPUTS, inputs, strict=True), zip(GRAPHS[name].OUTPUTS, outputs, strict=True)
+        graphs[name] = Graph(name, modules[name], *map(dict, named))
+
+    spec, rng = policy.spec, np.random.default_rng(0)
+    images = images or {
+        camera: rng.integers(256, size=(*size, 3), dtype=np.uint8) for camera, size in spec.cameras.items()
+    }
+    instruction, (phrases, *_) = next(iter(spec.phrases.entries.items()))
+    hooks = [
+        module.register_forward_hook(lambda _, inputs, outputs, name=name: record(name, inputs, outputs))
+        for name, module in modules.items()
+    ]
+    rollout = policy.start(instruction, phrases, seed=0)
+    actions = rollout.act(images, spec.states.centre)
+    rollout.act(images, spec.states.centre, committed=actions[: min(1, spec.horizon - 1)])
+    for hook in hooks:
+        hook.remove()
+    # Tensors made in inference mode cannot be traced.
+    return [
+        Graph(
+            name,
+            graph.module,
+            *({key: each.clone() for key, each in part.items()} for part in (graph.inputs, graph.outputs)),
+        )
+        for name, graph in sorted(graphs.items())
+    ]
+
+
+def largest_error(call: Call, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> float:
+    """The largest difference from `outputs`, as a share of each one's size where that is over 1. NaN counts as infinite."""
+    errors = []
+    for actual, expected in zip(call(*inputs.values()), outputs.values(), strict=True):
+        actual, expected = actual.float().cpu(), expected.float().cpu()
+        errors.append((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())

@@ -1,0 +1,240 @@
+"""The paper's equations, transcribed literally onto stock transformers modules: slow, and one sample at a time.
+
+It shares its weights with the tuned model. Tests compare the two, and benchmarks take this as the baseline, since it is
+how research code runs: nothing is cached but what the paper says is cached, and there is no padding.
+"""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, Qwen2VLImageProcessor, Sam2VideoModel
+
+from objdream.core.config import ROBOT_SLOTS, Config
+from objdream.core.nn.images import imagenet_normalise, resize
+from objdream.core.nn.layers import fourier
+from objdream.core.nn.pretrained import load_model
+from objdream.encoder.model import ObjectState, Queries
+from objdream.encoder.targets import Targets
+from objdream.vla import Policy
+from objdream.vla.expert import TIME_OCTAVES, Flow
+from objdream.vla.model import STATE_OCTAVES, Batch
+from objdream.vla.spec import PolicySpec
+from objdream.vla.tokens import OCTAVES, PROSPECTIVE, Objects, state_features
+
+
+def routed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    """s = q.k / sqrt(d_k) + eta * b + M, for every row and head."""
+    key, value = (each.repeat_interleave(module.num_key_value_groups, dim=1) for each in (key, value))
+    scores = query @ key.transpose(2, 3) / math.sqrt(query.shape[-1]) + module.routing_and_mask
+    return (scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value).transpose(1, 2), None
+
+
+AttentionInterface.register("routed", routed_attention)
+
+
+class Reference:
+    def __init__(self, config: Config, spec: PolicySpec, model: Any, vlm: Any) -> None:
+        """`model` is the tuned model that was built over the stock `vlm`."""
+        self.config, self.spec, self.model, self.vlm, self.text = config, spec, model, vlm, vlm.get_decoder()
+        self.is_qwen = vlm.config.model_type == "qwen3_vl"
+        if self.is_qwen:
+            half = [0.5] * 3
+            patch = vlm.config.vision_config.patch_size
+            self.processor = Qwen2VLImageProcessor(patch_size=patch, image_mean=half, image_std=half)
+
+    def object_block(self, objects: Objects) -> tuple[Tensor, list[bool], list[Tensor]]:
+        """X_obj [K, D], which of its tokens are valid, and the importance of the valid slots, for a batch of one."""
+        injection, relation = self.model.tokens.injection, self.model.tokens.relation
+        e_id, e_state, g = objects.identity[0], state_features(objects.state)[0], objects.state.geometry[0]
+        nu = objects.valid[0].tolist()
+        phi = injection.phi_valid(objects.valid[0].long())
+        if self.config.components.factorized_injection:
+            h = torch.cat([injection.p_id(e_id), injection.p_obj(torch.cat([injection.p_state(e_state), phi], 1))], 1)
+        else:
+            h = injection.p_joint(torch.cat([e_id, e_state, phi], 1))
+        if not self.config.components.relation:
+            return h, nu, []
+
+        valid = [i for i, is_valid in enumerate(nu) if is_valid]
+        delta_g = [relation.pair(fourier(g[i] - g[j], OCTAVES)) for i in valid for j in valid if i != j]
+        pooled_pairs = torch.stack(delta_g).mean(0) if delta_g else h.new_zeros(self.config.policy.object_width)
+        h_rel = relation.phi_rel(torch.cat([h[valid].mean(0), pooled_pairs]))
+        gates = {i: relation.gate(h[i])[0].sigmoid() for i in valid}
+        top = sorted(valid, key=lambda i: -gates[i].item())[:PROSPECTIVE]
+        h_pro = [gates[i] * relation.phi_pro(torch.cat([h[i], h_rel])) for i in top]
+        spare = PROSPECTIVE - len(top)
+        tokens = torch.stack([*h, h_rel, *h_pro, *[torch.zeros_like(h_rel)] * spare])
+        return tokens, [*nu, True, *[True] * len(top), *[False] * spare], list(gates.values())
+
+    def context(self, ids: list[int], images: Tensor, state: Tensor, objects: Objects | None) -> dict[str, Any]:
+        """C_t for one sample: `layers`, a list of [S, D], and `keys` [S], false at invalid slots.
+
+        Without objects, transformers' own attention and mask run.
+        """
+        template, device = self.spec.template, images.device
+        per_image = self.model.backbone.vision.tokens_per_side**2
+        view = template.before_image + [self.vlm.config.image_token_id] * per_image + template.after_image
+        inserted = self.model.state_token(fourier(state, STATE_OCTAVES))[None]
+        valid, gates = [], []
+        if objects is not None:
+            block, valid, gates = self.object_block(objects)
+            inserted = torch.cat([inserted, block])
+        ids = ids + view * len(images)
+        j = len(ids) + 1  # the position of the first object token
+        ids = torch.tensor([ids + [0] * len(inserted) + template.action_prompt], device=device)
+        keys = torch.ones(ids.shape[1], dtype=torch.bool, device=device)
+        keys[j : j + len(valid)] = torch.tensor(valid, dtype=torch.bool)
+
+        allowed = torch.ones(len(keys), len(keys), dtype=torch.bool, device=device).tril()
+        allowed[j : j + len(valid), j : j + len(valid)] = True
+        mask = torch.where(allowed & keys | torch.eye(len(keys), dtype=torch.bool, device=device), 0, -torch.inf)
+
+        def insert(_: Any, __: Any, embedded: Tensor) -> Tensor:
+            return torch.cat([embedded[:, : j - 1], inserted[None].to(embedded), embedded[:, j + len(valid) :]], 1)
+
+        def route(attention: Any, _: Any, arguments: dict[str, Any]) -> None:
+            h_bar = arguments["hidden_states"][0]
+            bias = mask.expand(self.model.backbone.heads, -1, -1).clone()
+            if objects is not None and self.config.components.routing:
+                router = self.model.routers[attention.layer_idx]
+                b = F.cosine_similarity(router.u(h_bar)[:, None], router.a(objects.identity[0].to(h_bar)), dim=-1)
+                eta = self.config.policy.eta_max * router.gate(h_bar).sigmoid()
+                bias[:, :, j : j + b.shape[1]] += eta.T[:, :, None] * b * objects.valid[0]
+            attention.routing_and_mask = bias
+
+        # A layer's output, after DeepStack, is what the next layer or the final norm is given.
+        layers: list[Tensor] = []
+        with ExitStack() as hooks:
+            for reader in [*self.text.layers[1:], self.text.norm]:
+                hooks.enter_context(reader.register_forward_pre_hook(lambda _, given: layers.append(given[0][0])))
+            hooks.enter_context(self.text.embed_tokens.register_forward_hook(insert))
+            for layer in self.text.layers:
+                hooks.enter_context(layer.self_attn.register_forward_pre_hook(route, with_kwargs=True))
+            self.text.config._attn_implementation = "sdpa" if objects is None else "routed"
+            final = self.vlm(input_ids=ids, use_cache=False, **self._pixels(images, ids)).last_hidden_state[0]
+        return {"layers": layers, "keys": keys, "o": final[j : j + self.config.encoder.slots], "gates": gates}
+
+    def _pixels(self, images: Tensor, ids: Tensor) -> dict[str, Tensor]:
+        if not self.is_qwen:
+            return {"pixel_values": (2 * images - 1)[None]}
+        inputs = self.processor(list(images), do_resize=False, do_rescale=False, return_tensors="pt").to(images.device)
+        return {**inputs, "mm_token_type_ids": (ids == self.vlm.config.image_token_id).int()}
+
+    def velocity(self, context: dict[str, Any], noisy: Tensor, tau: Tensor, committed: Tensor) -> Tensor:
+        """v_theta(A_tau, tau; C_t): [H, A]."""
+        expert = self.model.expert
+        x = (expert.action_in(torch.cat([noisy, committed[:, None].float()], 1)) + expert.position).to(expert.dtype)
+        time = expert.time_in(fourier(tau[None], TIME_OCTAVES)).to(expert.dtype)
+        sees = F.pad(context["keys"], (0, len(x)), value=True)
+        for block, layer in zip(expert.blocks, context["layers"], strict=True):
+            scale, shift = block.modulation(time).chunk(2)
+            q, k, v = block.query_key_value(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift).chunk(3, dim=1)
+            context_k, context_v = block.context_key_value(F.layer_norm(layer, layer.shape[-1:])).chunk(2, dim=1)
+            q, k, v = (
+                each.unflatten(1, (block.heads, -1)).transpose(0, 1)
+                for each in (q, torch.cat([context_k, k]), torch.cat([context_v, v]))
+            )
+            weights = (q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])).masked_fill(~sees, -torch.inf).softmax(-1)
+            x = x + block.out((weights @ v).transpose(0, 1).flatten(1))
+            x = x + block.mlp(F.layer_norm(x, x.shape[-1:]))
+        return expert.action_out(x.float())
+
+    def actions(self, context: dict[str, Any], noise: Tensor) -> Tensor:
+        steps, actions = self.config.policy.flow_steps, noise
+        committed = torch.zeros(len(noise), dtype=torch.bool, device=noise.device)
+        for step in range(steps):
+            actions = actions + self.velocity(context, actions, noise.new_tensor(step / steps), committed) / steps
+        return actions
+
+    def losses(self, batch: Batch, flow: Flow, demonstrated: bool) -> dict[str, Tensor]:
+        """Stage 2's terms, each the mean over all that it applies to in the batch."""
+        terms: dict[str, list[Tensor]] = {name: [] for name in ("action", "proposal", "gate")}
+        current, future = [], []
+        for n, (images, state) in enumerate(zip(batch.observation.images, batch.observation.state, strict=True)):
+            objects = sample_of(batch.observation.objects, n)
+            context = self.context(batch.instruction.ids[n, batch.instruction.mask[n]].tolist(), images, state, objects)
+            real = batch.in_episode[n]
+            a_star = torch.where(real[:, None], batch.actions[n], batch.actions[n, real][-1])
+            for z, tau, committed in zip(flow.noise[n], flow.time[n], flow.committed[n], strict=True):
+                a_tau = torch.where(committed[:, None], a_star, (1 - tau) * z + tau * a_star)
+                error = self.velocity(context, a_tau, tau, committed) - (a_star - z)
+                terms["action"].append(error[real & ~committed].flatten() ** 2)
+            if objects is None:
+                continue
+
+            o, valid, dynamics = context["o"], objects.valid[0], self.model.dynamics
+            current.append(dynamics.d_cur(o[None]))
+            if context["gates"]:
+                terms["gate"].append((sum(context["gates"]) - min(PROSPECTIVE, int(valid.sum())))[None] ** 2)
+            if self.config.components.dynamics:
+                f = dynamics.future
+                a_tilde = f.proposal_head(o[valid].detach().mean(0)).view_as(a_star)
+                terms["proposal"].append((a_tilde - a_star)[real].flatten() ** 2)
+                condition = a_star if demonstrated else a_tilde.detach()
+                e_a = sum(f.p_a(torch.cat([a, p])) for a, p in zip(condition, f.p_h, strict=True)) / len(condition)
+                beta = f.p_beta(o.detach()).sigmoid()
+                future.append(f.d_fut((o + self.config.policy.gamma * beta * e_a)[None]))
+
+        losses = {name: torch.cat(values).mean() for name, values in terms.items() if values}
+        for name, predictions, steps in ("current", current, slice(0, 1)), ("future", future, slice(1, None)):
+            if predictions:
+                masks, geometry, labelled = (part[:, steps] for part in batch.targets)
+                labelled = labelled & batch.observation.objects.valid[:, None]
+                if name == "future":
+                    labelled[..., -ROBOT_SLOTS:] = False
+                stacked = type(predictions[0])(*map(torch.cat, zip(*predictions, strict=True)))
+                losses[name] = stacked.loss(Targets(masks, geometry, labelled))
+        return losses
+
+
+def sample_of(objects: Objects | None, n: int) -> Objects | None:
+    if objects is None:
+        return None
+    state = ObjectState(*(part[n : n + 1] for part in objects.state))
+    return Objects(objects.identity[n : n + 1], state, objects.valid[n : n + 1])
+
+
+class ReferencePolicy:
+    """O_t = E(I_t, P_0) on the whole window, then C_t, then the flow, at every call."""
+
+    def __init__(self, policy: Policy, vlm: Any) -> None:
+        self.policy, self.reference = policy, Reference(policy.config, policy.spec, policy.model, vlm.to(policy.device))
+        vlm.get_decoder().norm.to(policy.dtype)
+        hiera = load_model(Sam2VideoModel, policy.config.encoder.backbone, dtype=policy.dtype).vision_encoder.backbone
+        # Stages that the encoder does not read would only slow the baseline.
+        hiera.blocks = hiera.blocks[: hiera.stage_ends[policy.config.encoder.backbone_stages - 1] + 1]
+        self.hiera = hiera.to(policy.device)
+
+    def start(self, instruction: str, phrases: list[str]) -> None:
+        policy = self.policy
+        self.ids = policy.tokenizer([instruction]).ids[0].tolist()
+        queries = policy.perception.embedder.queries([policy.spec.phrases.with_grippers(phrases)])
+        self.queries = Queries(*(part.to(policy.device) for part in queries))
+        self.window: list[Tensor] = []
+
+    @torch.inference_mode()
+    def act(self, images: dict[str, np.ndarray], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        policy, spec, perception = self.policy, self.policy.spec, self.policy.perception
+        pictures = {camera: torch.tensor(images[camera], device=policy.device)[None] for camera in spec.cameras}
+        image = resize(pictures[spec.external_camera], policy.config.encoder.image_size) / 255
+        self.window = [*self.window, image][-policy.config.encoder.window :]
+
+        stages = self.hiera(imagenet_normalise(torch.cat(self.window))).intermediate_hidden_states
+        queries = Queries(*(part.expand(len(self.window), *part.shape[1:]) for part in self.queries))
+        frames = perception.encoder.spatial([stage.float() for stage in stages], queries)
+        present = torch.ones(1, len(self.window), dtype=torch.bool, device=policy.device)
+        e_state = perception.encoder.newest(frames.slots[None], present)
+        if len(self.window) == 1:
+            d = perception.predicted_reference(image, frames.mask_logits, e_state, self.queries.valid)
+            self.e_id = perception.encoder.identity(self.queries, d)
+
+        views = torch.cat([resize(picture, policy.config.vlm.image_size) for picture in pictures.values()]) / 255
+        s_t = torch.tensor(spec.states.normalise(state), device=policy.device)
+        context = self.reference.context(self.ids, views, s_t, Objects(self.e_id, e_state, self.queries.valid))
+        actions = self.reference.actions(context, torch.tensor(noise, dtype=torch.float32, device=policy.device))
+        return spec.actions.restore(actions.cpu().numpy())
