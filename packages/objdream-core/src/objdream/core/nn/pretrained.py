@@ -7,12 +7,20 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from objdream.core.errors import ObjDreamError, first_line
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja"]
+
+
+class _SlowOnly(tqdm):
+    """A bar for real downloads, and none for a model that is on disk already."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1})
 
 
 @cache
@@ -23,7 +31,7 @@ def locate(source: str, weights: bool = True) -> Path:
     repo, _, revision = source.partition("@")
     patterns = [*_DESCRIPTIONS, "*.safetensors"] if weights else _DESCRIPTIONS
     try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=patterns))
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=patterns, tqdm_class=_SlowOnly))
     except Exception as error:  # the hub's client raises many kinds, from several libraries
         raise ObjDreamError(
             f"could not get model {source} ({first_line(error)}): check its name and the network, or name a folder"
