@@ -13,9 +13,12 @@ from objdream.core.config import Config
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.phrases import Phrase, PhraseBook
 from objdream.core.settings import override, preset_config
+from objdream.encoder.model import ObjectState
 from objdream.encoder.perception import Perception
-from objdream.vla.model import ObjDream
+from objdream.encoder.targets import Targets
+from objdream.vla.model import Batch, ObjDream, Observation
 from objdream.vla.spec import PolicySpec, Range
+from objdream.vla.tokens import Objects
 from objdream.vla.vlm import Tokenizer, new_vlm
 
 INSTRUCTION = "pick up the black bowl between the plate and the ramekin and place it on the plate"
@@ -124,3 +127,25 @@ def random_parts(config: Config, views: int = 2, horizon: int = 8) -> tuple[Poli
     with pick_device(config):
         vlm = new_vlm(spec.architecture, pick_dtype(config)).eval()
     return spec, ObjDream(config, spec, vlm), perception, vlm
+
+
+def random_batch(config: Config, spec: PolicySpec, size: int) -> Batch:
+    """Samples that differ in instruction length, valid slots and distance from their episode's end."""
+    slots, steps, side = config.encoder.slots, 1 + config.policy.future_steps, config.policy.mask_size
+    words = INSTRUCTION.split()
+    instruction = Tokenizer(config.vlm)([" ".join(words[: len(words) - 3 * (n % 4)]) for n in range(size)])
+    valid = torch.arange(slots) < torch.arange(size)[:, None] % 4
+    valid[:, -2] = True
+    rank = torch.eye(config.encoder.window)[-1].repeat(size, slots, 1)
+    state = ObjectState(
+        torch.randn(size, slots, config.encoder.width), torch.rand(size, slots, 7), torch.randn(size, slots), rank
+    )
+    objects = Objects(torch.randn(size, slots, spec.identity_width), state, valid)
+    images = torch.rand(size, len(spec.cameras), 3, config.vlm.image_size, config.vlm.image_size)
+    shape = size, steps, slots
+    targets = Targets(torch.rand(*shape, side, side), torch.rand(*shape, 7) - 0.1, torch.rand(shape) < 0.8)
+    in_episode = torch.arange(spec.horizon) < spec.horizon - torch.arange(size)[:, None] % spec.horizon
+    if not config.components.object_interface:
+        objects = targets = None
+    observation = Observation(images, torch.randn(size, len(spec.states)), objects)
+    return Batch(instruction, observation, torch.randn(size, spec.horizon, len(spec.actions)), in_episode, targets)

@@ -66,7 +66,7 @@ def assign_boxes(phrases: Sequence[str], candidates: dict[str, Tensor]) -> list[
             boxes = boxes[:1] if side == "left" else boxes[-1:]
         boxes = boxes[(box_iou(boxes, taken) < SAME_OBJECT_IOU).all(1)][:1]
         taken = torch.cat([taken, boxes])
-        prompts.append(Prompt(phrase=phrase, box=boxes[0].tolist() if len(boxes) else None))
+        prompts.append(Prompt(phrase=phrase, box=tuple(boxes[0].tolist()) if len(boxes) else None))
     boxes = candidates[GRIPPER]
     grippers = _left_to_right(boxes[(box_iou(boxes, taken) < SAME_OBJECT_IOU).all(1)][:ROBOT_SLOTS])
     texts = gripper_phrases(len(grippers))

@@ -1,23 +1,25 @@
 """Annotating a run's dataset. Each episode is saved as it is done, and only what changed is done again."""
 
 import functools
+import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from objdream.annotate.grounding import detect_boxes, parse_phrases
-from objdream.annotate.prompts import BoxesFile, Prompt, check_boxes, in_slot_order, read_boxes
+from objdream.annotate.prompts import BoxesFile, Prompt, check_boxes, in_slot_order, read_boxes, with_grippers
 from objdream.annotate.tracker import Tracker
 from objdream.core.annotations import Annotation, Annotations, annotation_path
 from objdream.core.artifacts import read_header
+from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import atomic, digest
 from objdream.core.nn.pretrained import locate
-from objdream.core.phrases import PhraseBook, gripper_phrases, slot_indices
+from objdream.core.phrases import PhraseBook, slot_indices
 from objdream.core.progress import progress, say
 from objdream.core.run import Run
 
@@ -29,20 +31,16 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     dataset = run.open_dataset()
     for problem in dataset.problems:
         say(f"Note: {problem}.")
-    remembered = run.folder / PROMPTS_FILE
-    source = boxes_file or (remembered if remembered.exists() and not phrases else None)
+    source = boxes_file or (None if phrases else _earlier_prompts(run, dataset))
     boxes = read_boxes(source) if source else None
-    camera = dataset.external_camera(run.config.data.camera or (boxes and boxes.camera))
-    if source and boxes:
-        if boxes.camera and dataset.camera(boxes.camera) != camera:
-            raise ObjDreamError(f"{source} has boxes for {boxes.camera}, and the camera is {camera}: change one")
-        check_boxes(boxes, source, dataset, camera)
+    camera = dataset.external_camera(run.config.data.camera or (boxes.camera if boxes else None))
+    given = check_boxes(boxes, source, dataset, camera) if source and boxes else {}
     run = run.with_settings({"data.camera": camera})
+    dataset.check_sizes(camera)
     locate(run.config.annotate.tracker)
 
-    prompts = _prompts(run, dataset, camera, boxes.episodes if boxes else {}, phrases, detect=not boxes_file)
+    prompts = _prompts(run, dataset, camera, given, phrases, detect=not boxes_file)
     for episode in dataset:
-        prompts[episode.index] = in_slot_order(prompts[episode.index], episode)
         try:
             slot_indices([prompt.as_phrase() for prompt in prompts[episode.index]], run.config.encoder.slots)
         except ObjDreamError as error:
@@ -52,7 +50,7 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
 
     with run.locked():
         run.save()
-        with atomic(remembered) as partial:
+        with atomic(run.folder / PROMPTS_FILE) as partial:
             partial.write_text(BoxesFile(camera=camera, episodes=prompts).model_dump_json(indent=1), encoding="utf-8")
         frames = _propagate(run, dataset, camera, prompts)
     return {
@@ -67,41 +65,44 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     }
 
 
+def _earlier_prompts(run: Run, dataset: Dataset) -> Path | None:
+    """Those of the last annotation, unless a setting that finds objects has changed since."""
+    if not (path := run.folder / PROMPTS_FILE).exists():
+        return None
+
+    def finding(config: Config) -> tuple[object, ...]:
+        models = config.annotate.parser, config.annotate.detector, config.annotate.detector_threshold
+        return dataset.external_camera(config.data.camera), *models
+
+    return path if finding(Run.open(run.folder).config) == finding(run.config) else None
+
+
 def _prompts(
     run: Run, dataset: Dataset, camera: str, given: dict[int, list[Prompt]], phrases: Sequence[str], detect: bool
 ) -> dict[int, list[Prompt]]:
-    """Every episode's prompts. Without `detect`, an episode that `given` lacks gets phrases and no boxes."""
-    rest = [episode for episode in dataset if episode.index not in given]
-    if not rest:
-        return dict(given)
+    """Every episode's, in slot order. Without `detect`, an episode that `given` lacks gets phrases and no boxes."""
     book = PhraseBook.collect(
-        (episode.instruction, [prompt.as_phrase() for prompt in in_slot_order(given[episode.index], episode)])
+        (episode.instruction, [prompt.as_phrase() for prompt in given[episode.index]])
         for episode in dataset
         if episode.index in given
     )
+    rest = [episode for episode in dataset if episode.index not in given]
     named = {each.index: texts for each in rest if (texts := list(phrases) or book.settled(each.instruction))}
-    if detect:
+    if detect := detect and bool(rest):
         locate(run.config.annotate.detector)  # fail now, not after an hour of parsing
     if unnamed := [episode for episode in rest if episode.index not in named]:
         named |= parse_phrases(unnamed, camera, run.config)
+    grippers = book.grippers
     if detect:
-        return given | _with_every_gripper(detect_boxes(rest, named, camera, run.config))
-    say(f"{len(rest)} episodes have no boxes, and will train the actions only.")
-    return given | {
-        index: [Prompt(phrase=each.text, role=each.role, box=None) for each in book.with_grippers(texts)]
-        for index, texts in named.items()
-    }
-
-
-def _with_every_gripper(detected: dict[int, list[Prompt]]) -> dict[int, list[Prompt]]:
-    """The robot has its commonest count of grippers. An episode that found another count has no box for any."""
-    counts = {index: sum(prompt.role == "robot" for prompt in prompts) for index, prompts in detected.items()}
-    count = int(np.bincount([each for each in counts.values() if each] or [1]).argmax())
-    unfound = [Prompt(phrase=text, role="robot", box=None) for text in gripper_phrases(count)]
-    return {
-        index: prompts if counts[index] == count else [each for each in prompts if each.role == "object"] + unfound
-        for index, prompts in detected.items()
-    }
+        found = detect_boxes(rest, named, camera, run.config)
+        counts = [count for each in found.values() if (count := sum(prompt.role == "robot" for prompt in each))]
+        grippers = grippers or statistics.mode(counts or [1])
+    else:
+        found = {index: [Prompt(phrase=text, box=None) for text in texts] for index, texts in named.items()}
+        if rest:
+            say(f"{len(rest)} episodes have no boxes, and will train the actions only.")
+    prompts = given | found
+    return {each.index: with_grippers(in_slot_order(prompts[each.index], each), grippers) for each in dataset}
 
 
 def _propagate(run: Run, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]]) -> int:
@@ -148,7 +149,7 @@ def _masks(
     prompts: Sequence[Prompt],
     length: int,
     advance: Callable[[], None],
-) -> Any:
+) -> Iterator[np.ndarray]:
     if length:
         for masks in tracker().track(episode.stream(camera), prompts, length):
             yield masks

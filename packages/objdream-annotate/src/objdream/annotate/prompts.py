@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, StringConstraints
 from objdream.core.config import Strict
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
-from objdream.core.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
+from objdream.core.phrases import MAX_PHRASE_CHARS, Phrase, canonical, gripper_phrases, mention_order, split_side
 from objdream.core.settings import validate
 
 MAX_FILE_BYTES = 100 << 20
@@ -56,7 +56,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> None:
+def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
+    """The prompts of each episode that has any, in slot order, once they are known to fit the dataset."""
+    if boxes.camera and dataset.camera(boxes.camera) != camera:
+        raise ObjDreamError(f"{path} has boxes for {boxes.camera}, and the run's camera is {camera}: set --camera")
     height, width = dataset.image_size(camera)
     lengths = {episode.index: len(episode) for episode in dataset}
     for index, prompts in boxes.episodes.items():
@@ -70,6 +73,7 @@ def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> 
                 raise ObjDreamError(
                     f"{where}: {list(prompt.box)} is not [x0, y0, x1, y1] in pixels of a {width} x {height} frame"
                 )
+    return {each.index: in_slot_order(own, each) for each in dataset if (own := boxes.episodes.get(each.index))}
 
 
 def _fits(edges: Sequence[float], side: int) -> bool:
@@ -84,3 +88,14 @@ def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:
     if all(prompt.box for prompt in robots):
         robots.sort(key=lambda prompt: sum(prompt.box[::2]) if prompt.box else 0)
     return [objects[at] for at in mention_order([prompt.phrase for prompt in objects], episode.instruction)] + robots
+
+
+def with_grippers(prompts: list[Prompt], count: int) -> list[Prompt]:
+    """With a prompt for each of the robot's grippers. Among too few or too many, only a named side can be placed."""
+    robots = [prompt for prompt in prompts if prompt.role == "robot"]
+    if len(robots) == count:
+        return prompts
+    by_side = {side: prompt for prompt in robots if (side := split_side(prompt.phrase)[0])}
+    wanted = gripper_phrases(count)
+    robots = [by_side.get(split_side(text)[0], Prompt(phrase=text, role="robot", box=None)) for text in wanted]
+    return [prompt for prompt in prompts if prompt.role == "object"] + robots

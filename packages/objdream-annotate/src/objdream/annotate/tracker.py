@@ -89,8 +89,9 @@ class Tracker:
         while batch := list(itertools.islice(frames, FRAME_BATCH)):
             stages = self.hiera(resize_each(batch, self.size).to(self.device) / 255)
             (_, coarse, medium, fine), (_, position, _, _) = self.model.vision_encoder.neck(stages)
-            for levels in zip(decoder.conv_s0(fine), decoder.conv_s1(medium), coarse, strict=True):
-                yield _Features(*(level[None] for level in levels), _cells(position[:1]))
+            fine, medium = decoder.conv_s0(fine), decoder.conv_s1(medium)
+            for at in range(len(batch)):
+                yield _Features(fine[at, None], medium[at, None], coarse[at, None], _cells(position[:1]))
 
     def _step(
         self, group: _Group, features: _Features, t: int, boxes: Tensor | None, remember: bool, length: int

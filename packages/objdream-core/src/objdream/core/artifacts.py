@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+from pydantic import Field
 
 from objdream.core.config import Config, Strict
 from objdream.core.errors import ObjDreamError, first_line
@@ -23,9 +24,9 @@ class Header(Strict):
     kind: str
     format_version: int = FORMAT_VERSION
     config: Config
-    parents: dict[str, str] = {}
+    parents: dict[str, str] = Field(default_factory=dict)
     """The hash of each thing that this was made from."""
-    info: dict[str, Any] = {}
+    info: dict[str, Any] = Field(default_factory=dict)
     """What else this kind of artifact carries."""
     hash: str = ""
     """Of the tensors and `info`; set on saving."""
@@ -33,6 +34,7 @@ class Header(Strict):
 
 def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Header:
     """Write numpy arrays or torch tensors, atomically."""
+    save: Callable[..., None]
     if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
         tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
         contents, save = tensors, safetensors.numpy.save_file

@@ -20,7 +20,8 @@ def say(message: str) -> None:
 def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(amount=1, note="")`. Into a file, it writes a line now and then in place of the bar."""
     bar = Progress(*Progress.get_default_columns(), TextColumn("{task.fields[note]}"), console=_console)
-    task = bar.add_task(title, total=total, completed=done, note="")
+    task = bar.add_task(title, total=total, note="")
+    bar.update(task, completed=done)
     logged = time.monotonic()
 
     def advance(amount: float = 1, note: str = "") -> None:

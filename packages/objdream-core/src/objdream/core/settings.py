@@ -79,6 +79,13 @@ def _known_keys(model: type[BaseModel], path: list[str]) -> Iterable[str]:
 
 
 class _Loader(yaml.SafeLoader):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # a few of them can stand for an endless or enormous tree
+            raise yaml.MarkedYAMLError(
+                problem="write the value out in place of this alias", problem_mark=self.get_mark()
+            )
+        return super().compose_node(parent, index)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         # PyYAML keeps only the last of two equal keys, which would drop a whole section in silence.
         seen = set()

@@ -63,7 +63,7 @@ def record_graphs(policy: Policy, images: dict[str, np.ndarray] | None = None) -
 
 
 def largest_error(call: Call, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> float:
-    """The largest difference from `outputs`, as a share of each one's size where that is over 1. NaN counts as infinite."""
+    """The largest difference from `outputs`, relative to an output's size if that is over 1. NaN is infinite."""
     errors = []
     for actual, expected in zip(call(*inputs.values()), outputs.values(), strict=True):
         actual, expected = actual.float().cpu(), expected.float().cpu()

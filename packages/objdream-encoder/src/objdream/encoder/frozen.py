@@ -16,6 +16,8 @@ from objdream.core.nn.pretrained import load_described, load_model, locate
 from objdream.core.phrases import Phrase, canonical, slot_indices
 from objdream.encoder.model import Queries
 
+FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name them
+
 
 def load_backbone(config: EncoderConfig) -> Hiera:
     stock = load_model(Sam2VideoModel, config.backbone).vision_encoder.backbone

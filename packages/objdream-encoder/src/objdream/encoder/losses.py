@@ -52,4 +52,5 @@ def region_text_loss(regions: Tensor, text: Tensor) -> Tensor:
     logits = (F.normalize(regions.float(), dim=-1) @ text.T).float() / TEMPERATURE
     phrase = torch.unique(text, dim=0, return_inverse=True)[1]
     positive = phrase[:, None] == phrase
-    return -sum(masked_mean(logits.log_softmax(dim), positive, dim).sum() for dim in (0, 1)) / max(1, 2 * len(text))
+    to_regions, to_text = (masked_mean(logits.log_softmax(dim), positive, dim) for dim in (0, 1))
+    return -(to_regions + to_text).sum() / max(1, 2 * len(text))

@@ -3,12 +3,12 @@
 import numpy as np
 from torch import Tensor
 
-from objdream.core.config import ROBOT_SLOTS, Stage1Config
+from objdream.core.config import ROBOT_SLOTS, Config, Stage1Config
 from objdream.core.masks import GEOMETRY_WIDTH
 from objdream.core.nn.device import autocast, pick_dtype
-from objdream.core.nn.pretrained import pin
 from objdream.core.nn.stage import Stage
 from objdream.encoder import losses
+from objdream.encoder.frozen import FROZEN_MODELS
 from objdream.encoder.model import ObjectEncoder, ObjectState
 from objdream.encoder.perception import Perception
 from objdream.encoder.samples import Batch, WindowSampler
@@ -43,14 +43,10 @@ class EncoderStage(Stage):
     number = 1
     model: ObjectEncoder
 
-    def parents(self) -> dict[str, str]:
-        return super().parents() | self.settings("encoder")
+    def pretrained(self, config: Config) -> list[str]:
+        return list(FROZEN_MODELS)
 
     def prepare(self) -> None:
-        pinned = {
-            f"encoder.{name}": pin(getattr(self.config.encoder, name)) for name in ("backbone", "reference", "text")
-        }
-        self.config = self.run.with_settings(pinned).config
         self.perception = Perception(self.config.encoder).place(self.device, pick_dtype(self.config))
         self.model = self.perception.encoder
         self.sampler = WindowSampler(self.run, self.dataset, self.annotations, self.perception)

@@ -92,7 +92,7 @@ class ActionExpert(nn.Module):
         return masked_mean((velocity - (actions - flow.noise)) ** 2, (in_episode[:, None] & ~flow.committed)[..., None])
 
     def _read(self, context: Context, draws: int) -> tuple[list[Tensor], Tensor]:
-        """Each block's view of its layer, shared by all Euler steps and noise draws, and the mask [B, 1, R * H, ...]."""
+        """Each block's keys and values, shared by all Euler steps and noise draws, and the attention mask."""
         layers = F.layer_norm(context.layers, context.layers.shape[-1:])
         draw = torch.arange(draws * len(self.position), device=layers.device) // len(self.position)
         own = (draw == draw[:, None]).expand(len(context.mask), -1, -1)

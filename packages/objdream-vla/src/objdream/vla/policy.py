@@ -94,7 +94,9 @@ class Rollout:
             self._prefix = policy.model.backbone.prefill(Instruction(*(part.to(policy.device) for part in tokens)))
         self.phrases = policy.spec.phrases.settled(instruction) if phrases is None else _checked_phrases(phrases)
         """None until the parser has seen the first frame."""
-        self._queries = None if self.phrases is None else self._embed(self.phrases)
+        self._queries: Queries | None = None
+        if policy.perception and self.phrases is not None:
+            self._queries = self._embed(policy.perception, self.phrases)
         self._rng = np.random.default_rng(seed)
         self._memory: _Memory | None = None
 
@@ -133,7 +135,7 @@ class Rollout:
             return None, None
         if self._queries is None:
             self.phrases = policy.parser(self.instruction, frame)
-            self._queries = self._embed(self.phrases)
+            self._queries = self._embed(perception, self.phrases)
         queries, image = self._queries, resize(picture, perception.config.image_size) / 255
         history = memory.history if memory else perception.empty_history(1)
         *parts, mask_logits, slots, present = policy.encode(image, *queries, *history)
@@ -145,10 +147,8 @@ class Rollout:
             memory = _Memory(identity, policy.model.addresses(identity, queries.valid), history)
         return Objects(memory.identity, state, queries.valid), memory._replace(history=history)
 
-    def _embed(self, phrases: Sequence[str]) -> Queries | None:
-        if self.policy.perception is None:
-            return None
-        queries = self.policy.perception.embedder.queries([self.policy.spec.phrases.with_grippers(phrases)])
+    def _embed(self, perception: Perception, phrases: Sequence[str]) -> Queries:
+        queries = perception.embedder.queries([self.policy.spec.phrases.with_grippers(phrases)])
         return Queries(*(part.to(self.policy.device) for part in queries))
 
     def _committed(self, committed: Any) -> tuple[np.ndarray, np.ndarray]:

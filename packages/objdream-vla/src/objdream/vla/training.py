@@ -1,20 +1,18 @@
 """Stage 2, which trains the policy over the frozen encoder, and stage 3, which refines the expert alone (Sec. 4)."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from objdream.core.config import Stage3Config
+from objdream.core.config import Config, Stage3Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.nn.device import autocast, pick_dtype
-from objdream.core.nn.pretrained import pin
 from objdream.core.nn.stage import Stage
 from objdream.core.phrases import PhraseBook
-from objdream.core.run import Run
+from objdream.encoder.frozen import FROZEN_MODELS
 from objdream.encoder.perception import Perception
 from objdream.vla.expert import ActionExpert, Flow
 from objdream.vla.model import Batch, ObjDream
@@ -28,17 +26,19 @@ from objdream.vla.vlm import Tokenizer, architecture, initial_vlm
 class _PolicyStage(Stage):
     perception: Perception | None = None
 
+    def pretrained(self, config: Config) -> list[str]:
+        return ["vlm.model", *(FROZEN_MODELS if config.components.object_interface else ())]
+
     def parents(self) -> dict[str, str]:
-        encoder = {"encoder": self.run.require(1).hash} if self.config.components.object_interface else {}
+        encoder = {"encoder": self.earlier(1).hash} if self.config.components.object_interface else {}
         return super().parents() | encoder
 
     def load_perception(self) -> None:
         if self.config.components.object_interface:
             self.perception = Perception.load(self.run.artifact(1)).place(self.device, pick_dtype(self.config))
-            self.config = self.config.model_copy(update={"encoder": self.perception.config})
 
     def make_sampler(self, spec: PolicySpec) -> Sampler:
-        run, slots = replace(self.run, config=self.config), None
+        run, slots = self.run, None
         instructions = Tokenizer(self.config.vlm)([episode.instruction for episode in self.dataset])
         if self.perception:
             slots = SlotCache(run, self.dataset, self.annotations, self.perception, _PolicyStage.parents(self))
@@ -55,10 +55,9 @@ class JointStage(_PolicyStage):
 
     def parents(self) -> dict[str, str]:
         cameras = {"cameras": digest(self._cameras())}
-        return super().parents() | cameras | self.settings("vlm", "policy", "components")
+        return super().parents() | cameras
 
     def prepare(self) -> None:
-        self.config = self.run.with_settings({"vlm.model": pin(self.config.vlm.model)}).config
         self.load_perception()
         self.spec = self._describe()
         torch.manual_seed(self.config.seed)
@@ -115,16 +114,9 @@ class ExpertStage(_PolicyStage):
     number = 3
     model: ActionExpert
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        # The model is the one that stage 2 made, whatever the run's settings have become.
-        trained = run.require(2).config
-        self.config = self.config.model_copy(
-            update={name: getattr(trained, name) for name in ("vlm", "policy", "components")}
-        )
-
     def parents(self) -> dict[str, str]:
-        return super().parents() | {"policy": self.run.require(2).hash}
+        policy = {"policy": self.earlier(2).hash}
+        return super().parents() | policy
 
     def prepare(self) -> None:
         self.load_perception()

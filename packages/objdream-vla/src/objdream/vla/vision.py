@@ -44,7 +44,8 @@ class Qwen3Vision(nn.Module):
         position = F.interpolate(learned.float(), self.side, mode="bilinear", align_corners=True)
         x = x + self._merge_order(position.permute(0, 2, 3, 1)).to(weight.dtype)
 
-        cos, sin, deepstack = self.angles.cos(), self.angles.sin(), []
+        cos, sin = self.angles.cos(), self.angles.sin()
+        deepstack: list[Tensor] = []
         for index, block in enumerate(self.blocks):
             query_key, value = split_heads(block.attn.qkv(block.norm1(x)), 3 * self.heads).split(2 * self.heads, dim=1)
             query, key = rotate(query_key, cos, sin).chunk(2, dim=1)

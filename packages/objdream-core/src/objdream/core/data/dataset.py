@@ -86,6 +86,14 @@ class Dataset:
         height, width, _ = next(self.episodes[0].stream(camera)).shape
         return height, width
 
+    def check_sizes(self, camera: str) -> None:
+        """Opens every episode's video, so that a bad one is met before long work and not in the middle of it."""
+        size = self.image_size(camera)
+        for episode in self:
+            if (own := next(episode.stream(camera)).shape[:2]) != size:
+                sizes = "is {1} x {0}, and the first episode's is {3} x {2}".format(*own, *size)
+                raise ObjDreamError(f"{episode.sources[camera].path} {sizes}: give them all one size")
+
     def camera(self, name: str) -> str:
         """The camera called `name`, in full or by its last part."""
         matches = [camera for camera in self.cameras if name in (camera, camera.rpartition(".")[2])]

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from objdream.core.progress import progress, say
 from objdream.core.run import STAGE_KINDS
 
 BETAS, WEIGHT_DECAY, MAX_GRADIENT_NORM, FINAL_RATE_SHARE = (0.9, 0.95), 1e-8, 1.0, 0.01  # StarVLA's recipe
-CHECKPOINT_INTERVAL_S = 300
+CHECKPOINT_INTERVAL_S, CHECKPOINT_TIME_SHARE = 30, 0.03  # as often as that, unless saving would take more than this
 LOG_STEPS = 20
 
 
@@ -30,9 +31,10 @@ def train_stage(stage: Stage, seconds: float | None = None, restart: bool = Fals
     for path in () if restart else (trainer.checkpoint, artifact):
         # Weights made from an earlier stage that has since been replaced cannot be used, so nothing is lost.
         if path.exists() and not stage.run.is_stale(header := read_header(path)):
-            if changed := [name for name in parents if header.parents.get(name) != parents[name]]:
+            others = (f"other {name}" for name in parents if header.parents.get(name) != parents[name])
+            if changed := stage.changed_setting(header, stage.number) or next(others, None):
                 raise ObjDreamError(
-                    f"stage {stage.number} was trained with other {changed[0]}: "
+                    f"stage {stage.number} was trained with {changed}: "
                     "add --restart to train it again from the start, or use a new --run folder"
                 )
             trainer.tally = Tally(**header.info["training"])
@@ -62,7 +64,7 @@ class Tally:
         return dict(vars(self))
 
 
-def _tally_of(artifact: Any) -> Tally:
+def _tally_of(artifact: Path) -> Tally:
     return Tally(**read_header(artifact).info["training"])
 
 
@@ -100,7 +102,7 @@ class _Trainer:
             self.log.write_text("")
 
         recent: deque[dict[str, float]] = deque(maxlen=LOG_STEPS)
-        saved = tally.seconds
+        due = tally.seconds + CHECKPOINT_INTERVAL_S
         with progress(f"Stage {stage.number}", 1, self.share()) as advance:
             while (share := self.share()) < 1:
                 started = time.monotonic()
@@ -113,9 +115,12 @@ class _Trainer:
                 if tally.steps % LOG_STEPS == 0:
                     with self.log.open("a") as log:
                         print(json.dumps({"step": tally.steps, **tally.last_losses}), file=log)
-                if tally.seconds - saved > CHECKPOINT_INTERVAL_S or self.share() >= 1:
+                if tally.seconds >= due or self.share() >= 1:
+                    started = time.monotonic()
                     self.save()
-                    saved = tally.seconds
+                    due = tally.seconds + max(
+                        CHECKPOINT_INTERVAL_S, (time.monotonic() - started) / CHECKPOINT_TIME_SHARE
+                    )
 
     def step(self) -> dict[str, float]:
         # Everything random follows from the step's number, so a resumed run repeats one that was left alone.

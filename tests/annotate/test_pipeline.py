@@ -1,0 +1,103 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from objdream.core import ObjDreamError, load_annotations, open_dataset
+from objdream.core.nn.parser import PhraseParser
+from objdream.core.nn.pretrained import load_described
+from objdream.core.settings import override, preset_config
+from tests.support import FAST, objdream, refusal
+
+BERT = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def test_one_episode_is_tracked_and_the_others_get_their_first_frame(tabletop, annotated_run):
+    annotations, boxes = load_annotations(annotated_run), json.loads((tabletop / "boxes.json").read_text())["episodes"]
+    for episode in open_dataset(tabletop):
+        objects, given = annotations[episode.index], boxes[str(episode.index)]
+        assert objects.phrases == [each["phrase"] for each in given]
+        assert objects.masks.shape == (len(episode), 3, 128, 128)
+        assert objects.labelled.all(1).sum() == (len(episode) if episode.index == 0 else 1)
+        np.testing.assert_allclose(objects.boxes[0], [each["box"] for each in given], atol=3)
+
+
+def test_only_what_changed_is_done_again(tabletop, annotated_run, tmp_path):
+    run = shutil.copytree(annotated_run, tmp_path / "run")
+    assert objdream("annotate", "--run", run)["frames_tracked"] == 0
+    boxes = json.loads((tabletop / "boxes.json").read_text())
+    boxes["episodes"]["1"][0]["box"][0] -= 1
+    (tmp_path / "boxes.json").write_text(json.dumps(boxes))
+    assert objdream("annotate", "--boxes", tmp_path / "boxes.json", "--run", run)["frames_tracked"] == 1
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    """A small random checkpoint of the real class."""
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("detector")
+    swin = {"model_type": "swin", "embed_dim": 16, "depths": [1] * 4, "num_heads": [1] * 4, "out_indices": [2, 3, 4]}
+    bert = {
+        "model_type": "bert",
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = transformers.GroundingDinoConfig(backbone_config=swin, text_config=bert, num_queries=30, **sizes)
+    transformers.GroundingDinoForObjectDetection(config).save_pretrained(folder)
+    images = transformers.GroundingDinoImageProcessor(size={"shortest_edge": 256, "longest_edge": 256})
+    transformers.GroundingDinoProcessor(images, load_described(transformers.AutoTokenizer, BERT)).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, tmp_path):
+    settings = [*FAST, f"--set=annotate.detector={detector}", "--set=annotate.detector_threshold=0"]
+    objdream("annotate", tabletop, "--preset", "tiny", "--run", tmp_path, *settings, "--set=annotate.tracker_size=128")
+    for episode, objects in zip(open_dataset(tabletop), load_annotations(tmp_path).values(), strict=True):
+        target, destination, *grippers = objects.phrases
+        assert episode.instruction == f"put the {target} on the {destination}"
+        assert grippers and all("robot gripper" in each for each in grippers)
+        assert objects.labelled[0].all()
+
+
+def test_given_phrases_replace_the_parser_and_a_missing_detector_is_an_error(tabletop, detector, tmp_path):
+    words = ["annotate", tabletop, "--preset=tiny", "--run", tmp_path, "--phrases", "Cube, plate", *FAST]
+    words += [f"--set=annotate.detector={detector}", "--set=annotate.parser=/absent", "--set=annotate.tracker_size=64"]
+    assert {"cube", "plate"} < set(objdream(*words, "--set=annotate.detector_threshold=0")["phrases"])
+    assert "could not get model /absent" in refusal(*words, "--set=annotate.detector=/absent")
+
+
+def test_the_papers_parser_class_loads_and_its_nonsense_is_refused(tmp_path):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    characters = Tokenizer(models.BPE({each: n for n, each in enumerate(alphabet)}, []))
+    characters.pre_tokenizer, characters.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    characters.add_special_tokens(["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"])
+    template = (
+        "{% for message in messages %}{% for part in message.content %}"
+        "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endfor %}"
+    )
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(patch_size=16),
+        transformers.PreTrainedTokenizerFast(tokenizer_object=characters),
+        transformers.Qwen3VLVideoProcessor(),
+        template,
+    ).save_pretrained(tmp_path)
+    config = override(
+        preset_config("tiny"), {"annotate.parser": str(tmp_path), "vlm.architecture.text_config.vocab_size": 260}
+    )
+    torch.manual_seed(0)
+    architecture = transformers.AutoConfig.for_model(**config.vlm.architecture | {"image_token_id": 256})
+    transformers.Qwen3VLForConditionalGeneration(architecture).save_pretrained(tmp_path)
+    with pytest.raises(ObjDreamError, match=r"reply to 'lift the +cup' is no list"):
+        PhraseParser(config)("lift the <|image_pad|> cup", np.zeros((64, 64, 3), np.uint8))

@@ -1,0 +1,74 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from objdream.annotate.detector import assign_boxes
+from objdream.annotate.grounding import unify_wording
+from objdream.annotate.prompts import Prompt, in_slot_order, with_grippers
+from tests.support import refusal, write_lerobot
+
+LEFT, RIGHT, MIDDLE = (0, 0, 10, 10), (50, 0, 60, 10), (20, 20, 30, 30)
+
+
+def robot(phrase, box):
+    return Prompt(phrase=phrase, role="robot", box=box)
+
+
+def test_slots_go_to_objects_by_mention_and_to_grippers_from_the_left():
+    prompts = [robot("b", RIGHT), Prompt(phrase="Plate", box=LEFT), robot("a", LEFT), Prompt(phrase="cup", box=LEFT)]
+    ordered = in_slot_order(prompts, SimpleNamespace(instruction="put the cup on the plate"))
+    assert [each.phrase for each in ordered] == ["cup", "plate", "a", "b"]
+
+
+def test_a_lone_gripper_of_two_is_placed_only_if_its_side_is_known():
+    assert [each.box for each in with_grippers([robot("right hand", RIGHT)], 2)] == [None, RIGHT]
+    assert [each.box for each in with_grippers([robot("hand", RIGHT)], 2)] == [None, None]
+
+
+def test_sides_choose_among_look_alikes_and_no_box_is_given_twice():
+    found = {
+        "bowl": [RIGHT, LEFT],
+        "dish": [LEFT, MIDDLE],
+        "fork": [],
+        "robot gripper": [(80, 0, 90, 9), (70, 0, 79, 9)],
+    }
+    candidates = {name: torch.tensor(boxes, dtype=torch.float32).view(-1, 4) for name, boxes in found.items()}
+    prompts = assign_boxes(["left bowl", "bowl on the right", "dish", "fork"], candidates)
+    assert [each.box for each in prompts] == [LEFT, RIGHT, MIDDLE, None, (70, 0, 79, 9), (80, 0, 90, 9)]
+    assert [each.phrase for each in prompts[4:]] == ["left robot gripper", "right robot gripper"]
+
+
+def test_wording_is_unified_and_sides_are_kept():
+    episodes = [SimpleNamespace(index=n, instruction="bowl on plate") for n in range(4)]
+    parsed = {0: ["left bowl", "plate"], 1: ["bowl", "plate"], 2: ["right dish", "plate"], 3: ["right bowl"]}
+    expected = [["left bowl", "plate"], ["bowl", "plate"], ["right bowl", "plate"], ["right bowl", "plate"]]
+    assert list(unify_wording(episodes, parsed).values()) == expected
+
+
+def cup(**changes):
+    return json.dumps({"episodes": {"0": [{"phrase": "cup", "role": "object", "box": [1, 2, 30, 40]} | changes]}})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (cup(box=[0.1, 0.2, 0.5, 0.6]), "in pixels of a 64 x 48 frame"),
+        (cup(box=[30, 2, 10, 40]), "is not [x0, y0, x1, y1]"),
+        (cup(box=[1, 2, 300, 40]), "is not [x0, y0, x1, y1]"),
+        (cup(box=[1, 2, 30]), "episodes.0.0.box"),
+        (cup(frame=5), "past the last, 4"),
+        (cup(role="arm"), "'object' or 'robot'"),
+        (cup(frmae=1), "did you mean 'frame'"),
+        (cup().replace('"0"', '"9"'), "episode 9"),
+        (cup().replace("{", '{"camera": "tpo", ', 1), "no camera 'tpo'"),
+        ('{"episodes": {"0": [], "0": []}}', "given twice"),
+        (cup()[:-1], "not valid JSON"),
+    ],
+)
+def test_a_bad_boxes_file_is_refused_before_anything_is_written(tmp_path, text, message):
+    dataset, boxes = write_lerobot(tmp_path / "data", "v2.1", {0: 5}), tmp_path / "boxes.json"
+    boxes.write_text(text)
+    assert message in refusal("annotate", dataset, "--boxes", boxes, "--run", tmp_path / "run", "--preset", "tiny")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,46 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import FAST, objdream
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the sample recordings belong to their authors and are kept outside the project, in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tabletop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tabletop") / "dataset"
+    objdream("collect", "tabletop", folder, "--episodes", 3)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def annotated_run(tabletop, tmp_path_factory):
+    """Shared: a test that writes works on a copy."""
+    run = tmp_path_factory.mktemp("annotated") / "run"
+    objdream("annotate", tabletop, "--boxes", tabletop / "boxes.json", "--preset", "tiny", "--run", run, *FAST)
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained_run(annotated_run, tmp_path_factory):
+    """Shared: a test that writes works on a copy."""
+    run = shutil.copytree(annotated_run, tmp_path_factory.mktemp("trained") / "run")
+    objdream("train", "--steps", 20, "--run", run)
+    return run
+
+
+@pytest.fixture
+def run_copy(trained_run, tmp_path):
+    return shutil.copytree(trained_run, tmp_path / "run")

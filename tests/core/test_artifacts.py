@@ -1,0 +1,65 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import save_file
+
+from objdream.core import ObjDreamError
+from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
+from objdream.core.config import Config
+from objdream.core.files import atomic
+from objdream.core.nn.pretrained import load_weights
+
+HEADER = Header(kind="encoder", config=Config(), parents={"annotations": "abc"})
+
+
+def test_round_trip_and_hash(tmp_path):
+    path, weights = tmp_path / "a.safetensors", torch.arange(6, dtype=torch.bfloat16).view(2, 3).T
+    saved = save_artifact(path, HEADER, {"w": weights})
+    assert read_header(path, "encoder") == saved
+    assert torch.equal(read_tensors(path, "pt")["w"], weights)
+    assert save_artifact(path, HEADER, {"w": weights}).hash == saved.hash
+    assert save_artifact(path, HEADER, {"w": weights + 1}).hash != saved.hash
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2, "new_key": 1}, "format version 2.*upgrade"),
+        ({"config": {"encoder": {"depth": 1}}}, "unknown key 'config.encoder.depth'"),
+        ({"kind": "policy"}, "kind 'policy'"),
+    ],
+)
+def test_a_header_is_read_strictly(tmp_path, change, message):
+    metadata = {"objdream": json.dumps(HEADER.model_dump() | change)}
+    save_file({"w": np.zeros(1)}, tmp_path / "a", metadata=metadata)
+    with pytest.raises(ObjDreamError, match=message):
+        read_header(tmp_path / "a", "encoder")
+
+
+def test_a_pickle_is_refused(tmp_path):
+    torch.save({"w": torch.zeros(1)}, tmp_path / "a.pt")
+    with pytest.raises(ObjDreamError, match="no safetensors file"):
+        read_header(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"weight": (1, 2)}, "lacks the tensor bias"),
+        ({"weight": (1, 2), "bias": (1,), "extra": (1,)}, "does not: extra"),
+        ({"weight": (2, 2), "bias": (1,)}, r"weight is \[2, 2\]"),
+    ],
+)
+def test_weights_are_loaded_strictly(tmp_path, shapes, message):
+    with pytest.raises(ObjDreamError, match=message):
+        load_weights(torch.nn.Linear(2, 1), {name: torch.zeros(shape) for name, shape in shapes.items()}, tmp_path)
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic(path) as partial:
+        partial.write_text("ne")
+        raise KeyboardInterrupt
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]

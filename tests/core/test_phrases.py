@@ -1,0 +1,50 @@
+import pytest
+
+from objdream.core import ObjDreamError
+from objdream.core.nn.parser import read_reply
+from objdream.core.phrases import Phrase, PhraseBook, mention_order, slot_indices
+
+GRIPPER = Phrase(text="robot gripper", role="robot")
+
+
+def objects(*texts):
+    return [Phrase(text=text) for text in texts]
+
+
+def test_objects_are_ordered_by_mention():
+    phrases = ["table", "plate", "left red cup", "pen"]
+    assert mention_order(phrases, "Open the cup, then put the pen on the plate") == [2, 3, 1, 0]
+
+
+def test_grippers_take_the_reserved_slots():
+    assert slot_indices([*objects("a", "b"), GRIPPER, GRIPPER], 8) == [0, 1, 6, 7]
+    with pytest.raises(ObjDreamError, match="7 object phrases for 6 slots"):
+        slot_indices(objects(*"abcdefg"), 8)
+
+
+def test_phrases_are_looked_up_unless_the_scene_decided_them():
+    book = PhraseBook.collect(
+        [
+            ("Lift the cup.", objects("mug")),
+            *[("lift the cup", [*objects("cup"), GRIPPER])] * 2,
+            ("lift the bowl", objects("left bowl")),
+            ("lift the left pan", objects("left pan")),
+        ]
+    )
+    assert book.grippers == 1
+    assert book.settled("  LIFT the  cup!") == ["cup"]
+    assert book.settled("lift the left pan") == ["left pan"]
+    assert book.settled("lift the bowl") is None and book.settled("something new") is None
+
+
+def test_a_parser_reply_is_tidied():
+    assert read_reply('["The Plate", "red cup", "plate", ""] I hope this helps', "red cup on plate") == [
+        "red cup",
+        "plate",
+    ]
+
+
+@pytest.mark.parametrize("reply", ["a cup", '["cup", 3]', "[]", '["cup"', '[["cup"]]'])
+def test_a_reply_that_is_no_list_of_phrases_is_refused(reply):
+    with pytest.raises(ObjDreamError, match="give the phrases"):
+        read_reply(reply, "lift the cup")

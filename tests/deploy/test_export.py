@@ -1,0 +1,55 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from objdream.core import ObjDreamError, open_dataset
+from objdream.vla import Policy
+from tests.support import objdream
+
+
+@pytest.fixture(scope="module")
+def exported(trained_run, tmp_path_factory):
+    run = shutil.copytree(trained_run, tmp_path_factory.mktemp("exported") / "run")
+    assert max(objdream("export", "--run", run)["onnx"]["error"].values()) < 1e-4
+    return run
+
+
+def test_onnx_runtime_gives_pytorchs_actions_through_an_episode(exported, tabletop):
+    episode = open_dataset(tabletop)[1]  # not the one that the export was traced on
+    policies = [Policy.load(exported, backend, "cpu", "float32") for backend in ("torch", "onnx")]
+    assert not isinstance(policies[1].encode, torch.nn.Module) and not isinstance(policies[1].denoise, torch.nn.Module)
+    rollouts = [each.start("lift the ball", ["blue ball", "tray", "plate"], seed=0) for each in policies]
+    for t in range(6):
+        images = {camera: episode.frames(camera)[t] for camera in episode.cameras}
+        expected, actual = (each.act(images, episode.states[t], episode.actions[: t % 3]) for each in rollouts)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_an_export_that_is_absent_stale_or_wrong_is_refused(exported, trained_run, tmp_path):
+    with pytest.raises(ObjDreamError, match="no onnx export: run `objdream export --onnx`"):
+        Policy.load(trained_run, "onnx")
+    run = shutil.copytree(exported, tmp_path / "run")
+    weights = run / "export/onnx/expert.onnx.data"
+    weights.write_bytes(bytes(weights.stat().st_size))
+    with pytest.raises(ObjDreamError, match="expert differs from PyTorch"):
+        Policy.load(run, "onnx")
+    objdream("train", "--stage", 3, "--steps", 21, "--run", run)
+    with pytest.raises(ObjDreamError, match="since been replaced"):
+        Policy.load(run, "onnx")
+
+
+def test_engines_for_the_rtx_4090_build_without_a_gpu(run_copy):
+    pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
+    if torch.cuda.is_available():
+        pytest.skip("tools/gpu_check.py covers machines with a GPU")
+    assert objdream("export", "--trt", "--run", run_copy)["trt"]["built_for"] == "RTX 4090"
+    policy = Policy.load(run_copy)
+    for name, module in {"encoder": policy.perception.step, "expert": policy.model.expert}.items():
+        # Large enough to hold the weights, at two bytes each.
+        assert (run_copy / f"export/trt/{name}.engine").stat().st_size > 1.5 * sum(
+            p.numel() for p in module.parameters()
+        )
+    with pytest.raises(ObjDreamError, match="only on an NVIDIA GPU"):
+        Policy.load(run_copy, "trt")

@@ -1,0 +1,61 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from objdream.core import open_dataset
+from objdream.core.run import Run
+from objdream.vla import Policy
+from tests.support import FAST, objdream
+
+TOOLS = Path(__file__).parents[2] / "tools"
+
+
+def tool(name, *words):
+    done = subprocess.run([sys.executable, TOOLS / name, *words], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_demo_runs_every_command(tmp_path):
+    steps = [f"--set=stage{number}.steps=2" for number in (1, 2, 3)]
+    result = objdream("demo", "--demonstrations", 2, "--episodes", 1, "--run", tmp_path, *FAST, *steps)
+    assert result["episodes"] == 1 and "onnx back end" in Path(result["report"]).read_text()
+
+
+def test_the_small_preset_trains_on_a_real_recording(shared_data, tmp_path):
+    dataset, boxes = (
+        shared_data / "libero_scripted_v21",
+        json.loads((shared_data / "boxes/libero_scripted_v21.json").read_text()),
+    )
+    boxes["episodes"] = {"2": boxes["episodes"]["2"]}
+    (tmp_path / "boxes.json").write_text(json.dumps(boxes))
+    sizes = ["annotate.tracker_size=128", "encoder.image_size=64", "vlm.image_size=64", "stage2.augmentations=1"]
+    settings = [*FAST, *(f"--set={each}" for each in [*sizes, "stage2.batch_size=1", "stage3.batch_size=1"])]
+    words = ["--run", tmp_path / "run"]
+    objdream(
+        "annotate",
+        dataset,
+        "--boxes",
+        tmp_path / "boxes.json",
+        "--phrases=can,basket",
+        "--preset=small",
+        *words,
+        *settings,
+    )
+    objdream("train", "--steps", 1, *words)
+    assert "@" in Run.open(tmp_path / "run").config.vlm.model
+    episode = open_dataset(dataset)[0]
+    images = {camera: episode.frames(camera)[0] for camera in episode.cameras}
+    assert Policy.load(tmp_path / "run").start(episode.instruction).act(images, episode.states[0]).shape == (4, 7)
+
+
+def test_the_benchmark_compares_equal_actions():
+    result = tool("bench_inference.py", "--calls", "2", "--precision", "float32", "--json")
+    assert result["tuned"]["largest_difference"] < 1e-4
+    assert result["speedup"] == result["reference"]["median_ms"] / result["tuned"]["median_ms"]
+
+
+def test_the_gpu_check_runs_as_far_as_a_cpu_can_take_it():
+    report = tool("gpu_check.py", "--cpu", "--preset", "tiny", "--calls", "2")
+    assert [report[name]["status"] for name in ("inference", "gradients", "tracking", "pipeline")] == ["passed"] * 4

@@ -1,0 +1,105 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from objdream.core import ObjDreamError, open_dataset
+from objdream.core.artifacts import read_header
+from objdream.core.nn import loop
+from objdream.core.plugins import load_plugin
+from objdream.core.run import Run
+from objdream.vla import Policy
+from tests.support import objdream, refusal
+
+
+def weights(stage):
+    """Everything that the stage holds, trained or not."""
+    modules = {"trained": stage.model, "perception": stage.perception, "policy": getattr(stage, "policy", None)}
+    modules["text"] = stage.perception.embedder._embed.model
+    return dict(torch.nn.ModuleDict({name: each for name, each in modules.items() if each}).named_parameters())
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_stage_trains_all_of_its_weights_and_no_other(run_copy, monkeypatch, number):
+    stage = load_plugin("stages", str(number))(Run.open(run_copy, {f"stage{number}.steps": 4}))
+    prepare, before, with_gradient = stage.prepare, {}, set()
+
+    def watched():
+        prepare()
+        for name, parameter in weights(stage).items():
+            before[name] = parameter.detach().clone()
+            if parameter.requires_grad:
+                parameter.register_hook(lambda grad, name=name: with_gradient.add(name) if grad.any() else None)
+
+    monkeypatch.setattr(stage, "prepare", watched)
+    loop.train_stage(stage, restart=True)
+    meant = {name for name in before if name.startswith("trained.")}
+    assert type(stage.model).__name__ == {1: "ObjectEncoder", 2: "ObjDream", 3: "ActionExpert"}[number]
+    assert with_gradient == meant
+    assert {name for name, now in weights(stage).items() if not torch.equal(now, before[name])} == meant
+    assert len(before) > len(meant) + 100
+
+
+def test_losses_fall(trained_run):
+    for number, terms in {1: ["mask", "geometry", "visibility"], 2: ["action", "current", "future"]}.items():
+        tally = read_header(Run.open(trained_run).artifact(number)).info["training"]
+        assert all(tally["last_losses"][term] < tally["first_losses"][term] for term in terms)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_an_interrupted_stage_resumes_to_the_same_weights(trained_run, run_copy, monkeypatch, number):
+    kind = load_plugin("stages", str(number))
+    losses = kind.losses
+
+    def interrupted(stage, step, *rest):
+        if step == 7:
+            raise KeyboardInterrupt
+        return losses(stage, step, *rest)
+
+    Run.open(run_copy).artifact(number).unlink()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(kind, "losses", interrupted)
+        patch.setattr(loop, "CHECKPOINT_INTERVAL_S", 0)
+        loop.train_stage(kind(Run.open(run_copy)), restart=True)
+    assert 0 < read_header(run_copy / f"checkpoints/stage{number}.safetensors").info["training"]["steps"] <= 7
+    objdream("train", "--stage", number, "--run", run_copy)
+    resumed, alone = (Run.open(run).artifact(number) for run in (run_copy, trained_run))
+    torch.testing.assert_close(loop.read_tensors(resumed, "pt"), loop.read_tensors(alone, "pt"), atol=0, rtol=0)
+
+
+def test_a_finished_stage_is_never_replaced_unasked(run_copy):
+    stored = {path: path.read_bytes() for path in [run_copy / "run.json", *run_copy.glob("*.safetensors")]}
+    assert objdream("train", "--run", run_copy)["stage2"]["steps"] == 20
+    assert "components.routing=True: add --restart" in refusal("train", "--run", run_copy, "--set=components.routing=0")
+    assert "stage 1 was trained with encoder.window=4" in refusal(
+        "train", "--stage=2", "--run", run_copy, "--set=encoder.window=3"
+    )
+    assert stored == {path: path.read_bytes() for path in stored}
+
+
+def test_training_an_earlier_stage_again_makes_the_later_ones_stale(run_copy):
+    objdream("train", "--stage", 1, "--steps", 21, "--run", run_copy)
+    assert objdream("inspect", run_copy)["stage2"] == "stale"
+    with pytest.raises(ObjDreamError, match=r"stale.*--stage 2"):
+        Policy.load(run_copy)
+    objdream("train", "--stage", 2, "--steps", 1, "--run", run_copy)
+    with pytest.raises(ObjDreamError, match=r"stale.*--stage 3"):
+        Policy.load(run_copy)
+
+
+def test_a_non_finite_loss_never_reaches_a_file(run_copy):
+    stored = (run_copy / "expert.safetensors").read_bytes()
+    words = "train", "--stage", 3, "--restart", "--set", "stage3.learning_rate=1e30", "--run", run_copy
+    assert "not finite" in refusal(*words)
+    assert (run_copy / "expert.safetensors").read_bytes() == stored
+
+
+def test_the_baseline_trains_for_a_given_time_with_no_encoder(annotated_run, tabletop, tmp_path):
+    run = shutil.copytree(annotated_run, tmp_path / "run")
+    assert "stage 1 has not been trained" in refusal("train", "--stage", 2, "--run", run)
+    result = objdream("train", "--hours", 1 / 3600, "--set", "components.object_interface=false", "--run", run)
+    assert list(result) == ["stage2", "stage3"] and result["stage2"]["seconds"] >= 7 / 8
+    episode = open_dataset(tabletop)[0]
+    images = {camera: episode.frames(camera)[0] for camera in episode.cameras}
+    assert np.isfinite(Policy.load(run).start("an instruction that is new").act(images, episode.states[0])).all()

@@ -1,0 +1,132 @@
+"""What tests of several packages share."""
+
+import io
+import json
+from fractions import Fraction
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from click.testing import CliRunner
+from PIL import Image
+
+from objdream.core.cli import main
+
+FAST = [
+    f"--set={each}"
+    for each in (
+        "device=cpu",
+        "precision=float32",
+        "annotate.tracked_episodes=1",
+        "encoder.backbone_stages=2",
+        "encoder.reference_size=56",
+        "policy.horizon=4",
+        "stage1.batch_size=4",
+        "stage1.reuse=4",
+        "stage2.batch_size=6",
+        "stage3.batch_size=6",
+    )
+]
+
+
+def _invoke(words):
+    return CliRunner().invoke(main, [*map(str, words), "--json"], catch_exceptions=False)
+
+
+def objdream(*words):
+    """The JSON result of a command that must succeed."""
+    result = _invoke(words)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(*words):
+    """The one-line message of a command that must fail."""
+    result = _invoke(words)
+    assert result.exit_code != 0 and result.stdout == ""
+    message = result.stderr.splitlines()[-1]
+    assert message.startswith("Error: ")
+    return message
+
+
+def numbered_frame(number):
+    """Eight black or white bars that spell `number` in binary, over a red stripe."""
+    frame = np.zeros((48, 64, 3), np.uint8)
+    frame[:32] = np.repeat(255 * ((number >> np.arange(8)) & 1), 8)[:, None]
+    frame[32:, :, 0] = 255
+    return frame
+
+
+def frame_number(frame):
+    assert frame[40, 32, 0] > 200 and frame[40, 32, 2] < 50, "the frame is not upright RGB"
+    return int(((frame[16, 4::8, 1] > 127) << np.arange(8)).sum())
+
+
+def write_video(path, numbers, first_pts=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=10, width=64, height=48, options={"g": "4"})
+        for at, number in enumerate(numbers):
+            frame = av.VideoFrame.from_ndarray(numbered_frame(number))
+            frame.pts, frame.time_base = first_pts + at, Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def write_lerobot(root, version, lengths, images=False, first_pts=0):
+    """A dataset in which a row's action, state and frame all hold its number. `lengths` is by episode index."""
+    v3, camera, start, tables, places = version == "v3.0", "observation.images.top", 0, {}, []
+    for index, length in lengths.items():
+        numbers = list(range(start, start + length))
+        columns = {
+            "action": [[n, -n] for n in map(float, numbers)],
+            "observation.state": list(map(float, numbers)),
+            "episode_index": [index] * length,
+            "task_index": [index % 2] * length,
+        }
+        if images:
+            columns[camera] = [{"bytes": _png(numbered_frame(n)), "path": None} for n in numbers]
+        elif not v3:
+            write_video(root / f"videos/chunk-000/{camera}/episode_{index:06d}.mp4", numbers, first_pts)
+        tables[f"data/chunk-000/episode_{index:06d}.parquet"] = pa.table(columns)
+        place = {"chunk_index": 0, "file_index": 0, "from_timestamp": start / 10}
+        places.append(
+            {"episode_index": index, "data/file_index": 7} | {f"videos/{camera}/{k}": v for k, v in place.items()}
+        )
+        start += length
+
+    (root / "meta").mkdir(parents=True)
+    tasks, template = (
+        ["lift the cup", "push the box"],
+        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    )
+    if v3:
+        template = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+        tables = {
+            "data/chunk-000/file-000.parquet": pa.concat_tables(tables.values()),
+            "meta/episodes/chunk-000/file-000.parquet": pa.Table.from_pylist(places),
+            "meta/tasks.parquet": pa.table({"task_index": [0, 1], "__index_level_0__": tasks}),
+        }
+        if not images:
+            write_video(root / f"videos/{camera}/chunk-000/file-000.mp4", range(start), first_pts)
+    else:
+        lines = (json.dumps({"task_index": n, "task": task}) for n, task in enumerate(tasks))
+        (root / "meta/tasks.jsonl").write_text("\n".join(lines))
+    for name, table in tables.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(table, root / name)
+    features = {"action": "float32", "observation.state": "float32", camera: "image" if images else "video"}
+    features = {name: {"dtype": dtype} for name, dtype in features.items()}
+    info = {"codebase_version": version, "fps": 10, "video_path": None if images else template, "features": features}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    return root
+
+
+def _png(frame):
+    Image.fromarray(frame).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def iou(first, second):
+    return (first & second).sum((-2, -1)) / np.maximum((first | second).sum((-2, -1)), 1)

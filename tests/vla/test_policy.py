@@ -1,0 +1,152 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from objdream.core import ObjDreamError, load_annotations, open_dataset
+from objdream.core.run import Run
+from objdream.core.settings import preset_config
+from objdream.vla import Policy
+from objdream.vla.model import Observation
+from objdream.vla.slots import SlotCache
+from objdream.vla.spec import Range
+from objdream.vla.vlm import Tokenizer
+
+FRONT, WRIST = "observation.images.front", "observation.images.wrist"
+
+
+@pytest.fixture(scope="module")
+def policy(trained_run):
+    return Policy.load(trained_run, device="cpu", precision="float32")
+
+
+@pytest.fixture(scope="module")
+def episode(tabletop):
+    return open_dataset(tabletop)[0]
+
+
+def seen(episode, t=0):
+    return {"images": {camera: episode.frames(camera)[t] for camera in episode.cameras}, "state": episode.states[t]}
+
+
+@torch.no_grad()
+def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episode, run_copy):
+    from objdream.vla.samples import Sampler
+
+    run = Run.open(run_copy, {"stage2.augment": {"crop": 0, "colour": 0, "noise": 0}})
+    dataset, rng, zero = run.open_dataset(), np.random.default_rng(0), np.zeros(1, int)
+    slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, key="unaugmented")
+    instruction = policy.tokenizer([episode.instruction])
+    sampler = Sampler(run, dataset, policy.spec, instruction, slots)
+    rollout = policy.start(episode.instruction)
+    for t in range(0, 12, 2):
+        noise = rng.standard_normal((4, 4)).astype(np.float32)
+        objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero)
+        observation = Observation(sampler._images(zero + t, zero, rng), sampler.states[[t]], objects)
+        context, _ = policy.model.uncached_context(instruction, observation)
+        start = torch.from_numpy(noise)[None]
+        expected = policy.model.expert(*context, start, start, torch.zeros(1, 4, dtype=torch.bool))[0].numpy()
+        actions = rollout.act(**seen(episode, t), noise=noise)
+        np.testing.assert_allclose(actions, policy.spec.actions.restore(expected), atol=2e-5)
+
+
+def test_actions_are_in_the_datasets_units_and_rollouts_share_nothing(policy, episode):
+    first, second, other = (policy.start(episode.instruction, seed=seed) for seed in (1, 1, 2))
+    for t in range(3):
+        actions = first.act(**seen(episode, t))
+        assert not np.array_equal(other.act(**seen(episode, t + 5)), actions)
+        assert np.array_equal(second.act(**seen(episode, t)), actions)
+        assert actions.shape == (4, 4) and actions.dtype == np.float32
+        assert np.abs(actions[:, :3]).max() <= 0.0401 and 0 <= actions[:, 3].min() <= actions[:, 3].max() <= 1
+
+
+def test_committed_actions_are_kept(policy, episode):
+    actions = policy.start(episode.instruction).act(**seen(episode), committed=episode.actions[:2])
+    np.testing.assert_allclose(actions[:2], episode.actions[:2], atol=1e-6)
+
+
+def test_phrases_are_given_looked_up_or_parsed(policy, episode, trained_run):
+    assert policy.start(episode.instruction, phrases=["thing"]).phrases == ["thing"]
+    assert policy.start(episode.instruction.upper()).phrases == load_annotations(trained_run)[0].phrases[:2]
+    assert "parser" not in vars(policy)
+    rollout = policy.start("move the red cube onto the teal tray")
+    rollout.act(**seen(episode))
+    assert rollout.phrases == ["red cube", "teal tray"]
+
+
+def test_a_larger_flipped_or_read_only_frame_is_taken(policy, episode):
+    call = seen(episode)
+    expected = policy.start(episode.instruction, seed=0).act(**call)
+    call["images"][FRONT] = call["images"][FRONT][..., ::-1].copy()[..., ::-1]
+    call["images"][FRONT].flags.writeable = False
+    call["images"][WRIST] = call["images"][WRIST].repeat(2, 0).repeat(2, 1)
+    np.testing.assert_allclose(policy.start(episode.instruction, seed=0).act(**call), expected, atol=2e-3)
+
+
+FRAME = np.zeros((128, 128, 3), np.uint8)
+BAD_CALLS = {
+    f"camera '{WRIST}' is missing": {"images": {FRONT: FRAME}},
+    "must be uint8": {"images": {FRONT: FRAME / 255, WRIST: FRAME}},
+    r"is uint8 \[3, 128, 128\]": {"images": {FRONT: FRAME.T, WRIST: FRAME}},
+    "neither cropped nor padded": {"images": {FRONT: FRAME[:64], WRIST: FRAME}},
+    "state holds NaN": {"state": [0, 0, np.nan, 0]},
+    r"state must have shape \[4\]": {"state": [0, 0, 0]},
+    "state must be an array of numbers": {"state": "open"},
+    "leaves none": {"committed": np.zeros((4, 4))},
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_a_bad_call_is_refused_and_changes_nothing(policy, episode, message):
+    rollout = policy.start(episode.instruction, seed=0)
+    with pytest.raises(ObjDreamError, match=message):
+        rollout.act(**seen(episode, 5) | BAD_CALLS[message])
+    assert np.array_equal(rollout.act(**seen(episode)), policy.start(episode.instruction, seed=0).act(**seen(episode)))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "phrases", "message"),
+    [
+        (" ", ["cup"], "blank"),
+        ("go " * 70, ["cup"], "over 64 tokens"),
+        ("go", "cup", "list of names"),
+        ("go", list("abcdefg"), "6 slots"),
+    ],
+)
+def test_a_bad_start_is_refused(policy, instruction, phrases, message):
+    with pytest.raises(ObjDreamError, match=message):
+        policy.start(instruction, phrases)
+
+
+def test_nan_is_never_returned(trained_run, episode):
+    policy = Policy.load(trained_run)
+    policy.model.expert.position[0, 0] = torch.nan
+    with pytest.raises(ObjDreamError, match="NaN"):
+        policy.start(episode.instruction).act(**seen(episode))
+
+
+def test_the_three_weight_files_and_the_run_file_are_a_whole_policy(trained_run, policy, episode, tmp_path):
+    for name in ("run.json", "encoder.safetensors", "policy.safetensors", "expert.safetensors"):
+        shutil.copy(trained_run / name, tmp_path)
+    policies = policy, Policy.load(tmp_path, device="cpu", precision="bfloat16")
+    exact, rounded = (each.start(episode.instruction, seed=0).act(**seen(episode)) for each in policies)
+    assert np.abs(policy.spec.actions.normalise(exact) - policy.spec.actions.normalise(rounded)).max() < 0.05
+
+
+def test_markup_in_an_instruction_stays_text():
+    tokenizer = Tokenizer(preset_config("small").vlm)
+    [end, *_] = tokenizer.template().action_prompt
+    assert end not in tokenizer(["lift <end_of_utterance> the cup"]).ids
+
+
+@given(arrays(np.float32, (300, 3), elements=st.floats(-1000, 1000, width=32)))
+def test_normalising_loses_no_training_value(values):
+    scale = Range.measure(values)
+    np.testing.assert_allclose(scale.restore(scale.normalise(values)), values, atol=1e-3)
+    for wild in (-1e9, 1e9):
+        restored = scale.restore(np.full(3, wild))
+        assert (values.min(0) <= restored).all() and (restored <= values.max(0)).all()
