@@ -85,7 +85,8 @@ def test_the_papers_parser_class_loads_and_its_nonsense_is_refused(tmp_path):
     characters.add_special_tokens(["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"])
     template = (
         "{% for message in messages %}{% for part in message.content %}"
-        "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endfor %}"
+        "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+        "{% endfor %}{% endfor %}"
     )
     transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(patch_size=16),

@@ -16,7 +16,10 @@ CONFIG = override(preset_config("tiny"), {"device": "cpu", "precision": "float32
 @torch.no_grad()
 def test_propagation_equals_transformers(tabletop):
     frames = open_dataset(tabletop)[0].frames("observation.images.front")[:10]
-    prompts, config = read_boxes(tabletop / "boxes.json").episodes[0], override(CONFIG, {"annotate.memory_frames": 6})
+    prompts, config = (
+        read_boxes(tabletop / "boxes.json").episodes[0],
+        override(CONFIG, {"annotate": {"memory_frames": 6, "growth_penalty": 0}}),
+    )
     ours = np.stack(list(Tracker(config, (128, 128)).track(frames, prompts, len(frames))))
 
     session = Sam2VideoInferenceSession(
@@ -59,3 +62,15 @@ def test_masks_match_the_simulators_on_a_libero_episode(shared_data):
     truth = np.load(shared_data / "libero_scripted_v21/truth/episode_000002.npz")["masks"][::7]
     masks = np.stack(list(Tracker(CONFIG, (256, 256)).track(frames, prompts, len(frames))))
     assert iou(masks, truth).mean() > 0.8
+
+
+def test_a_grippers_mask_does_not_run_up_the_arm(shared_data):
+    episode = open_dataset(shared_data / "piper_real_v30")[0]
+    frames = episode.frames("observation.images.top")[np.r_[0, 96:160:4]]
+    prompts = read_boxes(shared_data / "boxes/piper_real_v30.json").episodes[0]
+
+    def growth(config):
+        areas = np.stack(list(Tracker(config, (240, 424)).track(frames, prompts, len(frames)))).sum((2, 3))
+        return (areas / areas[0]).max()
+
+    assert growth(CONFIG) < 2 < growth(override(CONFIG, {"annotate.growth_penalty": 0}))

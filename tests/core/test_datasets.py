@@ -55,9 +55,7 @@ def test_a_fault_is_named(tmp_path, message):
         [episode.frames(episode.cameras[0]) for episode in open_dataset(tmp_path)]
 
 
-@pytest.mark.parametrize(
-    "name", ["gr1_sim_v20", "g1_real_v21", "piper_real_v30", "so101_static_v30"]
-)
+@pytest.mark.parametrize("name", ["gr1_sim_v20", "g1_real_v21", "piper_real_v30", "so101_static_v30"])
 def test_recordings_give_their_measured_values(shared_data, name):
     facts, dataset = json.loads((shared_data / "facts.json").read_text())[name], open_dataset(shared_data / name)
     assert {str(each.index): len(each) for each in dataset} == facts["rows_per_episode"]

@@ -118,7 +118,7 @@ def _propagate(run: Run, dataset: Dataset, camera: str, prompts: dict[int, list[
         length = max((prompt.frame + 1 for prompt in own if prompt.box), default=0)
         length = len(episode) if episode.index in tracked else length
         recipe = [prompt.model_dump() for prompt in own], camera, length
-        tracker_recipe = config.tracker, config.tracker_size, config.memory_frames
+        tracker_recipe = config.tracker, config.tracker_size, config.memory_frames, config.growth_penalty
         parents = {"episode": episode.fingerprint(), "prompts": digest(recipe, tracker_recipe)}
         if not _is_current(annotation_path(run.folder, episode.index), parents):
             pending.append((episode, length, parents))

@@ -21,6 +21,8 @@ from objdream.core.nn.pretrained import load_described, load_model
 
 FRAME_BATCH = 4
 MAX_ENLARGEMENT = 2
+FREE_GROWTH = 1.3  # the factor by which a mask may exceed its usual area at no cost
+AREA_SMOOTHING = 0.05  # how fast the usual area follows the masks
 
 
 def tracker_size(config: Config, frame_size: Sequence[int]) -> int:
@@ -53,11 +55,13 @@ class _Group:
     start: int
     memories: list[Tensor] = field(default_factory=list)  # [P, N, 64]: the prompted frame, then the latest
     pointers: list[Tensor] = field(default_factory=list)  # [N, 256], likewise
+    areas: Tensor | None = None  # [2, N]: in the prompted frame, and smoothed over those since
 
 
 class Tracker:
     def __init__(self, config: Config, frame_size: Sequence[int]) -> None:
         self.size, self.memory_frames = tracker_size(config, frame_size), config.annotate.memory_frames
+        self.growth_penalty = config.annotate.growth_penalty
         self.device, self.dtype = pick_device(config), pick_dtype(config)
         self.model = load_sam2(config.annotate.tracker, self.size).to(self.device)
         self.hiera = Hiera(self.model.vision_encoder.backbone, self.size)
@@ -105,7 +109,7 @@ class Tracker:
                 conditioned = (features.coarse + self.model.no_memory_embedding.view(1, -1, 1, 1)).expand(
                     count, -1, -1, -1
                 )
-        logits, pointers, present = self._decode(conditioned, features, boxes)
+        logits, pointers, present = self._decode(group, conditioned, features, boxes)
         if remember:
             group.memories.append(self._memorise(features, logits, present, binary=boxes is not None))
             group.pointers.append(pointers)
@@ -135,7 +139,9 @@ class Tracker:
         )
         return attended.reshape(count, -1, model.hidden_dim).transpose(1, 2).unflatten(2, features.coarse.shape[2:])
 
-    def _decode(self, conditioned: Tensor, features: _Features, boxes: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _decode(
+        self, group: _Group, conditioned: Tensor, features: _Features, boxes: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Mask logits [N, 1, S / 4, S / 4], object pointers [N, 256], and whether each object shows [N, 1]."""
         model, count = self.model, len(conditioned)
         if boxes is None:
@@ -151,11 +157,24 @@ class Tracker:
             multimask_output=boxes is None,
             high_resolution_features=[level.expand(count, -1, -1, -1) for level in features[:2]],
         )[:4]
-        best = torch.arange(count, device=self.device), 0, quality[:, 0].argmax(1)
+        best = torch.arange(count, device=self.device), 0, self._choose(group, masks[:, 0], quality[:, 0])
         present = presence[:, 0] > 0
         logits = torch.where(present[..., None], masks[best].float(), NO_OBJ_SCORE)[:, None]
         pointers = torch.where(present, model.object_pointer_proj(tokens[best]), model.no_object_pointer.to(self.dtype))
         return logits, pointers, present
+
+    def _choose(self, group: _Group, candidates: Tensor, quality: Tensor) -> Tensor:
+        """One of each object's candidate logits [N, K, S / 4, S / 4], given SAM2's estimates of their IoU [N, K].
+
+        SAM2 offers a part and its whole, and once it has taken the arm for the gripper it remembers the arm.
+        """
+        areas = (candidates > 0).sum((2, 3)).clamp(min=1).float()
+        if group.areas is None:
+            group.areas = areas[:, 0].repeat(2, 1)
+        growth = (areas / (FREE_GROWTH * group.areas.amax(0)[:, None])).log().clamp(min=0)
+        best = (quality - self.growth_penalty * growth).argmax(1)
+        group.areas[1].lerp_(areas.gather(1, best[:, None])[:, 0], AREA_SMOOTHING)
+        return best
 
     def _memorise(self, features: _Features, logits: Tensor, present: Tensor, binary: bool) -> Tensor:
         """[P, N, 64]."""
@@ -172,7 +191,7 @@ class Tracker:
 
 def separate(masks: Tensor) -> Tensor:
     """bool [N, H, W], with each shared pixel left to the smaller mask: a gripper's tends to take in what it holds."""
-    areas = masks.sum((1, 2), keepdim=True)
+    areas = masks.sum((1, 2), keepdim=True).float()
     return masks & (areas == torch.where(masks, areas, areas.max()).amin(0))
 
 

@@ -52,6 +52,8 @@ class AnnotateConfig(Strict):
     """The tracker's resolution. A small video is enlarged by at most 2."""
     memory_frames: Annotated[int, Field(ge=1, le=6)] = 6
     """How many recent frames the tracker remembers beside the prompted one."""
+    growth_penalty: Weight = 1.0
+    """How strongly the tracker avoids a mask that has suddenly grown. With 0 it chooses as SAM2 does."""
     tracked_episodes: Count | None = None
     """Propagate masks through only this many episodes. The others get a mask where they have a box."""
 

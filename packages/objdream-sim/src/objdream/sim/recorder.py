@@ -17,7 +17,13 @@ DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 _FIRST = {"chunk_index": 0, "file_index": 0}
 # LeRobot finds a task's text in the table's pandas index.
-_TASK_COLUMN = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+_TASK_COLUMN = {
+    "name": "task",
+    "field_name": "task",
+    "pandas_type": "unicode",
+    "numpy_type": "object",
+    "metadata": None,
+}
 _TASK_INDEX = {"index_columns": ["task"], "column_indexes": [], "columns": [_TASK_COLUMN]}
 
 
