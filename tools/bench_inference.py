@@ -32,9 +32,13 @@ def hardware(device: torch.device) -> str:
 def random_call(policy: Policy, rng: np.random.Generator) -> dict[str, Any]:
     spec = policy.spec
     return {
-        "images": {name: rng.integers(256, size=(*size, 3), dtype=np.uint8) for name, size in spec.cameras.items()},
+        "images": {
+            name: rng.integers(rng.integers(1, 256, 3), size=(*size, 3)).astype(np.uint8)
+            for name, size in spec.cameras.items()
+        },
         "state": rng.uniform(-1, 1, len(spec.states)),
-        "noise": rng.standard_normal((spec.horizon, len(spec.actions))),
+        # Always the same, so that actions differ only through what the policy sees.
+        "noise": np.random.default_rng(0).standard_normal((spec.horizon, len(spec.actions))),
     }
 
 
@@ -42,19 +46,20 @@ def compare(policy: Policy, paths: dict[str, Callable[..., np.ndarray]], calls: 
     """The paths take turns on the same inputs, so that a change in the machine's speed touches them alike."""
     rng, warmup = np.random.default_rng(0), policy.config.encoder.window
     times: dict[str, list[float]] = {name: [] for name in paths}
-    errors = dict.fromkeys(paths, 0.0)
+    actions: dict[str, list[np.ndarray]] = {name: [] for name in paths}
     for _ in range(warmup + calls):
-        call, actions = random_call(policy, rng), {}
+        call = random_call(policy, rng)
         for name, act in paths.items():
             started = time.perf_counter()
-            actions[name] = act(**call)
+            actions[name].append(act(**call))
             times[name].append(1000 * (time.perf_counter() - started))
-            errors[name] = max(errors[name], float(np.abs(actions[name] - next(iter(actions.values()))).max()))
+    first = np.array(next(iter(actions.values())))
     return {
         name: {
             "median_ms": float(np.median(each[warmup:])),
             "p99_ms": float(np.quantile(each[warmup:], 0.99)),
-            "largest_difference": errors[name],  # from the first path, where actions span about -1..1
+            # From the first path's actions, against their spread: 1 or more for a path that ignores its inputs.
+            "difference": float(np.linalg.norm(actions[name] - first) / np.linalg.norm(first - first.mean(0))),
         }
         for name, each in times.items()
     }

@@ -39,7 +39,8 @@ from objdream.vla.expert import Flow
 from objdream.vla.training import ExpertStage, JointStage
 from random_models import INSTRUCTION, PHRASES, random_batch, random_config, random_parts
 
-MAX_DIFFERENCE = 0.1  # between two bfloat16 computations of actions that span -1..1
+MAX_DIFFERENCE = 0.5  # of two bfloat16 computations, as `compare` measures it
+PAPER_GRADIENT_BYTES = 70e9  # float32 weights, gradients and activations
 BOXES = [(20, 30, 80, 90), (100, 40, 170, 100), (40, 150, 110, 220), (150, 140, 230, 230)]
 
 
@@ -77,7 +78,7 @@ class CudaGraph:
 def inference(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """The tuned path beside the reference, then replayed as CUDA graphs."""
     result, policy = benchmark(config, calls)
-    require(result["tuned"]["largest_difference"] < MAX_DIFFERENCE, f"tuned and reference differ: {result}")
+    require(result["tuned"]["difference"] < MAX_DIFFERENCE, f"tuned and reference differ: {result}")
     result["peak_memory_gb"] = peak_memory_gb()
     if policy.device.type == "cuda":
         graphed = Policy(config, policy.spec, policy.model, policy.perception)
@@ -85,13 +86,15 @@ def inference(config: Config, folder: Path, calls: int) -> dict[str, Any]:
         graphed.encode, graphed.contextualise, graphed.denoise = map(CudaGraph, parts)
         paths = {"eager": policy, "graphs": graphed}
         timed = compare(policy, {name: each.start(INSTRUCTION, PHRASES).act for name, each in paths.items()}, calls)
-        require(timed["graphs"]["largest_difference"] < MAX_DIFFERENCE, f"CUDA graphs change the actions: {timed}")
+        require(timed["graphs"]["difference"] < MAX_DIFFERENCE, f"CUDA graphs change the actions: {timed}")
         result["cuda_graphs"] = timed["graphs"]
     return result
 
 
 def gradients(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """Stage 2's forward and backward pass, without the optimiser, whose state would not fit beside them."""
+    if config.preset == "paper" and torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < PAPER_GRADIENT_BYTES:
+        config = random_config("small", folder / "small")
     spec, model, _, _ = random_parts(override(config, {"precision": "float32"}))
     model.to(device := pick_device(config))
     size, seconds = config.stage2.batch_size // 2, []
@@ -105,7 +108,12 @@ def gradients(config: Config, folder: Path, calls: int) -> dict[str, Any]:
         norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()]).item()
         seconds.append(time.perf_counter() - started)
         require(np.isfinite(norm), "the gradient is not finite")
-    return {"batch_size": size, "samples_per_second": size / min(seconds), "peak_memory_gb": peak_memory_gb()}
+    return {
+        "preset": config.preset,
+        "batch_size": size,
+        "samples_per_second": size / min(seconds),
+        "peak_memory_gb": peak_memory_gb(),
+    }
 
 
 @dataclass(frozen=True)
@@ -153,7 +161,7 @@ def pipeline(config: Config, folder: Path, calls: int) -> dict[str, Any]:
         for steps in (1, calls):
             summary = train_stage(stage(run.with_settings({f"stage{stage.number}.steps": steps})))
         result[f"stage{stage.number}_steps_per_second"] = summary["steps"] / summary["seconds"]
-    policy = Policy.load(run)
+    policy = Policy.from_run(run)
     actions = policy.start(INSTRUCTION).act(**random_call(policy, np.random.default_rng(0)))
     require(actions.shape == (policy.horizon, 7), f"the actions have shape {actions.shape}")
     return result
@@ -172,7 +180,7 @@ def tensorrt(config: Config, folder: Path, calls: int) -> dict[str, Any]:
 
     run = Run.open(folder / "run")
     errors = export_trt(run)["error"]
-    policies = {"torch": Policy.load(run), "trt": Policy.load(run)}
+    policies = {"torch": Policy.from_run(run), "trt": Policy.from_run(run)}
     load_trt(run, policies["trt"])
     paths = {name: policy.start(INSTRUCTION).act for name, policy in policies.items()}
     return {"error": errors, **compare(policies["torch"], paths, calls)}

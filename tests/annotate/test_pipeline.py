@@ -11,7 +11,7 @@ from objdream.core import ObjDreamError, load_annotations, open_dataset
 from objdream.core.nn.parser import PhraseParser
 from objdream.core.nn.pretrained import load_described
 from objdream.core.settings import override, preset_config
-from tests.support import FAST, objdream, refusal
+from tests.support import FAST, objdream, refusal, write_lerobot
 
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -29,10 +29,22 @@ def test_one_episode_is_tracked_and_the_others_get_their_first_frame(tabletop, a
 def test_only_what_changed_is_done_again(tabletop, annotated_run, tmp_path):
     run = shutil.copytree(annotated_run, tmp_path / "run")
     assert objdream("annotate", "--run", run)["frames_tracked"] == 0
+    # Boxes that a user gave are never replaced by detected ones.
+    assert objdream("annotate", "--run", run, "--set", "annotate.detector=/absent")["frames_tracked"] == 0
     boxes = json.loads((tabletop / "boxes.json").read_text())
     boxes["episodes"]["1"][0]["box"][0] -= 1
     (tmp_path / "boxes.json").write_text(json.dumps(boxes))
     assert objdream("annotate", "--boxes", tmp_path / "boxes.json", "--run", run)["frames_tracked"] == 1
+
+
+def test_a_deleted_episode_leaves_the_run(tmp_path):
+    dataset, run = write_lerobot(tmp_path / "data", "v2.1", {0: 2, 2: 2}), tmp_path / "run"
+    (boxes := tmp_path / "boxes.json").write_text('{"episodes": {"0": [{"phrase": "cup", "box": [1, 1, 30, 30]}]}}')
+    objdream("annotate", dataset, "--boxes", boxes, "--preset=tiny", "--run", run, *FAST)
+    assert load_annotations(run)[2].phrases == ["cup"] and not load_annotations(run)[2].labelled.any()
+    (dataset / "data/chunk-000/episode_000002.parquet").unlink()
+    assert objdream("annotate", "--run", run)["frames_tracked"] == 0
+    assert list(load_annotations(run)) == [0]
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +72,7 @@ def detector(tmp_path_factory):
 
 def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, tmp_path):
     settings = [*FAST, f"--set=annotate.detector={detector}", "--set=annotate.detector_threshold=0"]
+    settings.append("--set=precision=auto")
     objdream("annotate", tabletop, "--preset", "tiny", "--run", tmp_path, *settings, "--set=annotate.tracker_size=128")
     for episode, objects in zip(open_dataset(tabletop), load_annotations(tmp_path).values(), strict=True):
         target, destination, *grippers = objects.phrases

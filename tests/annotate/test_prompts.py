@@ -22,9 +22,10 @@ def test_slots_go_to_objects_by_mention_and_to_grippers_from_the_left():
     assert [each.phrase for each in ordered] == ["cup", "plate", "a", "b"]
 
 
-def test_a_lone_gripper_of_two_is_placed_only_if_its_side_is_known():
-    assert [each.box for each in with_grippers([robot("right hand", RIGHT)], 2)] == [None, RIGHT]
-    assert [each.box for each in with_grippers([robot("hand", RIGHT)], 2)] == [None, None]
+def test_a_lone_gripper_of_two_takes_the_slot_that_it_has_in_other_episodes():
+    facing = ["right hand", "left hand"]  # from the left of a picture that faces the robot
+    assert [each.box for each in with_grippers(0, [robot("right hand", LEFT)], facing)] == [LEFT, None]
+    assert [each.box for each in with_grippers(0, [robot("hand", LEFT)], facing)] == [None, None]
 
 
 def test_sides_choose_among_look_alikes_and_no_box_is_given_twice():
@@ -41,9 +42,10 @@ def test_sides_choose_among_look_alikes_and_no_box_is_given_twice():
 
 
 def test_wording_is_unified_and_sides_are_kept():
-    episodes = [SimpleNamespace(index=n, instruction="bowl on plate") for n in range(4)]
+    episodes = [SimpleNamespace(index=n, instruction="bowl on plate") for n in range(5)]
     parsed = {0: ["left bowl", "plate"], 1: ["bowl", "plate"], 2: ["right dish", "plate"], 3: ["right bowl"]}
     expected = [["left bowl", "plate"], ["bowl", "plate"], ["right bowl", "plate"], ["right bowl", "plate"]]
+    expected.append(["bowl", "plate"])  # the parser failed on the last episode
     assert list(unify_wording(episodes, parsed).values()) == expected
 
 

@@ -55,6 +55,11 @@ def test_a_fault_is_named(tmp_path, message):
         [episode.frames(episode.cameras[0]) for episode in open_dataset(tmp_path)]
 
 
+def test_inspect_opens_every_video(tmp_path):
+    _truncate(write_lerobot(tmp_path, "v2.1", LENGTHS) / VIDEO)
+    assert "episode_000003.mp4 cannot be decoded" in refusal("inspect", tmp_path)
+
+
 @pytest.mark.parametrize("name", ["gr1_sim_v20", "g1_real_v21", "piper_real_v30", "so101_static_v30"])
 def test_recordings_give_their_measured_values(shared_data, name):
     facts, dataset = json.loads((shared_data / "facts.json").read_text())[name], open_dataset(shared_data / name)

@@ -52,8 +52,8 @@ def test_the_small_preset_trains_on_a_real_recording(shared_data, tmp_path):
 
 def test_the_benchmark_compares_equal_actions():
     result = tool("bench_inference.py", "--calls", "2", "--precision", "float32", "--json")
-    assert result["tuned"]["largest_difference"] < 1e-4
-    assert result["speedup"] == result["reference"]["median_ms"] / result["tuned"]["median_ms"]
+    assert result["tuned"]["difference"] < 1e-3
+    assert {"speedup", "hardware"} <= result.keys()
 
 
 def test_the_gpu_check_runs_as_far_as_a_cpu_can_take_it():

@@ -103,3 +103,15 @@ def test_the_baseline_trains_for_a_given_time_with_no_encoder(annotated_run, tab
     episode = open_dataset(tabletop)[0]
     images = {camera: episode.frames(camera)[0] for camera in episode.cameras}
     assert np.isfinite(Policy.load(run).start("an instruction that is new").act(images, episode.states[0])).all()
+
+
+def test_training_all_stages_again_keeps_those_that_a_later_one_has_started_from(run_copy):
+    result = objdream("train", "--steps", 22, "--run", run_copy)
+    assert [stage["steps"] for stage in result.values()] == [20, 20, 22]
+
+
+def test_a_later_stage_refuses_data_that_an_earlier_one_did_not_see(run_copy):
+    words = "train", "--stage", 3, "--restart", "--run", run_copy
+    assert "trained with other demonstrations" in refusal(*words, "--set", "data.state=action")
+    assert "no annotation of its present observation.images.wrist" in refusal(*words, "--set", "data.camera=wrist")
+    assert "fixed by training" in refusal("eval", "tabletop", "--run", run_copy, "--set", "policy.flow_steps=9")

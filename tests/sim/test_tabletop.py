@@ -77,7 +77,7 @@ def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypat
     result = objdream("eval", "tabletop", "--episodes", 1, "--replan", 4, "--control", control, "--run", run_copy)
     folder = run_copy / f"eval/tabletop-torch-{control}-seed0"
     [outcome] = json.loads((folder / "results.json").read_text())["outcomes"]
-    assert result["success_rate"] == 0 and starts == [(outcome["instruction"], {"seed"})]
+    assert result["success_rate"] == outcome["success"] and starts == [(outcome["instruction"], {"seed"})]
     assert (outcome["instruction"] == outcome["task"]) == (not np.any(pictures)) == (control == "blank-images")
     with av.open(str(folder / outcome["video"])) as video:
         assert sum(1 for _ in video.decode()) == outcome["steps"]

@@ -54,7 +54,7 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
         np.testing.assert_allclose(actions, policy.spec.actions.restore(expected), atol=2e-5)
 
 
-def test_actions_are_in_the_datasets_units_and_rollouts_share_nothing(policy, episode):
+def test_actions_stay_in_the_datasets_range_and_rollouts_share_nothing(policy, episode):
     first, second, other = (policy.start(episode.instruction, seed=seed) for seed in (1, 1, 2))
     for t in range(3):
         actions = first.act(**seen(episode, t))
@@ -72,6 +72,7 @@ def test_committed_actions_are_kept(policy, episode):
 def test_phrases_are_given_looked_up_or_parsed(policy, episode, trained_run):
     assert policy.start(episode.instruction, phrases=["thing"]).phrases == ["thing"]
     assert policy.start(episode.instruction.upper()).phrases == load_annotations(trained_run)[0].phrases[:2]
+    assert policy.start("put the cup on the plate", phrases=["plate", "cup"]).phrases == ["cup", "plate"]
     assert "parser" not in vars(policy)
     rollout = policy.start("move the red cube onto the teal tray")
     rollout.act(**seen(episode))

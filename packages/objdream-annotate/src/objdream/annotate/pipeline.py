@@ -1,7 +1,6 @@
 """Annotating a run's dataset. Each episode is saved as it is done, and only what changed is done again."""
 
 import functools
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,21 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from objdream.annotate.grounding import detect_boxes, parse_phrases
-from objdream.annotate.prompts import BoxesFile, Prompt, check_boxes, in_slot_order, read_boxes, with_grippers
+from objdream.annotate.grounding import complete_prompts
+from objdream.annotate.prompts import BoxesFile, Prompt, check_boxes, read_boxes
 from objdream.annotate.tracker import Tracker
 from objdream.core.annotations import Annotation, Annotations, annotation_path
 from objdream.core.artifacts import read_header
-from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import atomic, digest
-from objdream.core.nn.pretrained import locate
-from objdream.core.phrases import PhraseBook, slot_indices
+from objdream.core.nn.pretrained import pin
+from objdream.core.phrases import slot_indices
 from objdream.core.progress import progress, say
 from objdream.core.run import Run
 
-PROMPTS_FILE = "boxes.json"  # the prompts that the run was annotated from, itself a boxes file
+PROMPTS_FILE = "prompts.json"  # what the run was annotated from, itself a boxes file
 
 
 def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str] = ()) -> dict[str, Any]:
@@ -31,15 +29,14 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     dataset = run.open_dataset()
     for problem in dataset.problems:
         say(f"Note: {problem}.")
-    source = boxes_file or (None if phrases else _earlier_prompts(run, dataset))
-    boxes = read_boxes(source) if source else None
+    source = boxes_file or run.folder / PROMPTS_FILE
+    boxes = read_boxes(source) if boxes_file else None if phrases else _earlier_prompts(run, dataset)
     camera = dataset.external_camera(run.config.data.camera or (boxes.camera if boxes else None))
-    given = check_boxes(boxes, source, dataset, camera) if source and boxes else {}
-    run = run.with_settings({"data.camera": camera})
-    dataset.check_sizes(camera)
-    locate(run.config.annotate.tracker)
+    given = check_boxes(boxes, source, dataset, camera) if boxes else {}
+    dataset.check_videos()
+    run = run.with_settings({"data.camera": camera, "annotate.tracker": pin(run.config.annotate.tracker)})
 
-    prompts = _prompts(run, dataset, camera, given, phrases, detect=not boxes_file)
+    prompts = complete_prompts(dataset, camera, run.config, given, phrases, detect=not boxes_file)
     for episode in dataset:
         try:
             slot_indices([prompt.as_phrase() for prompt in prompts[episode.index]], run.config.encoder.slots)
@@ -48,10 +45,12 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     if not any(prompt.box for each in prompts.values() for prompt in each):
         raise ObjDreamError("no object was found in any episode: lower annotate.detector_threshold, or give --boxes")
 
+    from_user = boxes_file or (boxes and not boxes.detected_with)
+    kept = BoxesFile(camera=camera, episodes=prompts, detected_with=None if from_user else _finding(run, dataset))
     with run.locked():
         run.save()
         with atomic(run.folder / PROMPTS_FILE) as partial:
-            partial.write_text(BoxesFile(camera=camera, episodes=prompts).model_dump_json(indent=1), encoding="utf-8")
+            partial.write_text(kept.model_dump_json(indent=1), encoding="utf-8")
         frames = _propagate(run, dataset, camera, prompts)
     return {
         "run": run.folder,
@@ -65,44 +64,23 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     }
 
 
-def _earlier_prompts(run: Run, dataset: Dataset) -> Path | None:
-    """Those of the last annotation, unless a setting that finds objects has changed since."""
+def _finding(run: Run, dataset: Dataset) -> str:
+    """A hash of the settings that find objects."""
+    config = run.config.annotate
+    return digest(
+        dataset.external_camera(run.config.data.camera), config.parser, config.detector, config.detector_threshold
+    )
+
+
+def _earlier_prompts(run: Run, dataset: Dataset) -> BoxesFile | None:
+    """The last annotation's, for the episodes that remain. Detected ones lapse with their settings; a user's never."""
     if not (path := run.folder / PROMPTS_FILE).exists():
         return None
-
-    def finding(config: Config) -> tuple[object, ...]:
-        models = config.annotate.parser, config.annotate.detector, config.annotate.detector_threshold
-        return dataset.external_camera(config.data.camera), *models
-
-    return path if finding(Run.open(run.folder).config) == finding(run.config) else None
-
-
-def _prompts(
-    run: Run, dataset: Dataset, camera: str, given: dict[int, list[Prompt]], phrases: Sequence[str], detect: bool
-) -> dict[int, list[Prompt]]:
-    """Every episode's, in slot order. Without `detect`, an episode that `given` lacks gets phrases and no boxes."""
-    book = PhraseBook.collect(
-        (episode.instruction, [prompt.as_phrase() for prompt in given[episode.index]])
-        for episode in dataset
-        if episode.index in given
-    )
-    rest = [episode for episode in dataset if episode.index not in given]
-    named = {each.index: texts for each in rest if (texts := list(phrases) or book.settled(each.instruction))}
-    if detect := detect and bool(rest):
-        locate(run.config.annotate.detector)  # fail now, not after an hour of parsing
-    if unnamed := [episode for episode in rest if episode.index not in named]:
-        named |= parse_phrases(unnamed, camera, run.config)
-    grippers = book.grippers
-    if detect:
-        found = detect_boxes(rest, named, camera, run.config)
-        counts = [count for each in found.values() if (count := sum(prompt.role == "robot" for prompt in each))]
-        grippers = grippers or statistics.mode(counts or [1])
-    else:
-        found = {index: [Prompt(phrase=text, box=None) for text in texts] for index, texts in named.items()}
-        if rest:
-            say(f"{len(rest)} episodes have no boxes, and will train the actions only.")
-    prompts = given | found
-    return {each.index: with_grippers(in_slot_order(prompts[each.index], each), grippers) for each in dataset}
+    boxes = read_boxes(path)
+    if boxes.detected_with and boxes.detected_with != _finding(run, dataset):
+        return None
+    remaining = {each.index: boxes.episodes[each.index] for each in dataset if each.index in boxes.episodes}
+    return boxes.model_copy(update={"episodes": remaining})
 
 
 def _propagate(run: Run, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]]) -> int:
@@ -119,7 +97,7 @@ def _propagate(run: Run, dataset: Dataset, camera: str, prompts: dict[int, list[
         length = len(episode) if episode.index in tracked else length
         recipe = [prompt.model_dump() for prompt in own], camera, length
         tracker_recipe = config.tracker, config.tracker_size, config.memory_frames, config.growth_penalty
-        parents = {"episode": episode.fingerprint(), "prompts": digest(recipe, tracker_recipe)}
+        parents = {"episode": episode.fingerprint(camera), "prompts": digest(recipe, tracker_recipe)}
         if not _is_current(annotation_path(run.folder, episode.index), parents):
             pending.append((episode, length, parents))
 

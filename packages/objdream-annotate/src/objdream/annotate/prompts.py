@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, StringConstraints
 from objdream.core.config import Strict
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
-from objdream.core.phrases import MAX_PHRASE_CHARS, Phrase, canonical, gripper_phrases, mention_order, split_side
+from objdream.core.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
+from objdream.core.progress import say
 from objdream.core.settings import validate
 
 MAX_FILE_BYTES = 100 << 20
@@ -35,6 +36,8 @@ class Prompt(Strict):
 class BoxesFile(Strict):
     camera: str | None = None
     episodes: Annotated[dict[NonNegativeInt, list[Prompt]], Field(min_length=1)]
+    detected_with: str | None = None
+    """In a run's own copy: a hash of the settings with which the detector found these."""
 
 
 def read_boxes(path: Path) -> BoxesFile:
@@ -90,12 +93,13 @@ def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:
     return [objects[at] for at in mention_order([prompt.phrase for prompt in objects], episode.instruction)] + robots
 
 
-def with_grippers(prompts: list[Prompt], count: int) -> list[Prompt]:
-    """With a prompt for each of the robot's grippers. Among too few or too many, only a named side can be placed."""
+def with_grippers(episode: int, prompts: list[Prompt], grippers: Sequence[str]) -> list[Prompt]:
+    """With a prompt for each of the robot's `grippers`. Among too few or too many, a box is placed by its phrase."""
     robots = [prompt for prompt in prompts if prompt.role == "robot"]
-    if len(robots) == count:
+    if len(robots) == len(grippers):
         return prompts
-    by_side = {side: prompt for prompt in robots if (side := split_side(prompt.phrase)[0])}
-    wanted = gripper_phrases(count)
-    robots = [by_side.get(split_side(text)[0], Prompt(phrase=text, role="robot", box=None)) for text in wanted]
+    named = {prompt.phrase: prompt for prompt in robots if grippers.count(prompt.phrase) == 1}
+    if len(named) < len(robots):
+        say(f"Note: episode {episode} has a gripper box that is not clearly one of {list(grippers)}; it is left out.")
+    robots = [named.get(text, Prompt(phrase=text, role="robot", box=None)) for text in grippers]
     return [prompt for prompt in prompts if prompt.role == "object"] + robots

@@ -59,6 +59,12 @@ class Options:
 
         return Run.open(self.folder, self.overrides(), preset, create)
 
+    def open_trained_run(self) -> "Run":
+        """For a command that uses a policy as it was trained, where most settings could only be ignored."""
+        for section in self.overrides().keys() - {"device", "precision", "annotate"}:
+            raise ObjDreamError(f"{section} is fixed by training: here only device, precision and annotate can be set")
+        return self.open_run()
+
     def check_settings(self) -> "Config":
         """For a command that needs no run: the given settings over the defaults."""
         from objdream.core.config import Config

@@ -161,6 +161,8 @@ class AugmentConfig(Strict):
 class StageConfig(Strict):
     steps: Count = 30_000
     """Optimiser steps."""
+    hours: Positive | None = None
+    """If set, the stage lasts this long in place of `steps`."""
     batch_size: Count = 16
     """Samples in a step."""
     learning_rate: Positive = 1e-4

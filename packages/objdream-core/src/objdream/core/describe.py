@@ -25,6 +25,7 @@ def describe(path: Path, data: DataConfig) -> dict[str, Any]:
 
 
 def _dataset(dataset: Dataset) -> dict[str, Any]:
+    dataset.check_videos()
     actions = np.concatenate([episode.actions for episode in dataset])
     return {
         "format": dataset.format,

@@ -103,6 +103,15 @@ class Run:
     def artifact(self, stage: int) -> Path:
         return self.folder / f"{STAGE_KINDS[stage]}.safetensors"
 
+    def checkpoint(self, stage: int) -> Path:
+        return self.folder / "checkpoints" / f"stage{stage}.safetensors"
+
+    def is_used(self, stage: int) -> bool:
+        """Whether a later stage has been trained, wholly or in part, from this one's artifact."""
+        later = [path for n in STAGE_KINDS if n > stage for path in (self.artifact(n), self.checkpoint(n))]
+        own = read_header(self.artifact(stage)).hash
+        return any(path.exists() and own in read_header(path).parents.values() for path in later)
+
     def is_stale(self, header: Header) -> bool:
         """Whether a stage that `header` was made from has been trained again since."""
         return any(

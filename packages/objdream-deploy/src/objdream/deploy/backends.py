@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
@@ -67,7 +68,10 @@ def load_onnx(run: Run, policy: Policy) -> None:
 def load_trt(run: Run, policy: Policy) -> None:
     if policy.device.type != "cuda":
         raise ObjDreamError("TensorRT engines run only on an NVIDIA GPU: use the onnx or torch back end here")
-    _attach(run, policy, "trt", lambda stem, s: TrtEngine(stem.with_suffix(".engine"), s.library, s.inputs, s.outputs))
+    with torch.cuda.device(policy.device):
+        _attach(
+            run, policy, "trt", lambda stem, s: TrtEngine(stem.with_suffix(".engine"), s.library, s.inputs, s.outputs)
+        )
 
 
 def _attach(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, Sample], Call]) -> None:

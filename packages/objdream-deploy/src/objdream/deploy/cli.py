@@ -15,7 +15,7 @@ def export(options: Options, onnx: bool, trt: bool) -> Result:
     Example:
       objdream export --onnx --trt
     """
-    run = options.open_run()
+    run = options.open_trained_run()
     run.require(2)
     from objdream.deploy.exporting import export_onnx, export_trt
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from objdream.core.files import atomic
 from objdream.core.progress import progress
@@ -18,7 +19,7 @@ from objdream.vla import Policy
 
 def export_onnx(run: Run) -> dict[str, Any]:
     """float32, for the CPU."""
-    policy = Policy.load(run.with_settings({"device": "cpu", "precision": "float32"}))
+    policy = Policy.from_run(run.with_settings({"device": "cpu", "precision": "float32"}))
     graphs, errors = record_graphs(policy, _first_frames(run, policy)), {}
     with atomic(export_folder(run, "onnx")) as folder, progress("Exporting to ONNX", len(graphs)) as advance:
         for graph in graphs:
@@ -31,11 +32,12 @@ def export_onnx(run: Run) -> dict[str, Any]:
 
 def export_trt(run: Run) -> dict[str, Any]:
     """bfloat16, since float16 overflows in models of this kind."""
+    policy = Policy.from_run(run.with_settings({"precision": "bfloat16"}))
     library = choose_library()
-    policy = Policy.load(run.with_settings({"precision": "bfloat16"}))
     graphs, errors = record_graphs(policy, _first_frames(run, policy)), {}
     runnable = policy.device.type == "cuda" and can_run(library, policy.device)
-    with atomic(export_folder(run, "trt")) as folder, progress("Building engines", len(graphs)) as advance:
+    gpu = torch.cuda.device(policy.device if policy.device.type == "cuda" else -1)  # -1 selects nothing
+    with gpu, atomic(export_folder(run, "trt")) as folder, progress("Building engines", len(graphs)) as advance:
         for graph in graphs:
             Sample.save(folder, graph, run, library)
             write_engine(graph, path := folder / f"{graph.name}.engine", library)

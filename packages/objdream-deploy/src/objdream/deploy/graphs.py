@@ -30,20 +30,14 @@ def record_graphs(policy: Policy, images: dict[str, np.ndarray] | None = None) -
     modules: dict[str, Any] = {"expert": policy.model.expert}
     if policy.perception:
         modules["encoder"] = policy.perception.step
-    graphs = {}
-
-    def record(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | Tensor) -> None:
-        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-        named = zip(GRAPHS[name].INPUTS, inputs, strict=True), zip(GRAPHS[name].OUTPUTS, outputs, strict=True)
-        graphs[name] = Graph(name, modules[name], *map(dict, named))
-
+    calls: dict[str, tuple[Sequence[Tensor], Any]] = {}
     spec, rng = policy.spec, np.random.default_rng(0)
     images = images or {
         camera: rng.integers(256, size=(*size, 3), dtype=np.uint8) for camera, size in spec.cameras.items()
     }
     instruction, (phrases, *_) = next(iter(spec.phrases.entries.items()))
     hooks = [
-        module.register_forward_hook(lambda _, inputs, outputs, name=name: record(name, inputs, outputs))
+        module.register_forward_hook(lambda _, inputs, outputs, name=name: calls.update({name: (inputs, outputs)}))
         for name, module in modules.items()
     ]
     rollout = policy.start(instruction, phrases, seed=0)
@@ -51,15 +45,16 @@ def record_graphs(policy: Policy, images: dict[str, np.ndarray] | None = None) -
     rollout.act(images, spec.states.centre, committed=actions[: min(1, spec.horizon - 1)])
     for hook in hooks:
         hook.remove()
-    # Tensors made in inference mode cannot be traced.
     return [
-        Graph(
-            name,
-            graph.module,
-            *({key: each.clone() for key, each in part.items()} for part in (graph.inputs, graph.outputs)),
-        )
-        for name, graph in sorted(graphs.items())
+        Graph(name, modules[name], _named(GRAPHS[name].INPUTS, inputs), _named(GRAPHS[name].OUTPUTS, outputs))
+        for name, (inputs, outputs) in sorted(calls.items())
     ]
+
+
+def _named(names: Sequence[str], tensors: Sequence[Tensor] | Tensor) -> dict[str, Tensor]:
+    """Copies, since tensors made in inference mode cannot be traced."""
+    tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+    return {name: tensor.clone() for name, tensor in zip(names, tensors, strict=True)}
 
 
 def largest_error(call: Call, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> float:

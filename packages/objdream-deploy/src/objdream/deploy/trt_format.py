@@ -61,7 +61,8 @@ class TrtEngine:
         self.context = self.engine and self.engine.create_execution_context()
         if not self.context:
             raise ObjDreamError(
-                f"{path} does not load on this GPU with this {library}: run `objdream export --trt` here"
+                f"{path} was built for another GPU or {library} version: run `objdream export --trt` here, "
+                "after `pip install tensorrt` if this is no RTX 4090"
             )
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -73,6 +74,8 @@ class TrtEngine:
         }
         for name, tensor in (tensors | results).items():
             self.context.set_tensor_address(name, tensor.data_ptr())
-        if not self.context.execute_async_v3(torch.cuda.current_stream(device).cuda_stream):
+        with torch.cuda.device(device):
+            started = self.context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+        if not started:
             raise ObjDreamError("TensorRT failed to run the engine, so no actions are returned")
         return list(results.values())

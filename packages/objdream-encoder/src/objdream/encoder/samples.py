@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from objdream.core.annotations import Annotations
+from objdream.core.annotations import Annotation, Annotations
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation
@@ -46,29 +46,28 @@ class WindowSampler:
     A window follows from its number alone, so the pool needs no saving.
     """
 
-    def __init__(self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception) -> None:
+    def __init__(
+        self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object
+    ) -> None:
         self.config, self.perception = run.config, perception
         self.device = perception.encoder.grid.device
         self.horizon = run.config.policy.horizon_at(dataset.fps)
-        loaded = ((episode, annotations[episode.index]) for episode in dataset)
-        labelled = {episode: annotation for episode, annotation in loaded if annotation.labelled.any()}
-        if not labelled:
+        self.annotations, self.episodes, phrases, lengths = annotations, [], [], {}
+        for episode in dataset:
+            if (labelled := np.flatnonzero((annotation := annotations[episode.index]).labelled.any(1))).size:
+                self.episodes.append(episode.index)
+                phrases.append(annotation.objects)
+                lengths[episode] = int(labelled[-1]) + 1
+        if not lengths:
             raise ObjDreamError("no episode has masks: run `objdream annotate`")
-        self.annotations = list(labelled.values())
-        self.lengths = np.array([np.flatnonzero(each.labelled.any(1))[-1] + 1 for each in self.annotations])
+        self.lengths = np.array(list(lengths.values()))
         self.starts = np.cumsum(self.lengths) - self.lengths
-        lengths = dict(zip(labelled, self.lengths.tolist(), strict=True))
-        camera, size = self.annotations[0].camera, run.config.encoder.image_size
-        self.frames = cached_frames(run, "encoder frames", lengths, [camera], size)[:, 0]
-        self.queries = perception.embedder.queries([each.objects for each in self.annotations])
-
-        key = (
-            [each.geometry[0].tolist() for each in self.annotations],
-            dataset.fingerprint,
-            run.config.encoder.model_dump(),
+        self.frames = cached_frames(run, "encoder frames", lengths, [annotation.camera], perception.config.image_size)
+        self.queries = perception.embedder.queries(phrases)
+        key = key, perception.config.model_dump()
+        self.references = torch.tensor(
+            cached(run, "annotated references", key, {"d": len(lengths)}, self._references)["d"]
         )
-        references = cached(run, "annotated references", key, {"d": len(labelled)}, self._references)
-        self.references = torch.tensor(references["d"])
 
         schedule = run.config.stage1
         self.fresh = -(-schedule.batch_size // schedule.reuse)
@@ -99,19 +98,23 @@ class WindowSampler:
         episodes = rng.choice(len(weights), self.fresh, p=weights / weights.sum())
         numbers = draw_windows(rng.integers(self.lengths[episodes]), self.config.encoder.window, self.horizon, rng)
         drawn = [self._draw(episode, row[row >= 0], rng) for episode, row in zip(episodes, numbers, strict=True)]
-        stages = self.perception.step.backbone(torch.cat([images for images, _ in drawn]).to(self.device))
+        stages = self.perception.step.backbone(torch.cat([images for images, _ in drawn]))
         pieces = zip(*(stage.split([len(images) for images, _ in drawn]) for stage in stages), strict=True)
         return [
             _Window(int(episode), torch.from_numpy(row >= 0), targets, list(own))
             for episode, row, (_, targets), own in zip(episodes, numbers, drawn, pieces, strict=True)
         ]
 
+    def _read(self, episode: int, frames: np.ndarray) -> tuple[Annotation, Tensor, Tensor]:
+        annotation = self.annotations[self.episodes[episode]]
+        images = torch.from_numpy(self.frames[self.starts[episode] + frames, 0]).to(self.device) / 255
+        return annotation, images, resized_masks(annotation, frames, self.config.encoder.image_size, self.device)
+
     def _draw(self, episode: int, frames: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Targets]:
-        config, annotation = self.config.encoder, self.annotations[episode]
-        images = torch.from_numpy(self.frames[self.starts[episode] + frames]) / 255
-        masks = resized_masks(annotation, frames, config.image_size)
+        config = self.config.encoder
+        annotation, images, masks = self._read(episode, frames)
         if rng.random() < self.config.stage1.background_share:
-            images = torch.lerp(_pattern(config.image_size, rng), images, masks.amax(1, keepdim=True))
+            images = torch.lerp(_pattern(config.image_size, rng).to(self.device), images, masks.amax(1, keepdim=True))
         augmentation = Augmentation.draw(self.config.stage1.augment, rng)
         targets = slot_targets(annotation, frames, masks, augmentation, config, config.image_size // 4)
         return augmentation.apply(images, rng), targets
@@ -120,9 +123,8 @@ class WindowSampler:
     def _references(self) -> Iterator[dict[str, np.ndarray]]:
         """Each episode's d_i, pooled over its annotated first-frame regions (Appendix A)."""
         config = self.config.encoder
-        for start, annotation in zip(self.starts, self.annotations, strict=True):
-            image = torch.tensor(self.frames[start : start + 1], device=self.device) / 255
-            masks = resized_masks(annotation, np.zeros(1, int), config.image_size).to(self.device)
+        for episode in range(len(self.episodes)):
+            annotation, image, masks = self._read(episode, np.zeros(1, int))
             references = np.zeros((1, config.slots, self.perception.widths.reference), np.float32)
             found = self.perception.reference(image, masks, masks.flatten(2).any(2))
             references[:, slot_indices(annotation.objects, config.slots)] = found.cpu().numpy()

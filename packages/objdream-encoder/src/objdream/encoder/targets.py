@@ -27,9 +27,11 @@ class Targets(NamedTuple):
         return self.geometry[..., -1] > 0
 
 
-def resized_masks(annotation: Annotation, frames: np.ndarray, size: int) -> Tensor:
+def resized_masks(annotation: Annotation, frames: np.ndarray, size: int, device: torch.device) -> Tensor:
     """[len(frames), objects, size, size] in 0..1, resized as the images are."""
-    masks = torch.from_numpy(annotation.masks_at(frames)).to(torch.uint8) * 255
+    if not annotation.labelled[frames].any():
+        return torch.zeros(len(frames), len(annotation.objects), size, size, device=device)
+    masks = torch.from_numpy(annotation.masks_at(frames)).to(device, torch.uint8) * 255
     return resize(masks.permute(0, 2, 3, 1), size) / 255
 
 
@@ -44,9 +46,11 @@ def slot_targets(
     """`resized_masks`, cropped like their image and put into their slots."""
     masks = augmentation.warp(masks)
     # Cut at half of each mask's own peak, so that an object thinner than a pixel stays visible.
-    geometry = torch.from_numpy(mask_geometry((masks > masks.amax((2, 3), keepdim=True).clamp(min=0.1) / 2).numpy()))
+    geometry = torch.from_numpy(
+        mask_geometry((masks > masks.amax((2, 3), keepdim=True).clamp(min=0.1) / 2).cpu().numpy())
+    )
     slots = slot_indices(annotation.objects, config.slots)
-    parts = F.adaptive_avg_pool2d(masks, mask_size), geometry, torch.from_numpy(annotation.labelled[frames])
+    parts = F.adaptive_avg_pool2d(masks, mask_size).cpu(), geometry, torch.from_numpy(annotation.labelled[frames])
     targets = Targets(*(part.new_zeros(len(frames), config.slots, *part.shape[2:]) for part in parts))
     for target, part in zip(targets, parts, strict=True):
         target[:, slots] = part

@@ -52,4 +52,4 @@ def evaluate(
     """
     from objdream.sim.evaluation import Protocol, evaluate_tabletop
 
-    return evaluate_tabletop(options.open_run(), Protocol(episodes, seed, backend, replan, control))
+    return evaluate_tabletop(options.open_trained_run(), Protocol(episodes, seed, backend, replan, control))

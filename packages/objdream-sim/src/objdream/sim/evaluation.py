@@ -42,7 +42,7 @@ class Outcome:
 
 
 def evaluate_tabletop(run: Run, protocol: Protocol) -> dict[str, Any]:
-    policy = load_plugin("policies", "objdream").load(run, protocol.backend)
+    policy = load_plugin("policies", "objdream").from_run(run, protocol.backend)
     if not set(policy.cameras) <= set(tabletop.CAMERAS) or len(policy.spec.actions) != len(tabletop.ACTION_NAMES):
         raise ObjDreamError(f"{run.folder} was not trained on the tabletop: start from `objdream collect tabletop DIR`")
     replan = protocol.replan or max(1, policy.horizon // 2)

@@ -15,7 +15,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.nn.images import resize
 from objdream.core.nn.pretrained import load_weights
-from objdream.core.phrases import MAX_PHRASE_CHARS
+from objdream.core.phrases import MAX_PHRASE_CHARS, mention_order
 from objdream.core.plugins import load_plugin
 from objdream.core.run import Run
 from objdream.encoder.model import ObjectState, Queries
@@ -42,9 +42,13 @@ class Policy:
         self.denoise: Callable[..., Tensor] = model.expert
 
     @classmethod
-    def load(cls, run: str | Path | Run, backend: str = "torch", device: str = "auto", precision: str = "auto") -> Self:
+    def load(cls, run: str | Path, backend: str = "torch", device: str = "auto", precision: str = "auto") -> Self:
         """The policy in a run folder. `backend` is `torch`, or `onnx` or `trt` after `objdream export`."""
-        run = run if isinstance(run, Run) else Run.open(run, {"device": device, "precision": precision})
+        return cls.from_run(Run.open(run, {"device": device, "precision": precision}), backend)
+
+    @classmethod
+    def from_run(cls, run: Run, backend: str = "torch") -> Self:
+        """On the device and in the precision of the run's settings."""
         header, spec, model = load_stage2(run)
         if last_stage(run) == 3:
             run.require(3)
@@ -65,7 +69,7 @@ class Policy:
         return self.spec.horizon
 
     def start(self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None) -> "Rollout":
-        """Begin an episode. `phrases` names its objects in order of mention; `seed` makes the noise repeatable."""
+        """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable."""
         return Rollout(self, instruction, phrases, seed)
 
     @cached_property
@@ -92,7 +96,7 @@ class Rollout:
         tokens = policy.tokenizer([instruction], policy.config.vlm.instruction_tokens)
         with torch.inference_mode():
             self._prefix = policy.model.backbone.prefill(Instruction(*(part.to(policy.device) for part in tokens)))
-        self.phrases = policy.spec.phrases.settled(instruction) if phrases is None else _checked_phrases(phrases)
+        self.phrases = policy.spec.phrases.settled(instruction) if phrases is None else _in_order(phrases, instruction)
         """None until the parser has seen the first frame."""
         self._queries: Queries | None = None
         if policy.perception and self.phrases is not None:
@@ -165,9 +169,9 @@ class Rollout:
         return torch.from_numpy(array)[None].to(self.policy.device)
 
 
-def _checked_phrases(phrases: Sequence[str]) -> list[str]:
+def _in_order(phrases: Sequence[str], instruction: str) -> list[str]:
     if isinstance(phrases, str) or not all(isinstance(each, str) and each.strip() for each in phrases):
         raise ObjDreamError(f"phrases must be a list of names, such as ['red cup', 'plate'], and is {phrases!r:.80}")
     if any(len(phrase) > MAX_PHRASE_CHARS for phrase in phrases):
         raise ObjDreamError(f"a phrase is over {MAX_PHRASE_CHARS} characters: name the object in a few words")
-    return list(phrases)
+    return [phrases[at] for at in mention_order(phrases, instruction)]

@@ -76,7 +76,7 @@ class SlotCache:
             queries = Queries(*(part[position : position + 1].to(self.device) for part in self.queries))
             for frames, images in _chunks(episode, annotation.camera, self.perception.config.image_size):
                 starts = torch.from_numpy(self.has_reference[done : done + len(frames)])
-                masks = resized_masks(annotation, frames, self.perception.config.image_size)
+                masks = resized_masks(annotation, frames, self.perception.config.image_size, self.device)
                 outputs = []
                 for row in range(position * copies, (position + 1) * copies):
                     draw = Augmentation(*(part[row : row + 1] for part in draws))

@@ -60,6 +60,7 @@ class JointStage(_PolicyStage):
     def prepare(self) -> None:
         self.load_perception()
         self.spec = self._describe()
+        Tokenizer(self.config.vlm).check_fits(self.spec.architecture)
         torch.manual_seed(self.config.seed)
         self.model = ObjDream(self.config, self.spec, initial_vlm(self.config.vlm)).to(self.device)
         self.sampler = self.make_sampler(self.spec)
@@ -87,18 +88,15 @@ class JointStage(_PolicyStage):
 
     def _cameras(self) -> list[str]:
         cameras = [self.dataset.camera(name) for name in self.config.data.cameras] or self.dataset.cameras
-        if (external := self._external_camera()) not in cameras:
-            raise ObjDreamError(f"data.cameras must include {external}, in which the objects were annotated")
+        if self.camera not in cameras:
+            raise ObjDreamError(f"data.cameras must include {self.camera}, in which the objects were annotated")
         return list(dict.fromkeys(cameras))
-
-    def _external_camera(self) -> str:
-        return self.annotations[self.dataset[0].index].camera
 
     def _describe(self) -> PolicySpec:
         dataset = self.dataset
         return PolicySpec(
             cameras={camera: dataset.image_size(camera) for camera in self._cameras()},
-            external_camera=self._external_camera(),
+            external_camera=self.camera,
             fps=dataset.fps,
             horizon=self.config.policy.horizon_at(dataset.fps),
             actions=Range.measure(np.concatenate([episode.actions for episode in dataset])),

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,6 +60,13 @@ class Tokenizer:
         return Template(
             **{name: self._encode(getattr(self.config, name), markup=True) for name in Template.model_fields}
         )
+
+    def check_fits(self, architecture: Mapping[str, Any]) -> None:
+        if len(self._tokenizer) > architecture["text_config"].get("vocab_size", math.inf):
+            raise ObjDreamError(
+                f"{self.config.model} has more tokens than vlm.architecture: "
+                "to use that model's own weights, start from the small or paper preset"
+            )
 
     def __call__(self, instructions: Sequence[str], length: int | None = None) -> Instruction:
         """Padded to `length`, or to the longest. Padding changes no output."""

@@ -32,11 +32,14 @@ def train(options: Options, stage: str, steps: int | None, hours: float | None, 
     if stage == "all" and not run.config.components.object_interface:
         say("Stage 1 is left out: without the object interface there is no encoder.")
         numbers.remove(1)
-    if steps:
-        run = run.with_settings({f"stage{number}.steps": steps for number in numbers})
+    if steps or hours:
+        for number in numbers:
+            share = TIME_SHARES[number] / sum(TIME_SHARES[each] for each in numbers)
+            length = {"hours": hours * share} if hours else {"steps": steps, "hours": None}
+            run = run.with_settings({f"stage{number}": length})
     results = {}
     with run.locked():
         for number in numbers:
-            seconds = hours and 3600 * hours * TIME_SHARES[number] / sum(TIME_SHARES[each] for each in numbers)
-            results[f"stage{number}"] = train_stage(load_plugin("stages", str(number))(run), seconds, restart)
+            kind = load_plugin("stages", str(number))
+            results[f"stage{number}"] = train_stage(kind(run), restart, keep_if_used=stage == "all")
     return results

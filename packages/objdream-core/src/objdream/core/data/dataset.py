@@ -1,5 +1,6 @@
 """Episodes and datasets, whatever format they were read from."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from objdream.core.errors import ObjDreamError, suggest
 from objdream.core.files import digest
+from objdream.core.progress import progress
 
 _WRIST = re.compile(r"wrist|hand|gripper", re.IGNORECASE)
 
@@ -50,10 +52,9 @@ class Episode:
         """uint8 [T, H, W, 3], RGB, upright."""
         return np.stack(list(self.stream(camera)))
 
-    def fingerprint(self) -> str:
-        """Changes when the episode is recorded again, but not when the dataset moves."""
-        sums = [values.sum(0, dtype=np.float64).tolist() for values in (self.actions, self.states)]
-        return digest(self.index, self.instruction, sums, [each.path.stat().st_size for each in self.sources.values()])
+    def fingerprint(self, camera: str) -> str:
+        """Changes when the camera's video is recorded again, but not when the dataset moves."""
+        return digest(self.index, len(self), camera, self.sources[camera].path.stat().st_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,20 +80,26 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.fps, [episode.fingerprint() for episode in self])
+        sums = [
+            each.sum(0, dtype=np.float64).tolist() for episode in self for each in (episode.actions, episode.states)
+        ]
+        videos = [episode.fingerprint(camera) for episode in self for camera in self.cameras]
+        return digest(self.fps, [episode.instruction for episode in self], sums, videos)
 
     def image_size(self, camera: str) -> tuple[int, int]:
         """Height and width, from the pictures themselves, since metadata can be wrong."""
         height, width, _ = next(self.episodes[0].stream(camera)).shape
         return height, width
 
-    def check_sizes(self, camera: str) -> None:
-        """Opens every episode's video, so that a bad one is met before long work and not in the middle of it."""
-        size = self.image_size(camera)
-        for episode in self:
-            if (own := next(episode.stream(camera)).shape[:2]) != size:
-                sizes = "is {1} x {0}, and the first episode's is {3} x {2}".format(*own, *size)
-                raise ObjDreamError(f"{episode.sources[camera].path} {sizes}: give them all one size")
+    def check_videos(self) -> None:
+        """Opens every video, so that a bad one is met before long work and not in the middle of it."""
+        sizes = {camera: self.image_size(camera) for camera in self.cameras}
+        with progress("Checking videos", len(self) * len(sizes)) as advance:
+            for episode, camera in itertools.product(self, sizes):
+                if (own := next(episode.stream(camera)).shape[:2]) != sizes[camera]:
+                    found = "is {1} x {0}, and the first episode's is {3} x {2}".format(*own, *sizes[camera])
+                    raise ObjDreamError(f"{episode.sources[camera].path} {found}: give them all one size")
+                advance()
 
     def camera(self, name: str) -> str:
         """The camera called `name`, in full or by its last part."""

@@ -58,5 +58,5 @@ def cached_frames(run: Run, name: str, lengths: Mapping[Episode, int], cameras: 
             views = [resize_each(itertools.islice(episode.stream(camera), length), size) for camera in cameras]
             yield {"frames": np.stack(views, axis=1)}
 
-    key = [(episode.fingerprint(), length) for episode, length in lengths.items()], cameras, size
+    key = [(episode.fingerprint(camera), length) for episode, length in lengths.items() for camera in cameras], size
     return cached(run, name, key, {"frames": sum(lengths.values())}, pieces)["frames"]

@@ -31,6 +31,9 @@ def masked_mean(values: Tensor, mask: Tensor, dim: int | tuple[int, ...] | None 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """Fused attention on [B, heads, S, d], where keys and values may have fewer heads."""
     grouped = bool(key.shape[1] != query.shape[1])
+    if grouped and query.is_cuda:  # the fused kernels that take a mask do not take grouped heads in every torch
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+        grouped = False
     if query.is_cpu and query.requires_grad:  # the CPU's backward pass is nine times slower in bfloat16
         with torch.autocast("cpu", enabled=False):
             mask = mask.float() if mask is not None and mask.is_floating_point() else mask

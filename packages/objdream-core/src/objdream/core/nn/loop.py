@@ -5,7 +5,6 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,31 +23,40 @@ CHECKPOINT_INTERVAL_S, CHECKPOINT_TIME_SHARE = 30, 0.03  # as often as that, unl
 LOG_STEPS = 20
 
 
-def train_stage(stage: Stage, seconds: float | None = None, restart: bool = False) -> dict[str, Any]:
-    """Train to the stage's step count, or for `seconds` in all, from where it was left."""
-    artifact, parents = stage.run.artifact(stage.number), stage.parents()
-    trainer = _Trainer(stage, parents, seconds)
-    for path in () if restart else (trainer.checkpoint, artifact):
+def train_stage(stage: Stage, restart: bool = False, keep_if_used: bool = False) -> dict[str, Any]:
+    """Train to the end of the stage's schedule, from where it was left.
+
+    With `keep_if_used`, a stage that a later one has started from counts as finished, whatever its schedule.
+    """
+    run, number, parents = stage.run, stage.number, stage.parents()
+    artifact, trainer = run.artifact(number), _Trainer(stage, parents)
+    for path in () if restart else (run.checkpoint(number), artifact):
         # Weights made from an earlier stage that has since been replaced cannot be used, so nothing is lost.
-        if path.exists() and not stage.run.is_stale(header := read_header(path)):
-            others = (f"other {name}" for name in parents if header.parents.get(name) != parents[name])
-            if changed := stage.changed_setting(header, stage.number) or next(others, None):
-                raise ObjDreamError(
-                    f"stage {stage.number} was trained with {changed}: "
-                    "add --restart to train it again from the start, or use a new --run folder"
-                )
-            trainer.tally = Tally(**header.info["training"])
-            if trainer.share() < 1 and path == artifact:
-                raise ObjDreamError(f"stage {stage.number} has no checkpoint to go on from: add --restart")
-            if trainer.share() >= 1 and artifact.exists() and _tally_of(artifact) == trainer.tally:
-                say(f"Stage {stage.number} is already trained. More --steps go on from there; --restart starts over.")
-                return trainer.tally.summary() | {"artifact": artifact}
-            break
-    trainer.train()
+        if not path.exists() or run.is_stale(header := read_header(path)):
+            continue
+        if difference := stage.difference(header, number, parents):
+            raise ObjDreamError(
+                f"stage {number} was trained with {difference}: "
+                "add --restart to train it again from the start, or use a new --run folder"
+            )
+        trainer.tally = Tally(**header.info["training"])
+        if artifact.exists() and read_header(artifact).info["training"] == header.info["training"]:
+            if trainer.share() >= 1 or (keep_if_used and run.is_used(number)):
+                say(f"Stage {number} is already trained. `--stage {number}` with more --steps trains it further.")
+                return vars(trainer.tally) | {"artifact": artifact}
+            if path == artifact:
+                raise ObjDreamError(f"stage {number} has no checkpoint to go on from: add --restart")
+        break
+    try:
+        trainer.train()
+    except torch.OutOfMemoryError as error:
+        raise ObjDreamError(
+            f"the GPU is out of memory: lower stage{number}.batch_size, or take a smaller preset"
+        ) from error
     info = {"training": vars(trainer.tally), **stage.info()}
-    header = Header(kind=STAGE_KINDS[stage.number], config=stage.config, parents=parents, info=info)
+    header = Header(kind=STAGE_KINDS[number], config=stage.config, parents=parents, info=info)
     save_artifact(artifact, header, stage.model.state_dict())
-    return trainer.tally.summary() | {"artifact": artifact}
+    return vars(trainer.tally) | {"artifact": artifact}
 
 
 @dataclass
@@ -60,13 +68,6 @@ class Tally:
     first_losses: dict[str, float] | None = None
     last_losses: dict[str, float] | None = None
 
-    def summary(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-
-def _tally_of(artifact: Path) -> Tally:
-    return Tally(**read_header(artifact).info["training"])
-
 
 def rate_factor(share: float, warmup: float) -> float:
     """Linear warm-up, then a cosine, at `share` of the stage."""
@@ -77,14 +78,15 @@ def rate_factor(share: float, warmup: float) -> float:
 
 
 class _Trainer:
-    def __init__(self, stage: Stage, parents: dict[str, str], seconds: float | None) -> None:
-        self.stage, self.parents, self.seconds, self.tally = stage, parents, seconds, Tally()
-        self.checkpoint = stage.run.folder / "checkpoints" / f"stage{stage.number}.safetensors"
+    def __init__(self, stage: Stage, parents: dict[str, str]) -> None:
+        self.stage, self.parents, self.tally = stage, parents, Tally()
+        self.checkpoint = stage.run.checkpoint(stage.number)
         self.log = stage.run.folder / "logs" / f"stage{stage.number}.jsonl"
 
     def share(self, ahead: float = 0) -> float:
-        if self.seconds:
-            return self.tally.seconds * (1 + ahead / max(1, self.tally.steps)) / self.seconds
+        """How much of the schedule will be done in `ahead` more steps."""
+        if hours := self.stage.schedule.hours:
+            return self.tally.seconds * (1 + ahead / max(1, self.tally.steps)) / (3600 * hours)
         return (self.tally.steps + ahead) / self.stage.schedule.steps
 
     def train(self) -> None:

@@ -33,11 +33,15 @@ class Stage(ABC):
         self.device = pick_device(run.config)
         self.dataset = run.open_dataset()
         self.annotations = load_annotations(run.folder)
+        self.camera = self.dataset.external_camera(self.config.data.camera)
         self.annotation_hashes = []
         for episode in self.dataset:
             path = self.annotations.paths.get(episode.index)
-            if not path or (header := read_header(path)).parents["episode"] != episode.fingerprint():
-                raise ObjDreamError(f"episode {episode.index} is new or has changed: run `objdream annotate` again")
+            if not path or (header := read_header(path)).parents["episode"] != episode.fingerprint(self.camera):
+                raise ObjDreamError(
+                    f"episode {episode.index} has no annotation of its present {self.camera} video: "
+                    f"run `objdream annotate --camera {self.camera}`"
+                )
             self.annotation_hashes.append(header.hash)
 
     @abstractmethod
@@ -52,23 +56,22 @@ class Stage(ABC):
         """The hash of everything that training cannot go on without, by a name that a message can use."""
         return {"demonstrations": self.dataset.fingerprint, "annotations": digest(self.annotation_hashes)}
 
-    def changed_setting(self, header: Header, number: int) -> str | None:
-        """A setting that shapes stage `number`'s model and is no longer as `header` has it."""
+    def difference(self, header: Header, number: int, parents: dict[str, str]) -> str | None:
+        """Something that `header`, of stage `number`, was trained with and that has changed since."""
         for section in MODEL_SECTIONS[number]:
-            for (key, then), (_, now) in zip(
-                getattr(header.config, section), getattr(self.config, section), strict=True
-            ):
-                if then != now:
-                    return f"{section}.{key}={then!s:.80}"
-        return None
+            stored, present = getattr(header.config, section), getattr(self.config, section)
+            for key, value in stored:
+                if value != getattr(present, key):
+                    return f"{section}.{key}={value!s:.80}"
+        return next((f"other {name}" for name in parents if header.parents.get(name) != parents[name]), None)
 
     def earlier(self, number: int) -> Header:
-        """The artifact of an earlier stage, which must agree with the present settings."""
+        """The artifact of an earlier stage, which must agree with the present data and settings."""
         header = self.run.require(number)
-        if setting := self.changed_setting(header, number):
+        if difference := self.difference(header, number, Stage.parents(self)):
             raise ObjDreamError(
-                f"stage {number} was trained with {setting}: "
-                f"keep that, or run `objdream train --stage {number} --restart` with the new value"
+                f"stage {number} was trained with {difference}: "
+                f"go back to that, or run `objdream train --stage {number} --restart` first"
             )
         return header
 

@@ -8,6 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from objdream.core.errors import ObjDreamError, first_line
+
 if sys.platform == "linux":
     os.environ.setdefault("MUJOCO_GL", "egl")  # read when mujoco is imported
 
@@ -49,7 +51,12 @@ class Tabletop:
     def __init__(self) -> None:
         self.model = mujoco.MjModel.from_xml_path(str(Path(__file__).with_name("scene.xml")))
         self.data = mujoco.MjData(self.model)
-        self._renderer = mujoco.Renderer(self.model, *IMAGE_SIZE)
+        try:
+            self._renderer = mujoco.Renderer(self.model, *IMAGE_SIZE)
+        except Exception as error:  # each OpenGL back end fails in its own way
+            raise ObjDreamError(
+                f"MuJoCo cannot render ({first_line(error)}): install EGL with `make gl`, or set MUJOCO_GL"
+            ) from error
         self._substeps = round(1 / FPS / self.model.opt.timestep)
 
     def __enter__(self) -> Self:

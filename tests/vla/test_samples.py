@@ -1,0 +1,56 @@
+"""Batches from a dataset whose actions, states and frames all hold their row's number."""
+
+import numpy as np
+import torch
+
+from objdream.core.annotations import Annotation, annotation_path
+from objdream.core.nn.loop import train_stage
+from objdream.core.phrases import Phrase
+from objdream.core.run import Run
+from objdream.encoder.training import EncoderStage
+from objdream.vla.training import JointStage
+from tests.support import write_lerobot
+
+LENGTHS = {0: 9, 1: 3, 5: 12}
+ENDS = np.repeat(np.cumsum(list(LENGTHS.values())), list(LENGTHS.values()))
+STARTS = ENDS - np.repeat(list(LENGTHS.values()), list(LENGTHS.values()))
+
+
+def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
+    settings = {"encoder": {"backbone_stages": 2, "reference_size": 28}, "policy.horizon": 4, "stage1.steps": 1}
+    settings |= {"device": "cpu", "stage2": {"augment": {"crop": 0, "colour": 0, "noise": 0}, "augmentations": 1}}
+    run = Run.open(tmp_path / "run", settings, "tiny", create=True)
+    run = run.with_dataset(write_lerobot(tmp_path / "data", "v2.1", LENGTHS))
+    for episode in run.open_dataset():
+        [camera], rows = episode.cameras, episode.states.astype(int)
+        masks = np.broadcast_to((np.arange(64) <= rows)[:, None, None], (len(episode), 1, 48, 64))  # row + 1 wide
+        annotation = Annotation.from_masks([Phrase(text="cup")], camera, (48, 64), np.ones_like(rows, bool), masks)
+        annotation.save(
+            annotation_path(run.folder, episode.index), run.config, {"episode": episode.fingerprint(camera)}
+        )
+    train_stage(EncoderStage(run))
+    (stage := JointStage(run)).prepare()
+    objects, asked = stage.sampler.slots.objects, []
+    monkeypatch.setattr(stage.sampler.slots, "objects", lambda *given: asked.extend(given) or objects(*given))
+    batch = stage.sampler.batch(300, np.random.default_rng(0))
+
+    row = stage.spec.states.restore(batch.observation.state.numpy()).round().astype(int)
+    assert set(row[:, 0]) == set(range(24))
+    shown = (batch.observation.images[:, 0, 1, 20, 4::8] > 0.5).numpy() @ 2 ** np.arange(8)
+    assert np.array_equal(shown, row[:, 0])
+
+    chunk = row + np.arange(4)
+    assert np.array_equal(batch.in_episode, chunk < ENDS[row])
+    actions = stage.spec.actions.restore(batch.padded_actions().numpy())[..., 0]
+    np.testing.assert_allclose(actions, np.minimum(chunk, ENDS[row] - 1), atol=1e-3)
+
+    future, labelled = row + np.arange(9), batch.targets.labelled
+    assert np.array_equal(labelled[..., 0], future < ENDS[row]) and not labelled[..., 1:].any()
+    widths = 64 * batch.targets.geometry[..., 0, 4]
+    assert torch.equal(widths[labelled[..., 0]], torch.from_numpy(future + 1)[labelled[..., 0]].float())
+
+    _, _, window, first = asked
+    alone = (window >= 0).sum(1) == 1
+    assert np.array_equal(window[:, -1:], row) and ((window < 0) | (window >= STARTS[row])).all()
+    assert ((first == STARTS[row[:, 0]]) | alone & (first == row[:, 0])).all()
+    assert (first != STARTS[row[:, 0]]).any() and np.isin(first, stage.sampler.slots.starts).all()
