@@ -22,5 +22,5 @@ def load_plugin(group: str, name: str) -> Any:
     for entry in entry_points(group=f"objdream.{group}", name=name):
         return entry.load()
     if package := PROVIDERS[group].get(name):
-        raise ObjDreamError(f"{name!r} needs objdream-{package}: run `pip install .` in the ObjDream checkout")
+        raise ObjDreamError(f"this needs the package objdream-{package}: run `pip install .` in the ObjDream checkout")
     raise ObjDreamError(f"{name!r} is not among the {group}: {suggest(name, plugin_names(group))}")

@@ -25,10 +25,11 @@ def train(options: Options, stage: str, steps: int | None, hours: float | None, 
     if steps and hours:
         raise ObjDreamError("give --steps or --hours, not both")
     run = options.open_run()
+    numbers = list(TIME_SHARES) if stage == "all" else [int(stage)]
+    kinds = {number: load_plugin("stages", str(number)) for number in numbers}  # their packages bring torch
     from objdream.core.nn.loop import train_stage
     from objdream.core.progress import say
 
-    numbers = list(TIME_SHARES) if stage == "all" else [int(stage)]
     if stage == "all" and not run.config.components.object_interface:
         say("Stage 1 is left out: without the object interface there is no encoder.")
         numbers.remove(1)
@@ -40,6 +41,5 @@ def train(options: Options, stage: str, steps: int | None, hours: float | None, 
     results = {}
     with run.locked():
         for number in numbers:
-            kind = load_plugin("stages", str(number))
-            results[f"stage{number}"] = train_stage(kind(run), restart, keep_if_used=stage == "all")
+            results[f"stage{number}"] = train_stage(kinds[number](run), restart, keep_if_used=stage == "all")
     return results
