@@ -33,7 +33,7 @@ def complete_prompts(
     else:
         found = {index: [Prompt(phrase=text, box=None) for text in texts] for index, texts in named.items()}
         if rest:
-            say(f"{len(rest)} episodes have no boxes, and will train the actions only.")
+            say(f"Episodes without boxes train the actions only: {len(rest)} of {len(dataset)}.")
     prompts = given | {each.index: in_slot_order(found[each.index], each) for each in rest}
 
     # A user names every gripper at least once. A detector also finds some that are not there.

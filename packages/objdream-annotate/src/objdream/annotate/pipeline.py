@@ -30,7 +30,9 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     for problem in dataset.problems:
         say(f"Note: {problem}.")
     source = boxes_file or run.folder / PROMPTS_FILE
-    boxes = read_boxes(source) if boxes_file else None if phrases else _earlier_prompts(run, dataset)
+    boxes = read_boxes(boxes_file) if boxes_file else None
+    if not (boxes_file or phrases):
+        boxes = _earlier_prompts(run, dataset)
     camera = dataset.external_camera(run.config.data.camera or (boxes.camera if boxes else None))
     given = check_boxes(boxes, source, dataset, camera) if boxes else {}
     dataset.check_videos()

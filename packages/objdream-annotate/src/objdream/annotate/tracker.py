@@ -101,14 +101,12 @@ class Tracker:
         self, group: _Group, features: _Features, t: int, boxes: Tensor | None, remember: bool, length: int
     ) -> Tensor:
         """float32 mask logits [N, 1, S / 4, S / 4], from boxes [N, 4] or else from the group's memory."""
-        count = len(group.members)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            if boxes is None:
+        if boxes is None:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
                 conditioned = self._recall(group, features, t, length)
-            else:
-                conditioned = (features.coarse + self.model.no_memory_embedding.view(1, -1, 1, 1)).expand(
-                    count, -1, -1, -1
-                )
+        else:
+            conditioned = features.coarse + self.model.no_memory_embedding.view(1, -1, 1, 1)
+            conditioned = conditioned.expand(len(boxes), -1, -1, -1)
         logits, pointers, present = self._decode(group, conditioned, features, boxes)
         if remember:
             group.memories.append(self._memorise(features, logits, present, binary=boxes is not None))

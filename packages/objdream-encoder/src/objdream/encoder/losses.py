@@ -24,10 +24,10 @@ def mask_loss(logits: Tensor, targets: Targets) -> Tensor:
 def geometry_loss(geometry: Tensor, targets: Targets) -> Tensor:
     """L1 on centre, box and area, for objects that show."""
     error = (geometry.float() - targets.geometry).abs()
-    return masked_mean(sum_parts(error), targets.labelled & targets.visible)
+    return masked_mean(_sum_parts(error), targets.labelled & targets.visible)
 
 
-def sum_parts(error: Tensor) -> Tensor:
+def _sum_parts(error: Tensor) -> Tensor:
     return error[..., CENTRE].mean(-1) + error[..., BOX].mean(-1) + error[..., AREA].mean(-1)
 
 
@@ -38,7 +38,7 @@ def visibility_loss(logits: Tensor, targets: Targets) -> Tensor:
 
 def consistency_loss(geometry: Tensor, moments: Tensor, targets: Targets) -> Tensor:
     """Keeps the predicted geometry near that of the predicted mask."""
-    return masked_mean(sum_parts((geometry - moments).abs()), targets.labelled & targets.visible)
+    return masked_mean(_sum_parts((geometry - moments).abs()), targets.labelled & targets.visible)
 
 
 def attribute_loss(predicted: Tensor, reference: Tensor, targets: Targets) -> Tensor:

@@ -38,11 +38,11 @@ class _PolicyStage(Stage):
             self.perception = Perception.load(self.run.artifact(1)).place(self.device, pick_dtype(self.config))
 
     def make_sampler(self, spec: PolicySpec) -> Sampler:
-        run, slots = self.run, None
+        slots = None
         instructions = Tokenizer(self.config.vlm)([episode.instruction for episode in self.dataset])
         if self.perception:
-            slots = SlotCache(run, self.dataset, self.annotations, self.perception, _PolicyStage.parents(self))
-        return Sampler(run, self.dataset, spec, instructions, slots)
+            slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, _PolicyStage.parents(self))
+        return Sampler(self.run, self.dataset, spec, instructions, slots)
 
     def draw(self, schedule: Stage3Config, sampler: Sampler, rng: np.random.Generator) -> tuple[Batch, Flow]:
         batch = sampler.batch(schedule.batch_size, rng, with_targets=self.number == 2)
