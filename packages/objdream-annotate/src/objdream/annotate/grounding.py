@@ -39,7 +39,8 @@ def complete_prompts(
     # A user names every gripper at least once. A detector also finds some that are not there.
     robots = [tuple(each.phrase for each in own if each.role == "robot") for own in (given or prompts).values()]
     robots = [each for each in robots if (len(each) == book.grippers if given else each)] or [(GRIPPER,)]
-    return {index: with_grippers(index, own, statistics.mode(robots)) for index, own in prompts.items()}
+    grippers = statistics.mode(robots)
+    return {index: with_grippers(index, own, grippers) for index, own in prompts.items()}
 
 
 def parse_phrases(episodes: Sequence[Episode], camera: str, config: Config) -> dict[int, list[str]]:

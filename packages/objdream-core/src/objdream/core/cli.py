@@ -61,8 +61,8 @@ class Options:
 
     def open_trained_run(self) -> "Run":
         """For a command that uses a policy as it was trained, where most settings could only be ignored."""
-        for section in self.overrides().keys() - {"device", "precision", "annotate"}:
-            raise ObjDreamError(f"{section} is fixed by training: here only device, precision and annotate can be set")
+        if fixed := sorted(self.overrides().keys() - {"device", "precision", "annotate"}):
+            raise ObjDreamError(f"{fixed[0]} is fixed by training: here only device, precision and annotate can be set")
         return self.open_run()
 
     def check_settings(self) -> "Config":

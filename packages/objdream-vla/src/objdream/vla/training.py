@@ -1,5 +1,6 @@
 """Stage 2, which trains the policy over the frozen encoder, and stage 3, which refines the expert alone (Sec. 4)."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,17 @@ class _PolicyStage(Stage):
         encoder = {"encoder": self.earlier(1).hash} if self.config.components.object_interface else {}
         return super().parents() | encoder
 
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.config.vlm)
+
     def load_perception(self) -> None:
         if self.config.components.object_interface:
             self.perception = Perception.load(self.run.artifact(1)).place(self.device, pick_dtype(self.config))
 
     def make_sampler(self, spec: PolicySpec) -> Sampler:
         slots = None
-        instructions = Tokenizer(self.config.vlm)([episode.instruction for episode in self.dataset])
+        instructions = self.tokenizer([episode.instruction for episode in self.dataset])
         if self.perception:
             slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, _PolicyStage.parents(self))
         return Sampler(self.run, self.dataset, spec, instructions, slots)
@@ -60,7 +65,7 @@ class JointStage(_PolicyStage):
     def prepare(self) -> None:
         self.load_perception()
         self.spec = self._describe()
-        Tokenizer(self.config.vlm).check_fits(self.spec.architecture)
+        self.tokenizer.check_fits(self.spec.architecture)
         torch.manual_seed(self.config.seed)
         self.model = ObjDream(self.config, self.spec, initial_vlm(self.config.vlm)).to(self.device)
         self.sampler = self.make_sampler(self.spec)
@@ -104,7 +109,7 @@ class JointStage(_PolicyStage):
             phrases=PhraseBook.collect((each.instruction, self.annotations[each.index].objects) for each in dataset),
             identity_width=self.perception.encoder.identity_width if self.perception else 0,
             architecture=architecture(self.config.vlm),
-            template=Tokenizer(self.config.vlm).template(),
+            template=self.tokenizer.template(),
         )
 
 
