@@ -42,5 +42,21 @@ def trained_run(annotated_run, tmp_path_factory):
 
 
 @pytest.fixture
+def page():
+    """Of a real browser. The test fails if a script in it does."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("no Chromium on the PATH: `make browser` installs it")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        page, errors = browser.new_page(viewport={"width": 1280, "height": 800}), []
+        page.on("pageerror", errors.append)
+        yield page
+        browser.close()
+    assert not errors
+
+
+@pytest.fixture
 def run_copy(trained_run, tmp_path):
     return shutil.copytree(trained_run, tmp_path / "run")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 from fractions import Fraction
 
 import av
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from objdream.core.cli import main
+from objdream.core.masks import BOX, mask_geometry
 
 FAST = [
     f"--set={each}"
@@ -27,6 +29,16 @@ FAST = [
         "stage2.batch_size=6",
         "stage3.batch_size=6",
     )
+]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+    "-m",
+    "--",
 ]
 
 
@@ -63,10 +75,10 @@ def frame_number(frame):
     return int(((frame[16, 4::8, 1] > 127) << np.arange(8)).sum())
 
 
-def write_video(path, numbers, first_pts=0):
+def write_video(path, numbers, first_pts=0, codec="libx264", **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", rate=10, width=64, height=48, options={"g": "4"})
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=10, width=64, height=48, options={"g": "4"})
         for at, number in enumerate(numbers):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number))
             frame.pts, frame.time_base = first_pts + at, Fraction(1, 10)
@@ -126,6 +138,40 @@ def write_lerobot(root, version, lengths, images=False, first_pts=0):
 def _png(frame):
     Image.fromarray(frame).save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
+
+
+def drawn_scene(length, paths):
+    """Frames [T, 96, 128, 3] and true masks of squares. `paths` has (colour, t -> corner or None) for each."""
+    rng = np.random.default_rng(0)
+    frames = np.tile(rng.integers(105, 125, (96, 128, 1), np.uint8), (length, 1, 1, 3))
+    truth = np.zeros((length, len(paths), 96, 128), bool)
+    for t in range(length):
+        for n, (colour, path) in enumerate(paths):
+            if corner := path(t):
+                place = np.s_[corner[1] : corner[1] + 18, corner[0] : corner[0] + 18]
+                frames[t][place], truth[t][:, *place] = colour, False
+                truth[t, n][place] = True
+    return frames, truth
+
+
+def record_scenes(folder, scenes, instruction="put the red block on the blue block"):
+    """A dataset of `drawn_scene`s, with `boxes.json` beside it from the masks of the first two squares."""
+    from objdream.sim.recorder import Demonstration, Robot, record
+
+    demonstrations, boxes = [], {}
+    for index, (frames, truth) in enumerate(scenes):
+        rows = np.arange(len(frames), dtype=np.float32)[:, None]
+        demonstrations.append(Demonstration(instruction, [{"front": each} for each in frames], rows, rows + 1))
+        corners = mask_geometry(truth[0, :2])[:, BOX] * [128, 96, 128, 96]
+        boxes[index] = [
+            {"phrase": f"{c} block", "box": b.round().tolist()} for c, b in zip(("red", "blue"), corners, strict=True)
+        ]
+    record(folder / "data", Robot("drawn", 10, ["front"], (96, 128), ["x"], ["x"]), demonstrations)
+    (folder / "boxes.json").write_text(json.dumps({"episodes": boxes}))
+    return ["annotate", folder / "data", "--boxes", folder / "boxes.json", "--preset=tiny", "--set=device=cpu"]
+
+
+RED, BLUE, GREEN = (220, 30, 30), (30, 30, 220), (30, 200, 30)
 
 
 def iou(first, second):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from objdream.core import ObjDreamError, load_annotations, open_dataset
+from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.core.settings import preset_config
 from objdream.vla import Policy
@@ -41,12 +42,16 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
     dataset, rng, zero = run.open_dataset(), np.random.default_rng(0), np.zeros(1, int)
     slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, key="unaugmented")
     instruction = policy.tokenizer([episode.instruction])
-    sampler = Sampler(run, dataset, policy.spec, instruction, slots)
+    sampler = Sampler(run, dataset, policy.spec, instruction, slots, Team())
     rollout = policy.start(episode.instruction)
     for t in range(0, 12, 2):
         noise = rng.standard_normal((4, 4)).astype(np.float32)
         objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero)
-        observation = Observation(sampler._images(zero + t, zero, rng), sampler.states[[t]], objects)
+        observation = Observation(
+            sampler._images(zero + t, zero, rng),
+            torch.from_numpy(policy.spec.states.normalise(sampler.states[[t]])),
+            objects,
+        )
         context, _ = policy.model.uncached_context(instruction, observation)
         start = torch.from_numpy(noise)[None]
         expected = policy.model.expert(*context, start, start, torch.zeros(1, 4, dtype=torch.bool))[0].numpy()

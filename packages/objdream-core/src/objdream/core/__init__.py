@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from objdream.core.annotations import load_annotations
-    from objdream.core.data.lerobot import open_dataset
+    from objdream.core.data.opening import open_dataset
     from objdream.core.errors import ObjDreamError
 
 __all__ = ["ObjDreamError", "load_annotations", "open_dataset"]
 
-_MODULES = {"ObjDreamError": "errors", "load_annotations": "annotations", "open_dataset": "data.lerobot"}
+_MODULES = {"ObjDreamError": "errors", "load_annotations": "annotations", "open_dataset": "data.opening"}
 
 
 def __getattr__(name: str) -> Any:

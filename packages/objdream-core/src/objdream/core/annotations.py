@@ -1,7 +1,7 @@
 """Each episode's objects: phrases, masks, geometry and visibility."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.masks import BOX, decode_mask, encode_mask, mask_geometry
 from objdream.core.phrases import Phrase
+from objdream.core.verdicts import Verdicts
 
 KIND = "annotation"
 _TENSORS = ("labelled", "geometry", "edges", "offsets")
@@ -29,6 +30,7 @@ class Annotation:
     geometry: np.ndarray  # float32 [T, N, 7], laid out as in `objdream.core.masks`
     edges: np.ndarray  # int32: every mask's run-length form, end to end
     offsets: np.ndarray  # int64 [T * N + 1]: where each mask starts in `edges`
+    flagged: Sequence[int] = ()  # the tracks that the quality score doubts and no review has accepted
 
     @classmethod
     def from_masks(
@@ -46,6 +48,11 @@ class Annotation:
     @property
     def phrases(self) -> list[str]:
         return [phrase.text for phrase in self.objects]
+
+    @property
+    def trusted(self) -> np.ndarray:
+        """bool [T, N]: what training learns from."""
+        return self.labelled & ~np.isin(np.arange(len(self.objects)), self.flagged)
 
     @property
     def visible(self) -> np.ndarray:
@@ -66,9 +73,13 @@ class Annotation:
         """bool [len(frames), N, H, W]."""
         masks = np.zeros((len(frames), len(self.objects), *self.size), bool)
         for row, n in np.ndindex(masks.shape[:2]):
-            at = frames[row] * len(self.objects) + n
-            masks[row, n] = decode_mask(self.edges[self.offsets[at] : self.offsets[at + 1]], self.size)
+            masks[row, n] = decode_mask(self.runs(frames[row], n), self.size)
         return masks
+
+    def runs(self, frame: int, track: int) -> np.ndarray:
+        """One mask's run-length form."""
+        at = frame * len(self.objects) + track
+        return self.edges[self.offsets[at] : self.offsets[at + 1]]
 
     def save(self, path: Path, config: Config, parents: dict[str, str]) -> None:
         info = {"objects": [each.model_dump() for each in self.objects], "camera": self.camera, "size": self.size}
@@ -93,9 +104,10 @@ class Annotations(Mapping[int, Annotation]):
     def __init__(self, run: Path) -> None:
         files = sorted((run / "annotations").glob("episode_*.safetensors"))
         self.paths = {int(file.stem.removeprefix("episode_")): file for file in files}
+        self.verdicts = Verdicts(run)
 
     def __getitem__(self, episode: int) -> Annotation:
-        return Annotation.load(self.paths[episode])
+        return replace(Annotation.load(self.paths[episode]), flagged=self.verdicts.flagged(episode))
 
     def __contains__(self, episode: object) -> bool:
         return episode in self.paths

@@ -1,11 +1,11 @@
-"""Artifacts: safetensors files whose metadata says what they are and what they were made from."""
+"""Stored files: artifacts, which are safetensors that say what they were made from, and a run's JSON documents."""
 
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import safetensors
@@ -17,7 +17,7 @@ from objdream.core.errors import ObjDreamError, first_line
 from objdream.core.files import atomic
 from objdream.core.settings import validate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 adds settings and files to 1, and changes none
 
 
 class Header(Strict):
@@ -30,6 +30,29 @@ class Header(Strict):
     """What else this kind of artifact carries."""
     hash: str = ""
     """Of the tensors and `info`; set on saving."""
+
+
+class Document(Strict):
+    """A JSON file in a run folder."""
+
+    FILE: ClassVar[str]
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """With its defaults, if there is no file."""
+        path = folder / cls.FILE
+        try:
+            values = json.loads(path.read_bytes()) if path.exists() else {}
+        except (ValueError, RecursionError) as error:
+            raise ObjDreamError(f"{path} is not valid JSON: {error}") from None
+        check_version(values, path)
+        return validate(cls, values, str(path))
+
+    def save(self, folder: Path) -> None:
+        with atomic(folder / self.FILE) as partial:
+            current = self.model_copy(update={"format_version": FORMAT_VERSION})
+            partial.write_text(current.model_dump_json(indent=2), encoding="utf-8")
 
 
 def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Header:
@@ -76,12 +99,11 @@ def read_tensors(path: Path, framework: str = "numpy") -> dict[str, Any]:
         return {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
-def check_version(values: Mapping[str, Any], path: Path) -> None:
+def check_version(values: Any, path: Path) -> None:
     """Comes before validation, since a newer format would otherwise fail on its new keys."""
-    if values.get("format_version", 0) > FORMAT_VERSION:
+    if isinstance(values, dict) and isinstance(found := values.get("format_version"), int) and found > FORMAT_VERSION:
         raise ObjDreamError(
-            f"{path} has format version {values['format_version']} and this ObjDream reads up to {FORMAT_VERSION}: "
-            "upgrade ObjDream"
+            f"{path} has format version {found} and this ObjDream reads up to {FORMAT_VERSION}: upgrade ObjDream"
         )
 
 

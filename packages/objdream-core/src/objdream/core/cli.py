@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 PRESETS = ("tiny", "small", "paper")
+LIST_ITEM_CHARS = 40  # a list with a longer item is printed one to a line
 
 
 class _Commands(click.Group):
@@ -86,7 +87,8 @@ def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]],
         def callback(run: Path, config: Path | None, assignments: tuple[str, ...], as_json: bool, **rest: Any) -> None:
             with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is for the result alone
                 result = function(Options(run, config, assignments), **rest)
-            click.echo(json.dumps(result, default=str) if as_json else "\n".join(_lines(result)))
+            if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
+                click.echo(json.dumps(result, default=str) if as_json else "\n".join(_lines(result)))
 
         made = click.command(name)(callback)
         made.params += [
@@ -105,6 +107,9 @@ def _lines(result: Result, indent: str = "") -> Iterator[str]:
         if isinstance(value, dict):
             yield f"{indent}{key}:"
             yield from _lines(value, indent + "  ")
+        elif value and isinstance(value, list) and any(len(str(each)) > LIST_ITEM_CHARS for each in value):
+            yield f"{indent}{key}:"
+            yield from (f"{indent}  - {each}" for each in value)
         else:
             yield f"{indent}{key}: {_text(value)}"
 

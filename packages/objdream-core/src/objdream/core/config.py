@@ -13,6 +13,8 @@ Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
 ]
 
+Orientation = Literal["upright", "upside_down", "mirrored", "rotated"]
+
 ROBOT_SLOTS = 2
 
 
@@ -23,9 +25,21 @@ class Strict(BaseModel):
     @classmethod
     def _no_truth_values_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         # YAML reads `yes` and `on` as true, which pydantic would take for 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             raise ValueError("this is not a switch")
         return value
+
+
+class Gripper(Strict):
+    open: float
+    closed: float
+    dimensions: tuple[int, ...] = (-1,)
+
+    @model_validator(mode="after")
+    def _open_is_not_closed(self) -> Self:
+        if self.open == self.closed:
+            raise ValueError("open and closed must differ")
+        return self
 
 
 class DataConfig(Strict):
@@ -37,6 +51,22 @@ class DataConfig(Strict):
     """The columns that make up the action, where none is named `action`."""
     state: Names = ()
     """The columns that make up the state, where none is named `observation.state`."""
+    action_shift: Annotated[int, Field(ge=0, le=100)] = 0
+    """Take each action from so many rows later, in a recording whose actions copy the state."""
+    orientation: Orientation | None = None
+    """How the stored pictures lie, where the format does not say. `rotated` is by 180 degrees."""
+    bgr: bool | None = None
+    """Whether the stored pictures have red and blue swapped, where the format does not say."""
+    gripper: Gripper | None = None
+    """The action values that open and close it, and their dimensions, where the format does not say."""
+    instruction: str | None = None
+    """For episodes whose own is blank."""
+    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """The control rate, where the files give none or a wrong one. Nothing is resampled."""
+    robot: str | None = None
+    """Says that datasets which name their robots differently are of one robot."""
+    cache_gb: Weight = 50
+    """Frames are cached for random access: exactly if they fit in this, and otherwise as JPEG."""
 
 
 class AnnotateConfig(Strict):
@@ -47,10 +77,10 @@ class AnnotateConfig(Strict):
     detector_threshold: Share = 0.3
     """The lowest score at which a phrase counts as found."""
     tracker: str = "facebook/sam2.1-hiera-small"
-    """The SAM2 model that propagates masks."""
-    tracker_size: Pixels = 512
-    """The tracker's resolution. A small video is enlarged by at most 2."""
-    memory_frames: Annotated[int, Field(ge=1, le=6)] = 6
+    """The SAM2 model that propagates masks. An original `.pt` checkpoint runs through the `sam2` package."""
+    tracker_size: Pixels = 224
+    """The resolution of the window that follows each object."""
+    memory_frames: Annotated[int, Field(ge=1, le=6)] = 3
     """How many recent frames the tracker remembers beside the prompted one."""
     growth_penalty: Weight = 1.0
     """How strongly the tracker avoids a mask that has suddenly grown. With 0 it chooses as SAM2 does."""
@@ -107,6 +137,8 @@ class PolicyConfig(Strict):
     """H_a: the actions in a chunk. Follows `horizon_s` if unset."""
     horizon_s: Annotated[float, Field(gt=0, le=10)] = 1.0
     """The length of a chunk, in seconds."""
+    relative_actions: bool = False
+    """Learn joint targets as offsets from the joints' present state. A rollout still returns absolute ones."""
     flow_steps: Count = 4
     """Euler steps from noise to actions."""
     expert_width: Annotated[int, Field(gt=0, multiple_of=8)] = 1024

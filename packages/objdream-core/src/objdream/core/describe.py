@@ -1,45 +1,90 @@
 """What `objdream inspect` says of a dataset, a run or an artifact."""
 
+import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from objdream.core.annotations import Annotations
 from objdream.core.artifacts import read_header
 from objdream.core.config import DataConfig
+from objdream.core.data.checks import all_rows, checked, followed_states, idle_frames, motion_problems
 from objdream.core.data.dataset import Dataset
-from objdream.core.data.lerobot import open_dataset
+from objdream.core.data.opening import open_dataset
+from objdream.core.errors import ObjDreamError
 from objdream.core.run import RUN_FILE, STAGE_KINDS, Run
 
 MAX_INSTRUCTIONS = 20
+SHEET_EPISODES, SHEET_FRAMES, TILE_HEIGHT = 4, 5, 200
 
 
-def describe(path: Path, data: DataConfig) -> dict[str, Any]:
-    if path.is_file():
-        return _artifact(path)
-    if (path / RUN_FILE).exists():
-        return _run(Run.open(path))
-    return _dataset(open_dataset(path, data.action, data.state))
+def describe(paths: Sequence[Path], data: DataConfig, sheet: Path | None = None) -> dict[str, Any]:
+    if len(paths) == 1 and paths[0].suffix == ".safetensors":
+        return _artifact(paths[0])
+    if len(paths) == 1 and (paths[0] / RUN_FILE).exists():
+        return _run(Run.open(paths[0]))
+    if sheet and any(sheet.resolve().is_relative_to(path.resolve()) for path in paths):
+        raise ObjDreamError(f"{sheet} is inside the dataset, where nothing is written: choose another --sheet")
+    return _dataset(checked(open_dataset(*paths, skip_faulty=True, **dict(data))), data, sheet)
 
 
-def _dataset(dataset: Dataset) -> dict[str, Any]:
-    dataset.check_videos()
-    actions = np.concatenate([episode.actions for episode in dataset])
+def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str, Any]:
+    problems, external = [*dataset.faults.values(), *dataset.doubts, *dataset.problems], None
+    try:
+        external = dataset.external_camera(data.camera)
+    except ObjDreamError as error:
+        problems.append(str(error))
+    sheet = sheet or Path(tempfile.mkdtemp(prefix="objdream-")) / "contact_sheet.jpg"
+    contact_sheet(dataset, problems).save(sheet)
+    (actions, states), conventions = all_rows(dataset), dataset.conventions
     return {
         "format": dataset.format,
+        "robot": dataset.robot,
         "episodes": len(dataset),
+        "episodes_left_out": len(dataset.faults),
         "frames": len(actions),
+        "idle_frames": int(idle_frames(dataset).sum()),
         "fps": dataset.fps,
-        "cameras": {camera: "{1} x {0}".format(*dataset.image_size(camera)) for camera in dataset.cameras},
-        "state_width": dataset[0].states.shape[1],
+        "cameras": {camera: "{1} x {0}".format(*dataset[0].image_size(camera)) for camera in dataset.cameras},
+        "external_camera": external,
+        "stored_as": f"{conventions.orientation}, {'BGR' if conventions.bgr else 'RGB'}",
+        "gripper": conventions.gripper.model_dump() if conventions.gripper else "unknown",
+        "state_width": states.shape[1],
         "action_width": actions.shape[1],
+        "action_columns": list(data.action) or "the format's own",
         "action_minimum": actions.min(0).tolist(),
         "action_maximum": actions.max(0).tolist(),
+        "absolute_action_dimensions": list(followed_states(dataset)),
         "instructions": dict(Counter(episode.instruction for episode in dataset).most_common(MAX_INSTRUCTIONS)),
-        "problems": list(dataset.problems),
+        "contact_sheet": sheet,
+        "problems": [*problems, *motion_problems(dataset)],
     }
+
+
+def contact_sheet(dataset: Dataset, problems: list[str]) -> Image.Image:
+    """A row for each camera of a few episodes, as a policy would see them. Adds to `problems` what cannot be shown."""
+    rows = []
+    for episode in (dataset[at] for at in np.unique(np.linspace(0, len(dataset) - 1, SHEET_EPISODES, dtype=int))):
+        for camera in dataset.cameras:
+            try:
+                frames = [episode.frame(camera, t) for t in np.linspace(0, len(episode) - 1, SHEET_FRAMES, dtype=int)]
+            except ObjDreamError as error:
+                problems.append(str(error))
+                continue
+            row = Image.fromarray(np.hstack(frames))
+            row = row.resize((row.width * TILE_HEIGHT // row.height, TILE_HEIGHT))
+            ImageDraw.Draw(row).text(
+                (4, 2), f"{episode.index}  {camera}", stroke_width=2, stroke_fill="black", font_size=14
+            )
+            rows.append(row)
+    sheet = Image.new("RGB", (max((row.width for row in rows), default=1), max(1, TILE_HEIGHT * len(rows))))
+    for at, row in enumerate(rows):
+        sheet.paste(row, (0, at * TILE_HEIGHT))
+    return sheet
 
 
 def _run(run: Run) -> dict[str, Any]:
@@ -47,10 +92,14 @@ def _run(run: Run) -> dict[str, Any]:
     for number in (number for number in STAGE_KINDS if run.artifact(number).exists()):
         header = read_header(run.artifact(number))
         stages[f"stage{number}"] = "stale" if run.is_stale(header) else f"{header.info['training']['steps']} steps"
+    annotations = Annotations(run.folder)
     return {
-        "dataset": run.dataset_path,
+        "dataset": next(iter(run.datasets), None),
+        "other_datasets": run.datasets[1:],
         "preset": run.config.preset,
-        "annotated_episodes": len(Annotations(run.folder)),
+        "annotated_episodes": len(annotations),
+        "flagged_tracks": sum(len(annotations.verdicts.flagged(index)) for index in annotations),
+        "excluded_episodes": sorted(annotations.verdicts.review.excluded),
         **stages,
         "exports": sorted(folder.name for folder in run.folder.glob("export/[!.]*")),
     }

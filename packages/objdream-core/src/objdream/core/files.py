@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from objdream.core.errors import ObjDreamError
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -33,6 +35,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def require_room(folder: Path, needed: float) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise ObjDreamError(f"{folder} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: make room")
 
 
 def digest(*values: Any) -> str:

@@ -1,5 +1,6 @@
 """Messages and progress bars, all on stderr."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich.progress import Progress, TextColumn
 LOG_INTERVAL_S = 30
 
 _console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+_console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one process speaks for all
 
 
 def say(message: str) -> None:
@@ -19,7 +21,9 @@ def say(message: str) -> None:
 @contextmanager
 def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(amount=1, note="")`. Into a file, it writes a line now and then in place of the bar."""
-    bar = Progress(*Progress.get_default_columns(), TextColumn("{task.fields[note]}"), console=_console)
+    bar = Progress(
+        *Progress.get_default_columns(), TextColumn("{task.fields[note]}"), console=_console, disable=not total
+    )
     task = bar.add_task(title, total=total, note="")
     bar.update(task, completed=done)
     logged = time.monotonic()

@@ -1,7 +1,6 @@
 """The run folder, which remembers its dataset and config and holds all that is made from them."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from filelock import FileLock, Timeout
 
-from objdream.core.artifacts import FORMAT_VERSION, Header, check_version, read_header
-from objdream.core.config import Config, Strict
+from objdream.core.artifacts import Document, Header, read_header
+from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic
 from objdream.core.progress import say
-from objdream.core.settings import default_preset, override, preset_config, validate
+from objdream.core.settings import default_preset, override, preset_config
 
 if TYPE_CHECKING:
     from objdream.core.data.dataset import Dataset
@@ -24,8 +22,9 @@ RUN_FILE = "run.json"
 STAGE_KINDS = {1: "encoder", 2: "policy", 3: "expert"}
 
 
-class _Record(Strict):
-    format_version: int = FORMAT_VERSION
+class _Record(Document):
+    FILE = RUN_FILE
+
     datasets: list[Path]
     config: Config
 
@@ -34,7 +33,7 @@ class _Record(Strict):
 class Run:
     folder: Path
     config: Config
-    dataset_path: Path | None = None
+    datasets: Sequence[Path] = ()
 
     @classmethod
     def open(
@@ -48,17 +47,11 @@ class Run:
         folder, overrides = Path(folder).expanduser(), dict(overrides or {})
         named = overrides.pop("preset", None)
         preset = preset or named
-        file = folder / RUN_FILE
-        if file.is_file():
-            try:
-                values = json.loads(file.read_bytes())
-            except ValueError as error:
-                raise ObjDreamError(f"{file} is not valid JSON: {error}") from None
-            check_version(values, file)
-            record = validate(_Record, values, str(file))
+        if (folder / RUN_FILE).is_file():
+            record = _Record.load(folder)
             if preset not in (None, record.config.preset):
                 raise ObjDreamError(f"{folder} uses preset {record.config.preset}: give {preset} a new --run folder")
-            return cls(folder, override(record.config, overrides), *record.datasets)
+            return cls(folder, override(record.config, overrides), record.datasets)
         if not create:
             raise ObjDreamError(f"{folder} is not a run folder: name one with --run, or start with `objdream annotate`")
         if not preset:
@@ -69,26 +62,37 @@ class Run:
     def with_settings(self, overrides: Mapping[str, Any]) -> Self:
         return replace(self, config=override(self.config, overrides))
 
-    def with_dataset(self, path: Path) -> Self:
-        path = path.expanduser().resolve()
-        if self.folder.resolve().is_relative_to(path):
+    def with_datasets(self, sources: Sequence[Path]) -> Self:
+        """Each by its path or Hugging Face id. Those that the run has come first, since episodes are numbered so."""
+        from objdream.core.data.opening import locate_dataset
+
+        paths = [locate_dataset(source) for source in sources]
+        # A file in the Hub's cache is a link to one whose name says nothing.
+        paths = [path.resolve() if path.is_dir() else path.parent.resolve() / path.name for path in paths]
+        if len(set(paths)) < len(paths):
+            raise ObjDreamError("a dataset is named twice")
+        if any(self.folder.resolve().is_relative_to(path) for path in paths):
             raise ObjDreamError(f"the run folder {self.folder} is inside the dataset: choose another with --run")
         # A dataset that is no longer where it was has moved, and the run follows it.
-        if self.dataset_path not in (None, path) and self.dataset_path and self.dataset_path.exists():
-            raise ObjDreamError(f"{self.folder} belongs to {self.dataset_path}: give this dataset a new --run folder")
-        return replace(self, dataset_path=path)
+        if len(paths) < len(self.datasets) or any(
+            a != b and a.exists() for a, b in zip(self.datasets, paths, strict=False)
+        ):
+            own = " ".join(map(str, self.datasets))
+            raise ObjDreamError(
+                f"{self.folder} belongs to {own}: name that first to add more, or use a new --run folder"
+            )
+        return replace(self, datasets=paths)
 
     def open_dataset(self) -> "Dataset":
-        from objdream.core.data.lerobot import open_dataset
+        """Without the episodes whose rows cannot be read, which are among its `faults`."""
+        from objdream.core.data.opening import open_dataset
 
-        if not self.dataset_path:
+        if not self.datasets:
             raise ObjDreamError(f"{self.folder} has no dataset yet: run `objdream annotate DATASET`")
-        return open_dataset(self.dataset_path, action=self.config.data.action, state=self.config.data.state)
+        return open_dataset(*self.datasets, skip_faulty=True, **dict(self.config.data))
 
     def save(self) -> None:
-        record = _Record(datasets=[self.dataset_path] if self.dataset_path else [], config=self.config)
-        with atomic(self.folder / RUN_FILE) as partial:
-            partial.write_text(record.model_dump_json(indent=2), encoding="utf-8")
+        _Record(datasets=list(self.datasets), config=self.config).save(self.folder)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

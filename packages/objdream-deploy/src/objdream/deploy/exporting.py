@@ -61,7 +61,7 @@ def write_engine(graph: Graph, path: Path, library: str) -> None:
 
 def _first_frames(run: Run, policy: Policy) -> dict[str, np.ndarray] | None:
     """Real pictures to check on. A run that was copied to a robot has no dataset, and gets noise."""
-    if not (run.dataset_path and run.dataset_path.exists()):
+    if not (run.datasets and all(path.exists() for path in run.datasets)):
         return None
     episode = run.open_dataset()[0]
-    return {camera: next(episode.stream(camera)) for camera in policy.cameras}
+    return {camera: episode.frame(camera, 0) for camera in policy.cameras}

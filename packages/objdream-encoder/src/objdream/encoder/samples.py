@@ -13,7 +13,9 @@ from objdream.core.annotations import Annotation, Annotations
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation
-from objdream.core.nn.cache import cached, cached_frames
+from objdream.core.nn.cache import cached
+from objdream.core.nn.frames import FrameStore
+from objdream.core.nn.team import Team
 from objdream.core.phrases import slot_indices
 from objdream.core.run import Run
 from objdream.encoder.model import Queries
@@ -47,22 +49,24 @@ class WindowSampler:
     """
 
     def __init__(
-        self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object
+        self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object, team: Team
     ) -> None:
         self.config, self.perception = run.config, perception
         self.device = perception.encoder.grid.device
         self.horizon = run.config.policy.horizon_at(dataset.fps)
         self.annotations, self.episodes, phrases, lengths = annotations, [], [], {}
         for episode in dataset:
-            if (labelled := np.flatnonzero((annotation := annotations[episode.index]).labelled.any(1))).size:
+            if (labelled := np.flatnonzero((annotation := annotations[episode.index]).trusted.any(1))).size:
                 self.episodes.append(episode.index)
                 phrases.append(annotation.objects)
                 lengths[episode] = int(labelled[-1]) + 1
         if not lengths:
-            raise ObjDreamError("no episode has masks: run `objdream annotate`")
+            raise ObjDreamError("no episode has masks that can be trusted: look at them with `objdream review`")
         self.lengths = np.array(list(lengths.values()))
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self.frames = cached_frames(run, "encoder frames", lengths, [annotation.camera], perception.config.image_size)
+        self.frames = FrameStore(
+            run, "encoder frames", lengths, [annotation.camera], perception.config.image_size, team
+        )
         self.queries = perception.embedder.queries(phrases)
         key = key, perception.config.model_dump()
         self.references = torch.tensor(
@@ -107,7 +111,7 @@ class WindowSampler:
 
     def _read(self, episode: int, frames: np.ndarray) -> tuple[Annotation, Tensor, Tensor]:
         annotation = self.annotations[self.episodes[episode]]
-        images = torch.from_numpy(self.frames[self.starts[episode] + frames, 0]).to(self.device) / 255
+        images = self.frames[self.starts[episode] + frames][:, 0].to(self.device) / 255
         return annotation, images, resized_masks(annotation, frames, self.config.encoder.image_size, self.device)
 
     def _draw(self, episode: int, frames: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Targets]:
@@ -125,8 +129,9 @@ class WindowSampler:
         config = self.config.encoder
         for episode in range(len(self.episodes)):
             annotation, image, masks = self._read(episode, np.zeros(1, int))
+            shows = torch.from_numpy(annotation.trusted[:1]).to(self.device)
             references = np.zeros((1, config.slots, self.perception.widths.reference), np.float32)
-            found = self.perception.reference(image, masks, masks.flatten(2).any(2))
+            found = self.perception.reference(image, masks, masks.flatten(2).any(2) & shows)
             references[:, slot_indices(annotation.objects, config.slots)] = found.cpu().numpy()
             yield {"d": references}
 

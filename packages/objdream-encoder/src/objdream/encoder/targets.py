@@ -29,7 +29,7 @@ class Targets(NamedTuple):
 
 def resized_masks(annotation: Annotation, frames: np.ndarray, size: int, device: torch.device) -> Tensor:
     """[len(frames), objects, size, size] in 0..1, resized as the images are."""
-    if not annotation.labelled[frames].any():
+    if not annotation.trusted[frames].any():
         return torch.zeros(len(frames), len(annotation.objects), size, size, device=device)
     masks = torch.from_numpy(annotation.masks_at(frames)).to(device, torch.uint8) * 255
     return resize(masks.permute(0, 2, 3, 1), size) / 255
@@ -50,7 +50,7 @@ def slot_targets(
         mask_geometry((masks > masks.amax((2, 3), keepdim=True).clamp(min=0.1) / 2).cpu().numpy())
     )
     slots = slot_indices(annotation.objects, config.slots)
-    parts = F.adaptive_avg_pool2d(masks, mask_size).cpu(), geometry, torch.from_numpy(annotation.labelled[frames])
+    parts = F.adaptive_avg_pool2d(masks, mask_size).cpu(), geometry, torch.from_numpy(annotation.trusted[frames])
     targets = Targets(*(part.new_zeros(len(frames), config.slots, *part.shape[2:]) for part in parts))
     for target, part in zip(targets, parts, strict=True):
         target[:, slots] = part

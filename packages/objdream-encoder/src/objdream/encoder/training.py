@@ -49,7 +49,9 @@ class EncoderStage(Stage):
     def prepare(self) -> None:
         self.perception = Perception(self.config.encoder).place(self.device, pick_dtype(self.config))
         self.model = self.perception.encoder
-        self.sampler = WindowSampler(self.run, self.dataset, self.annotations, self.perception, self.parents())
+        self.sampler = WindowSampler(
+            self.run, self.dataset, self.annotations, self.perception, self.parents(), self.team
+        )
 
     def losses(self, step: int, share: float, rng: np.random.Generator) -> dict[str, Tensor]:
         batch = self.sampler.batch(step, rng)

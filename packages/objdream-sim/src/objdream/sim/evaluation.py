@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from objdream.core.config import Gripper
 from objdream.core.data.video import video_writer
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import atomic
@@ -19,6 +20,7 @@ from objdream.sim.report import write_report
 from objdream.sim.tabletop import world as tabletop
 
 VIDEOS = 50
+GRIPPER = Gripper(open=0, closed=1)
 _SCENES = 1  # a stream of its own: no seed gives a scene that `collect` could have made
 
 
@@ -86,7 +88,7 @@ def _episode(
         if step % replan == 0:
             if protocol.control == "blank-images":
                 images = {camera: np.zeros_like(image) for camera, image in images.items()}
-            actions = rollout.act(images=images, state=world.state())
+            actions = policy.spec.conventions.with_gripper(rollout.act(images=images, state=world.state()), GRIPPER)
         world.step(actions[step % replan])
 
     video = f"episode_{number:03d}.mp4" if number < VIDEOS else None

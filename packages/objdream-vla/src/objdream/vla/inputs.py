@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from objdream.core.data.checks import has_proportions
 from objdream.core.errors import ObjDreamError
 from objdream.vla.spec import PolicySpec
 
-ASPECT_TOLERANCE = 0.03
 MAX_IMAGE_SIDE = 8192
 
 
@@ -27,7 +27,7 @@ def checked_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np.
             raise ObjDreamError(
                 f"{camera} is {frame.shape[1]} x {frame.shape[0]}: the limit is {MAX_IMAGE_SIDE} a side"
             )
-        if abs(frame.shape[1] * height / (frame.shape[0] * width) - 1) > ASPECT_TOLERANCE:
+        if not has_proportions(frame.shape, (height, width)):
             raise ObjDreamError(
                 f"{camera} is {frame.shape[1]} x {frame.shape[0]}, and was {width} x {height} in training: "
                 "send the same view, neither cropped nor padded"

@@ -113,8 +113,8 @@ class Rollout:
         """
         policy, spec = self.policy, self.policy.spec
         frames = checked_images(spec, images)
-        state = spec.states.normalise(checked_numbers("state", state, (len(spec.states),)))
-        given, is_committed = self._committed(committed)
+        state = checked_numbers("state", state, (len(spec.states),))
+        given, is_committed = self._committed(committed, state)
         noise = (
             self._rng.standard_normal(given.shape) if noise is None else checked_numbers("noise", noise, given.shape)
         )
@@ -122,7 +122,7 @@ class Rollout:
         pictures = {camera: self._tensor(frame) for camera, frame in frames.items()}
         objects, memory = self._perceive(pictures[spec.external_camera], frames[spec.external_camera])
         views = torch.stack([resize(picture, policy.config.vlm.image_size) for picture in pictures.values()], dim=1)
-        seen = Observation(views / 255, self._tensor(state), objects)
+        seen = Observation(views / 255, self._tensor(spec.states.normalise(state)), objects)
         context, _ = policy.contextualise(self._prefix, memory.addresses if memory else [], seen)
         chunk = policy.denoise(*context, *map(self._tensor, (noise.astype(np.float32), given, is_committed)))
         actions = chunk[0].cpu().numpy()
@@ -131,7 +131,7 @@ class Rollout:
                 "the policy computed NaN or infinite actions, so none are returned: its weights are bad"
             )
         self._memory = memory
-        return spec.actions.restore(actions)
+        return spec.restore_actions(actions, state)
 
     def _perceive(self, picture: Tensor, frame: np.ndarray) -> tuple[Objects | None, _Memory | None]:
         policy, perception, memory = self.policy, self.policy.perception, self._memory
@@ -155,14 +155,14 @@ class Rollout:
         queries = perception.embedder.queries([self.policy.spec.phrases.with_grippers(phrases)])
         return Queries(*(part.to(self.policy.device) for part in queries))
 
-    def _committed(self, committed: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _committed(self, committed: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Normalised actions [horizon, A], and which of them are given."""
         spec, count = self.policy.spec, 0 if committed is None else len(committed)
         if count >= spec.horizon:
             raise ObjDreamError(f"{count} actions are committed, which leaves none of {spec.horizon} to predict")
         given = np.zeros((spec.horizon, len(spec.actions)), np.float32)
         if count:
-            given[:count] = spec.actions.normalise(checked_numbers("committed", committed, given[:count].shape))
+            given[:count] = spec.normalise_actions(checked_numbers("committed", committed, given[:count].shape), state)
         return given, np.arange(spec.horizon) < count
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -6,10 +6,15 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from objdream.core.config import Strict
+from objdream.core.data.checks import all_rows, followed_states
+from objdream.core.data.conventions import Conventions
+from objdream.core.data.dataset import Dataset
+from objdream.core.errors import ObjDreamError
 from objdream.core.phrases import PhraseBook
 from objdream.vla.vlm import Template
 
 MAX_NORMALISED = 10.0
+MEASURED_LEADS = 6  # places in a chunk at which offsets are measured
 
 
 class Range(Strict):
@@ -42,15 +47,50 @@ class Range(Strict):
         return (values * np.array(self.radius) + self.centre).clip(self.minimum, self.maximum).astype(np.float32)
 
 
+class Relative(Strict):
+    """Joint targets that are learnt as offsets from the state in which their chunk starts."""
+
+    joints: dict[int, int]
+    """The state dimension of each such action dimension."""
+    offsets: Range
+
+    @classmethod
+    def measure(cls, dataset: Dataset, horizon: int) -> Self:
+        if not (joints := followed_states(dataset)):
+            raise ObjDreamError(
+                "policy.relative_actions is on, and no action dimension is a target for a state's: unset it"
+            )
+        leads = np.unique(np.linspace(0, horizon - 1, MEASURED_LEADS, dtype=int))
+        actions, states = all_rows(dataset)
+        lengths = [len(episode) for episode in dataset]
+        rows, lasts, origins = (
+            np.arange(len(actions)),
+            np.repeat(np.cumsum(lengths) - 1, lengths),
+            _origin(joints, states, actions),
+        )
+        offsets = [actions[np.minimum(rows + lead, lasts)] - origins for lead in leads]
+        return cls(joints=joints, offsets=Range.measure(np.concatenate(offsets)))
+
+
+def _origin(joints: dict[int, int], states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """[..., A]: what offsets are counted from, and zero in the other dimensions."""
+    origin = np.zeros((*states.shape[:-1], actions.shape[-1]))
+    origin[..., list(joints)] = states[..., list(joints.values())]
+    return origin
+
+
 class PolicySpec(Strict):
     cameras: dict[str, tuple[int, int]]
     """The height and width of each view, in the order that the VLM sees them."""
     external_camera: str
     orientation: Literal["upright"] = "upright"
+    """Of the frames that a rollout takes, however the dataset stored them."""
+    conventions: Conventions = Conventions()
     fps: float
     horizon: int
     actions: Range
     """Actions keep the dataset's units and conventions, the gripper's included."""
+    relative: Relative | None = None
     states: Range
     phrases: PhraseBook
     identity_width: int
@@ -61,3 +101,16 @@ class PolicySpec(Strict):
     @property
     def views(self) -> Sequence[str]:
         return list(self.cameras)
+
+    def normalise_actions(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """Chunks [..., H, A] that start in `state` [..., S], as the expert deals in them."""
+        if self.relative is None:
+            return self.actions.normalise(actions)
+        return self.relative.offsets.normalise(actions - _origin(self.relative.joints, state[..., None, :], actions))
+
+    def restore_actions(self, chunks: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """The inverse, within the range of the dataset's actions."""
+        if self.relative is None:
+            return self.actions.restore(chunks)
+        actions = self.relative.offsets.restore(chunks) + _origin(self.relative.joints, state[..., None, :], chunks)
+        return actions.clip(self.actions.minimum, self.actions.maximum).astype(np.float32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from objdream.core.config import Config, Stage3Config
+from objdream.core.data.checks import all_rows
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.nn.device import autocast, pick_dtype
@@ -19,7 +20,7 @@ from objdream.vla.expert import ActionExpert, Flow
 from objdream.vla.model import Batch, ObjDream
 from objdream.vla.samples import Sampler
 from objdream.vla.slots import SlotCache
-from objdream.vla.spec import PolicySpec, Range
+from objdream.vla.spec import PolicySpec, Range, Relative
 from objdream.vla.store import load_stage2
 from objdream.vla.vlm import Tokenizer, architecture, initial_vlm
 
@@ -47,7 +48,7 @@ class _PolicyStage(Stage):
         instructions = self.tokenizer([episode.instruction for episode in self.dataset])
         if self.perception:
             slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, _PolicyStage.parents(self))
-        return Sampler(self.run, self.dataset, spec, instructions, slots)
+        return Sampler(self.run, self.dataset, spec, instructions, slots, self.team)
 
     def draw(self, schedule: Stage3Config, sampler: Sampler, rng: np.random.Generator) -> tuple[Batch, Flow]:
         batch = sampler.batch(schedule.batch_size, rng, with_targets=self.number == 2)
@@ -98,14 +99,17 @@ class JointStage(_PolicyStage):
         return list(dict.fromkeys(cameras))
 
     def _describe(self) -> PolicySpec:
-        dataset = self.dataset
+        dataset, horizon = self.dataset, self.config.policy.horizon_at(self.dataset.fps)
+        actions, states = all_rows(dataset)
         return PolicySpec(
-            cameras={camera: dataset.image_size(camera) for camera in self._cameras()},
+            cameras={camera: dataset[0].image_size(camera) for camera in self._cameras()},
             external_camera=self.camera,
             fps=dataset.fps,
-            horizon=self.config.policy.horizon_at(dataset.fps),
-            actions=Range.measure(np.concatenate([episode.actions for episode in dataset])),
-            states=Range.measure(np.concatenate([episode.states for episode in dataset])),
+            conventions=dataset.conventions,
+            horizon=horizon,
+            actions=Range.measure(actions),
+            relative=Relative.measure(dataset, horizon) if self.config.policy.relative_actions else None,
+            states=Range.measure(states),
             phrases=PhraseBook.collect((each.instruction, self.annotations[each.index].objects) for each in dataset),
             identity_width=self.perception.encoder.identity_width if self.perception else 0,
             architecture=architecture(self.config.vlm),

@@ -8,15 +8,21 @@ from objdream.core.cli import Options, Result, command
 
 
 @command("inspect")
-@click.argument("path", type=click.Path(exists=True, path_type=Path))
-def inspect(options: Options, path: Path) -> Result:
-    """Describe a dataset, a run folder or an artifact.
+@click.argument("paths", type=Path, nargs=-1, required=True, metavar="PATH...")
+@click.option(
+    "--sheet", type=Path, metavar="FILE", help="Where to draw the contact sheet.  [default: a temporary file]"
+)
+def inspect(options: Options, paths: tuple[Path, ...], sheet: Path | None) -> Result:
+    """Describe and check datasets, or describe a run folder or an artifact.
 
     \b
     Examples:
       objdream inspect my_dataset
+      objdream inspect libero_object/ --sheet sheet.jpg
       objdream inspect run/policy.safetensors
     """
     from objdream.core.describe import describe
 
-    return describe(path, options.check_settings().data)
+    if sheet and sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        raise click.UsageError(f"--sheet must name a .jpg or .png file, and is {sheet}")
+    return describe(paths, options.check_settings().data, sheet)

@@ -1,18 +1,17 @@
 """Episodes and datasets, whatever format they were read from."""
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
+from objdream.core.data.conventions import Conventions
 from objdream.core.errors import ObjDreamError, suggest
 from objdream.core.files import digest
-from objdream.core.progress import progress
 
 _WRIST = re.compile(r"wrist|hand|gripper", re.IGNORECASE)
 
@@ -23,17 +22,21 @@ class FrameSource(Protocol):
     @property
     def path(self) -> Path: ...
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        """uint8 [H, W, 3], RGB and upright, one for each row."""
+    def read(self, start: int) -> Iterator[np.ndarray]:
+        """uint8 [H, W, 3] as they are stored, one for each row from `start` on."""
+
+    def check(self) -> None:
+        """Raises if frames are missing, at far less cost than decoding them."""
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
     index: int
     instruction: str
-    actions: np.ndarray  # float32 [T, A]
+    actions: np.ndarray  # float32 [T, A]: each is what was done on seeing its row's frames and state
     states: np.ndarray  # float32 [T, S]
     sources: Mapping[str, FrameSource]
+    conventions: Conventions = field(default_factory=Conventions)
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -42,19 +45,35 @@ class Episode:
     def cameras(self) -> list[str]:
         return list(self.sources)
 
-    def stream(self, camera: str) -> Iterator[np.ndarray]:
-        """uint8 [H, W, 3] frames, decoded one at a time."""
+    def stream(self, camera: str, start: int = 0) -> Iterator[np.ndarray]:
+        """uint8 [H, W, 3] frames, RGB and upright, decoded one at a time."""
         if camera not in self.sources:
             raise ObjDreamError(f"episode {self.index} has no camera {camera!r}: {suggest(camera, self.sources)}")
-        return iter(self.sources[camera])
+        stored = zip(range(start, len(self)), self.sources[camera].read(start), strict=False)
+        return (self.conventions.as_seen(frame) for _, frame in stored)
 
     def frames(self, camera: str) -> np.ndarray:
         """uint8 [T, H, W, 3], RGB, upright."""
-        return np.stack(list(self.stream(camera)))
+        return np.fromiter(self.stream(camera), (np.uint8, (*self.image_size(camera), 3)), len(self))
+
+    def frame(self, camera: str, row: int) -> np.ndarray:
+        """uint8 [H, W, 3], RGB, upright."""
+        return next(self.stream(camera, range(len(self))[row]))
+
+    def image_size(self, camera: str) -> tuple[int, int]:
+        """Height and width, from the pictures themselves, since metadata can be wrong."""
+        if camera not in self._sizes:
+            self._sizes[camera] = self.frame(camera, 0).shape[:2]
+        return self._sizes[camera]
+
+    @cached_property
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        return {}
 
     def fingerprint(self, camera: str) -> str:
-        """Changes when the camera's video is recorded again, but not when the dataset moves."""
-        return digest(self.index, len(self), camera, self.sources[camera].path.stat().st_size)
+        """Changes when the camera's video is recorded again or read another way, but not when the dataset moves."""
+        turned = self.conventions.picture_changes()
+        return digest(self.index, len(self), camera, self.sources[camera].path.stat().st_size, *turned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +82,21 @@ class Dataset:
     format: str
     fps: float
     episodes: Sequence[Episode]
-    problems: Sequence[str] = ()  # what was left out, and why
+    problems: Sequence[str] = ()
+    """Oddities that cost no episode."""
+    faults: Mapping[int | str, str] = field(default_factory=dict)
+    """Why each episode that is left out is, by its index, or by its file where that cannot be known."""
+    doubts: Sequence[str] = ()
+    """What the files cannot tell, and the settings must before a run starts."""
+    robot: str | None = None
+    action_names: Sequence[str] = ()
+    external: str | None = None
+    """The external camera, in a format that fixes it."""
+
+    def __post_init__(self) -> None:
+        if not self.episodes:
+            more = f" (and so for {len(self.faults) - 1} more)" if len(self.faults) > 1 else ""
+            raise ObjDreamError(next(iter(self.faults.values()), f"{self.path} has no episodes left to use") + more)
 
     def __iter__(self) -> Iterator[Episode]:
         return iter(self.episodes)
@@ -78,6 +111,10 @@ class Dataset:
     def cameras(self) -> list[str]:
         return self.episodes[0].cameras
 
+    @property
+    def conventions(self) -> Conventions:
+        return self.episodes[0].conventions
+
     @cached_property
     def fingerprint(self) -> str:
         sums = [
@@ -86,20 +123,12 @@ class Dataset:
         videos = [episode.fingerprint(camera) for episode in self for camera in self.cameras]
         return digest(self.fps, [episode.instruction for episode in self], sums, videos)
 
-    def image_size(self, camera: str) -> tuple[int, int]:
-        """Height and width, from the pictures themselves, since metadata can be wrong."""
-        height, width, _ = next(self.episodes[0].stream(camera)).shape
-        return height, width
+    def without(self, indices: Collection[int]) -> Self:
+        return replace(self, episodes=[episode for episode in self if episode.index not in indices])
 
-    def check_videos(self) -> None:
-        """Opens every video, so that a bad one is met before long work and not in the middle of it."""
-        sizes = {camera: self.image_size(camera) for camera in self.cameras}
-        with progress("Checking videos", len(self) * len(sizes)) as advance:
-            for episode, camera in itertools.product(self, sizes):
-                if (own := next(episode.stream(camera)).shape[:2]) != sizes[camera]:
-                    found = "is {1} x {0}, and the first episode's is {3} x {2}".format(*own, *sizes[camera])
-                    raise ObjDreamError(f"{episode.sources[camera].path} {found}: give them all one size")
-                advance()
+    def with_faults(self, faults: Mapping[int, str]) -> Self:
+        episodes = [episode for episode in self if episode.index not in faults]
+        return replace(self, episodes=episodes, faults=dict([*self.faults.items(), *faults.items()]))
 
     def camera(self, name: str) -> str:
         """The camera called `name`, in full or by its last part."""
@@ -110,7 +139,7 @@ class Dataset:
 
     def external_camera(self, name: str | None = None) -> str:
         """The view for the object encoder: `name`, or else the only one that is not on a wrist."""
-        if name:
+        if name := name or self.external:
             return self.camera(name)
         candidates = [camera for camera in self.cameras if not _WRIST.search(camera)]
         if len(candidates) != 1:

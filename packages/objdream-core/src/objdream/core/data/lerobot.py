@@ -1,192 +1,237 @@
 """Reads LeRobot datasets: v2.0, v2.1 and v3.0."""
 
-import json
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt, RootModel
 
+from objdream.core.config import DataConfig, Gripper
+from objdream.core.data.columns import Feature, Group, choose_parts, matrix
+from objdream.core.data.conventions import Conventions
 from objdream.core.data.dataset import Dataset, Episode, FrameSource
-from objdream.core.data.video import ParquetImages, VideoClip
-from objdream.core.errors import ObjDreamError, first_line, suggest
+from objdream.core.data.faults import read_json, reading
+from objdream.core.data.pictures import ParquetPictures
+from objdream.core.data.video import VideoClip
+from objdream.core.errors import ObjDreamError
 from objdream.core.settings import validate
 
+INFO_FILE = "meta/info.json"
 VERSIONS = ("v2.0", "v2.1", "v3.0")
-USUAL_COLUMNS = {"action": ("action", "actions"), "state": ("observation.state", "state")}
-
-
-class _Feature(BaseModel):
-    dtype: str
+GROOT_TASK = "annotation.human.action.task_description"
+LIBERO_CAMERAS = ({"image", "wrist_image"}, {"image", "image2"})
 
 
 class _Info(BaseModel):
     codebase_version: str
     fps: PositiveFloat
-    features: dict[str, _Feature]
+    features: dict[str, Feature]
+    robot_type: str | None = None
     video_path: str | None = None
     chunks_size: PositiveInt = 1000
     total_episodes: int = 0
 
 
-def open_dataset(path: str | Path, action: Sequence[str] = (), state: Sequence[str] = ()) -> Dataset:
-    """The episodes on disk in a LeRobot folder. `action` and `state` name columns, where the usual ones are absent."""
-    root = Path(path).expanduser()
-    info_file = root / "meta" / "info.json"
-    if not info_file.is_file():
-        raise ObjDreamError(f"{root} is not a LeRobot dataset: there is no {info_file}")
-    info = validate(_Info, _json(info_file.read_bytes(), info_file), str(info_file))
-    if info.codebase_version not in VERSIONS:
-        raise ObjDreamError(f"{info_file} is LeRobot {info.codebase_version}; ObjDream reads {', '.join(VERSIONS)}")
-    return _Reader(root, info, _columns(info, "action", action), _columns(info, "state", state)).read()
+class _Modality(BaseModel):
+    action: dict[str, Group] = {}
+    state: dict[str, Group] = {}
+
+
+class _Task(BaseModel):
+    task_index: int
+    task: str | None = None
+
+
+def read_lerobot(root: Path, config: DataConfig) -> Dataset:
+    return _as_libero(_Reader(root, config).read(), config)
 
 
 class _Reader:
-    def __init__(self, root: Path, info: _Info, action: list[str], state: list[str]) -> None:
-        self.root, self.info, self.action, self.state = root, info, action, state
+    def __init__(self, root: Path, config: DataConfig) -> None:
+        self.root, modality_file = root, root / "meta" / "modality.json"
+        self.info = info = validate(_Info, read_json(root / INFO_FILE), str(root / INFO_FILE))
+        if info.codebase_version not in VERSIONS:
+            found = info.codebase_version
+            raise ObjDreamError(f"{root / INFO_FILE} is LeRobot {found}; ObjDream reads {', '.join(VERSIONS)}")
+        modality = validate(_Modality, read_json(modality_file) if modality_file.exists() else {}, str(modality_file))
+        self.action = choose_parts(info.features, modality.action, "action", config.action)
+        self.state = choose_parts(info.features, modality.state, "state", config.state)
+        # In GR00T's datasets, task_index may point at a note such as "valid".
+        self.task = GROOT_TASK if GROOT_TASK in info.features and info.features[GROOT_TASK].is_numeric else "task_index"
         self.is_v3 = info.codebase_version == "v3.0"
         self.tasks = self._tasks()
         self.placements = self._placements() if self.is_v3 else {}
+        self.faults: dict[int | str, str] = {}
+        self.problems: list[str] = []
+        self.conventions = Conventions()
 
     def read(self) -> Dataset:
-        found: dict[int, tuple[Path, pa.Table]] = {}
+        files: dict[int, Path] = {}
+        episodes = []
         for index, file, rows in self._episode_rows():
-            if index in found:
-                raise ObjDreamError(f"episode {index} has rows in both {found[index][0]} and {file}: remove one")
-            found[index] = file, rows
-        if not found:
+            if files.setdefault(index, file) != file:
+                raise ObjDreamError(f"episode {index} has rows in both {files[index]} and {file}: remove one")
+            try:
+                episodes.append(self._episode(index, file, rows))
+            except ObjDreamError as error:
+                self.faults[index] = str(error)
+        if not (files or self.faults):
             raise ObjDreamError(f"{self.root / 'data'} holds no episodes")
-        found = dict(sorted(found.items()))
-
-        problems = []
-        if len(found) < self.info.total_episodes:
-            problems.append(f"the metadata lists {self.info.total_episodes} episodes and {len(found)} are on disk")
-        cameras: dict[str, dict[int, FrameSource]] = {}
-        for camera in (name for name, feature in self.info.features.items() if feature.dtype in ("video", "image")):
-            sources = {index: self._source(camera, index, file, len(rows)) for index, (file, rows) in found.items()}
-            missing = [source.path for source in sources.values() if not source.path.is_file()]
-            if len(missing) == len(sources):
-                problems.append(f"camera {camera} is declared but has no files, and is left out")
-            elif missing:
-                raise ObjDreamError(f"{missing[0]} is missing, though other episodes have camera {camera}")
-            else:
-                cameras[camera] = sources
-        if not cameras:
-            raise ObjDreamError(f"no camera of {self.root} has files: download the dataset with its videos")
-
-        episodes = [
-            Episode(
-                index,
-                self._instruction(rows, index, file),
-                _matrix(rows, self.action, index, file),
-                _matrix(rows, self.state, index, file),
-                {camera: sources[index] for camera, sources in cameras.items()},
-            )
-            for index, (file, rows) in found.items()
-        ]
-        if len({(episode.actions.shape[1], episode.states.shape[1]) for episode in episodes}) > 1:
-            raise ObjDreamError(f"the episodes of {self.root} differ in action or state width: split it by robot")
-        return Dataset(self.root, f"LeRobot {self.info.codebase_version}", self.info.fps, episodes, problems)
+        if len(files) < self.info.total_episodes:
+            self.problems.append(f"the metadata lists {self.info.total_episodes} episodes and {len(files)} are on disk")
+        episodes = self._with_cameras(sorted(episodes, key=lambda each: each.index), files) if episodes else []
+        names = [name for column, span in self.action for name in self.info.features[column].flat_names()[span]]
+        return Dataset(
+            self.root,
+            f"LeRobot {self.info.codebase_version}",
+            self.info.fps,
+            episodes,
+            self.problems,
+            self.faults,
+            robot=self.info.robot_type,
+            action_names=names if episodes and len(names) == episodes[0].actions.shape[1] else (),
+        )
 
     def _episode_rows(self) -> Iterator[tuple[int, Path, pa.Table]]:
         # Rows are found by their own episode_index: converters have written stale file numbers and row ranges.
-        columns = list(dict.fromkeys(["episode_index", "task_index", *self.action, *self.state]))
-        for file in _parquet_files(self.root / "data"):
-            table = _parquet(file, columns).sort_by("episode_index")
-            indices, starts, lengths = np.unique(table["episode_index"], return_index=True, return_counts=True)
-            for index, start, length in zip(indices, starts, lengths, strict=True):
-                yield int(index), file, table.slice(start, length)
+        needed = ["episode_index", self.task, *(part.column for part in (*self.action, *self.state))]
+
+        def read(file: Path) -> pa.Table | None:
+            try:
+                return _parquet(file, needed, lambda name: name == "frame_index")
+            except ObjDreamError as error:
+                number = file.stem.removeprefix("episode_")
+                self.faults[int(number) if number.isdecimal() else str(file)] = str(error)
+                return None
+
+        files = _parquet_files(self.root / "data")
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            for file, table in zip(files, pool.map(read, files), strict=True):
+                if table is None or not len(table):
+                    continue
+                indices = _integers(table, "episode_index")
+                if (indices[1:] < indices[:-1]).any():
+                    table, indices = table.take(indices.argsort(kind="stable")), np.sort(indices)
+                starts = [0, *(np.flatnonzero(indices[1:] != indices[:-1]) + 1)]
+                for start, end in zip(starts, [*starts[1:], len(table)], strict=True):
+                    yield int(indices[start]), file, table.slice(start, end - start)
+
+    def _episode(self, index: int, file: Path, rows: pa.Table) -> Episode:
+        if "frame_index" in rows.schema.names:
+            numbers = _integers(rows, "frame_index")
+            if (numbers[1:] - numbers[:-1] != 1).any():
+                raise ObjDreamError(
+                    f"{file}: episode {index} has rows missing or out of order, so its frames are unknown"
+                )
+        tasks = dict.fromkeys(_integers(rows, self.task).tolist())
+        if unknown := [task for task in tasks if task not in self.tasks]:
+            raise ObjDreamError(f"{file}: episode {index} uses task {unknown[0]}, which the tasks file lacks")
+        instruction, *others = {self.tasks[task] for task in tasks}
+        if others:
+            raise ObjDreamError(f"{file}: the instruction changes within episode {index}: split it into one per task")
+        actions, states = (matrix(rows, parts, file, index) for parts in (self.action, self.state))
+        return Episode(index, instruction, actions, states, {}, self.conventions)
 
     def _tasks(self) -> dict[int, str]:
         file = self.root / "meta" / ("tasks.parquet" if self.is_v3 else "tasks.jsonl")
-        if not file.is_file():
-            raise ObjDreamError(f"{file} is missing, and with it the instructions")
         if self.is_v3:
-            rows = _parquet(file).to_pylist()
+            # The text is the pandas index, which may have no name.
+            rows = [
+                {"task": row.get("__index_level_0__")} | row for row in _parquet(file, ["task_index"], bool).to_pylist()
+            ]
         else:
-            rows = [_json(line, file) for line in file.read_bytes().splitlines() if line.strip()]
-        # In v3.0 the text is the pandas index, which may have no name.
-        return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+            rows = read_json(file, lines=True)
+        return {row.task_index: row.task or "" for row in validate(RootModel[list[_Task]], rows, str(file)).root}
 
     def _placements(self) -> dict[int, dict[str, Any]]:
         """Where each episode lies in v3.0's shared video files."""
         return {
             row["episode_index"]: row
             for file in _parquet_files(self.root / "meta" / "episodes")
-            for row in _parquet(file, prefixes=("episode_index", "videos/")).to_pylist()
+            for row in _parquet(file, ["episode_index"], lambda name: name.startswith("videos/")).to_pylist()
         }
 
-    def _instruction(self, rows: pa.Table, index: int, file: Path) -> str:
-        tasks = pc.unique(rows["task_index"]).to_pylist()
-        if unknown := [task for task in tasks if not isinstance(self.tasks.get(task), str)]:
-            raise ObjDreamError(f"{file}: episode {index} uses task {unknown[0]}, which the tasks file lacks")
-        if len({self.tasks[task] for task in tasks}) > 1:
-            raise ObjDreamError(f"{file}: the instruction changes within episode {index}: split it into one per task")
-        return self.tasks[tasks[0]]
+    def _with_cameras(self, episodes: list[Episode], files: dict[int, Path]) -> list[Episode]:
+        cameras: dict[str, dict[int, FrameSource]] = {}
+        for camera, feature in self.info.features.items():
+            if feature.dtype not in ("video", "image"):
+                continue
+            if any(value for key, value in (feature.info or {}).items() if key.endswith("is_depth_map")):
+                self.problems.append(f"camera {camera} is a depth map, and is left out")
+                continue
+            sources = {each.index: self._source(camera, each, files[each.index]) for each in episodes}
+            if present := {index: source for index, source in sources.items() if source and source.path.is_file()}:
+                cameras[camera] = present
+                for index in sources.keys() - present.keys():
+                    lacking = source.path if (source := sources[index]) else f"episode {index}'s place in meta/episodes"
+                    self.faults[index] = f"{lacking} is missing, though other episodes have camera {camera}"
+            else:
+                self.problems.append(f"camera {camera} is declared but has no files, and is left out")
+        if not cameras:
+            raise ObjDreamError(f"no camera of {self.root} has files: download the dataset with its videos")
+        return [
+            replace(each, sources={camera: sources[each.index] for camera, sources in cameras.items()})
+            for each in episodes
+            if each.index not in self.faults
+        ]
 
-    def _source(self, camera: str, index: int, file: Path, length: int) -> FrameSource:
+    def _source(self, camera: str, episode: Episode, file: Path) -> FrameSource | None:
         if self.info.features[camera].dtype == "image":
-            return ParquetImages(file, camera, index)
-        fields = {"video_key": camera, "episode_index": index, "episode_chunk": index // self.info.chunks_size}
-        start_s = 0.0
+            return ParquetPictures(file, camera, episode.index)
+        fields: dict[str, Any] = {
+            "episode_index": episode.index,
+            "episode_chunk": episode.index // self.info.chunks_size,
+        }
+        start_s, end_s = 0.0, np.inf
         if self.is_v3:
-            if index not in self.placements:
-                raise ObjDreamError(f"{self.root / 'meta' / 'episodes'} does not say where episode {index}'s video is")
-            place = self.placements[index]
-            fields |= {key: place.get(f"videos/{camera}/{key}") or 0 for key in ("chunk_index", "file_index")}
-            start_s = place.get(f"videos/{camera}/from_timestamp") or 0.0
-        return VideoClip(self.root / (self.info.video_path or "").format(**fields), start_s, length, self.info.fps)
-
-
-def _columns(info: _Info, role: str, chosen: Sequence[str]) -> list[str]:
-    # Only numbers are ever read: other columns can hold pickles.
-    numeric = [name for name, each in info.features.items() if each.dtype.startswith(("float", "int", "uint", "bool"))]
-    for name in chosen:
-        if name not in numeric:
-            raise ObjDreamError(f"data.{role}: there is no numeric column {name!r}: {suggest(name, numeric)}")
-    columns = list(chosen) or [name for name in USUAL_COLUMNS[role] if name in numeric][:1]
-    if not columns:
-        candidates = ", ".join([name for name in numeric if role in name] or numeric)
-        raise ObjDreamError(f"no column is clearly the {role}: choose with --set data.{role}=A,B from {candidates}")
-    return columns
-
-
-def _matrix(rows: pa.Table, columns: list[str], index: int, file: Path) -> np.ndarray:
-    """float32 [T, D]: the columns side by side."""
-    parts = []
-    for name in columns:
+            place = self.placements.get(episode.index, {})
+            fields = {key: place.get(f"videos/{camera}/{key}") for key in ("chunk_index", "file_index")}
+            if place.get(f"videos/{camera}/from_timestamp") is None or None in fields.values():
+                return None
+            start_s = place[f"videos/{camera}/from_timestamp"]
+            end_s = place.get(f"videos/{camera}/to_timestamp") or start_s + len(episode) / self.info.fps
         try:
-            values = np.stack(list(rows[name].to_numpy())).astype(np.float32).reshape(len(rows), -1)
-        except (TypeError, ValueError):
-            raise ObjDreamError(f"{file}: the rows of {name} in episode {index} are not numbers of one width") from None
-        if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
-            raise ObjDreamError(f"{file}: {name} is NaN or infinite in episode {index}, row {bad[0]}")
-        parts.append(values)
-    return np.concatenate(parts, axis=1)
+            name = (self.info.video_path or "").format(video_key=camera, **fields)
+        except (LookupError, ValueError, AttributeError) as error:
+            raise ObjDreamError(f"{self.root / INFO_FILE}: video_path cannot be filled in ({error!r})") from None
+        return VideoClip(self.root / name, len(episode), self.info.fps, start_s, end_s)
+
+
+def _as_libero(dataset: Dataset, config: DataConfig) -> Dataset:
+    """Conversions of LIBERO share their cameras' names and their widths, and differ in what the files do not say."""
+    cameras = {camera.rpartition(".")[2] for camera in dataset.cameras}
+    if cameras not in LIBERO_CAMERAS or (dataset[0].actions.shape[1], dataset[0].states.shape[1]) != (7, 8):
+        return dataset
+    signed = min(episode.actions[:, -1].min() for episode in dataset) < -0.5
+    conventions = Conventions(gripper=Gripper(open=-1, closed=1) if signed else Gripper(open=1, closed=0))
+    doubt = (
+        f"{dataset.path} looks like a conversion of LIBERO, and the popular ones are mirrored: see whether the labels "
+        "read backwards in `objdream inspect`, then --set data.orientation=mirrored or data.orientation=upright"
+    )
+    episodes = [replace(episode, conventions=conventions) for episode in dataset]
+    return replace(dataset, episodes=episodes, external="image", doubts=[] if config.orientation else [doubt])
+
+
+def _integers(table: pa.Table, name: str) -> np.ndarray:
+    """[T], from a column of numbers or of one-item lists."""
+    values = table[name].combine_chunks()
+    return (values.flatten() if pa.types.is_nested(values.type) else values).to_numpy(zero_copy_only=False)
 
 
 def _parquet_files(folder: Path) -> list[Path]:
-    return sorted(folder.rglob("[!.]*.parquet"))
+    return sorted(folder.rglob("[!.]*.parquet"), key=str)
 
 
-def _parquet(path: Path, columns: list[str] | None = None, prefixes: tuple[str, ...] = ("",)) -> pa.Table:
-    """The named columns, or else those that start with one of `prefixes`."""
-    try:
-        with pq.ParquetFile(path) as file:
-            names = file.schema_arrow.names
-            if missing := [name for name in columns or () if name not in names]:
-                raise ObjDreamError(f"{path} has no column {missing[0]!r}")
-            return file.read(columns or [name for name in names if name.startswith(prefixes)])
-    except (pa.ArrowException, OSError) as error:
-        raise ObjDreamError(f"{path} cannot be read as parquet ({first_line(error)}): copy it again") from error
-
-
-def _json(text: bytes, file: Path) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise ObjDreamError(f"{file} is not valid JSON: {error}") from None
+def _parquet(path: Path, needed: Sequence[str], is_wanted: Callable[[str], bool]) -> pa.Table:
+    """The `needed` columns, and the wanted ones that the file has."""
+    with reading(path, "cannot be read as parquet", pa.ArrowException), pq.ParquetFile(path) as file:
+        names = file.schema_arrow.names
+        if missing := [name for name in needed if name not in names]:
+            raise ObjDreamError(f"{path} has no column {missing[0]!r}")
+        return file.read([name for name in names if name in needed or is_wanted(name)], use_threads=False)

@@ -1,17 +1,12 @@
 """Per-frame arrays that are computed once and kept in the run folder, named by what made them."""
 
-import itertools
 import math
-import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from objdream.core.data.dataset import Episode
-from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest, remove
-from objdream.core.nn.images import resize_each
+from objdream.core.files import atomic, digest, remove, require_room
 from objdream.core.progress import progress
 from objdream.core.run import Run
 
@@ -42,21 +37,8 @@ def _allocate(folder: Path, piece: Mapping[str, np.ndarray], rows: Mapping[str, 
     shapes = {field: (rows[field], *values.shape[1:]) for field, values in piece.items()}
     needed = sum(math.prod(shapes[field]) * values.itemsize for field, values in piece.items())
     # A memory map that meets a full disk kills the process without a word.
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ObjDreamError(f"{folder.parent} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: make room")
+    require_room(folder, needed)
     return {
         field: np.lib.format.open_memmap(folder / f"{field}.npy", "w+", values.dtype, shapes[field])
         for field, values in piece.items()
     }
-
-
-def cached_frames(run: Run, name: str, lengths: Mapping[Episode, int], cameras: Sequence[str], size: int) -> np.ndarray:
-    """uint8 [frames, views, 3, size, size]: the first frames of each episode, end to end, for random access."""
-
-    def pieces() -> Iterable[dict[str, np.ndarray]]:
-        for episode, length in lengths.items():
-            views = [resize_each(itertools.islice(episode.stream(camera), length), size) for camera in cameras]
-            yield {"frames": np.stack(views, axis=1)}
-
-    key = [(episode.fingerprint(camera), length) for episode, length in lengths.items() for camera in cameras], size
-    return cached(run, name, key, {"frames": sum(lengths.values())}, pieces)["frames"]

@@ -1,5 +1,7 @@
 """Choosing the device and precision."""
 
+import os
+
 import torch
 
 from objdream.core.config import Config
@@ -8,7 +10,7 @@ from objdream.core.errors import ObjDreamError
 
 def pick_device(config: Config) -> torch.device:
     if config.device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     device = torch.device(config.device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ObjDreamError(f"device is {config.device}, but torch sees {torch.cuda.device_count()} GPUs: use auto")

@@ -18,6 +18,8 @@ def resize(frames: Tensor, size: int) -> Tensor:
     frames = frames.permute(0, 3, 1, 2)
     if frames.shape[-2:] == (size, size):
         return frames
+    if frames.is_cpu:  # several times faster, and within one level of the GPU's
+        return F.interpolate(frames, (size, size), mode="bilinear", antialias=True)
     return F.interpolate(frames.float(), (size, size), mode="bilinear", antialias=True).round().to(torch.uint8)
 
 

@@ -14,6 +14,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.nn.device import pick_device
 from objdream.core.nn.pretrained import pin
+from objdream.core.nn.team import Team
 from objdream.core.run import Run
 
 # The sections of the config that shape each stage's model.
@@ -27,12 +28,16 @@ class Stage(ABC):
     model: nn.Module
     """What the stage trains and saves. Set by `prepare`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, team: Team | None = None) -> None:
+        self.team = team or Team()
         self.run = run.with_settings({key: pin(attrgetter(key)(run.config)) for key in self.pretrained(run.config)})
         self.config = self.run.config
         self.device = pick_device(run.config)
-        self.dataset = run.open_dataset()
         self.annotations = load_annotations(run.folder)
+        verdicts = self.annotations.verdicts
+        if not verdicts.quality.finished:
+            raise ObjDreamError(f"the annotation of {run.folder} was interrupted: run `objdream annotate` to finish it")
+        self.dataset = run.open_dataset().without({*verdicts.quality.faults, *verdicts.review.excluded})
         self.camera = self.dataset.external_camera(self.config.data.camera)
         self.annotation_hashes = []
         for episode in self.dataset:
@@ -42,7 +47,9 @@ class Stage(ABC):
                     f"episode {episode.index} has no annotation of its present {self.camera} video: "
                     f"run `objdream annotate --camera {self.camera}`"
                 )
-            self.annotation_hashes.append(header.hash)
+            self.annotation_hashes += [header.hash, *map(str, verdicts.flagged(episode.index))]
+        if new := [why for key, why in self.dataset.faults.items() if key in verdicts.quality.episodes]:
+            raise ObjDreamError(f"{new[0]}, or run `objdream annotate` to go on without it")
 
     @abstractmethod
     def pretrained(self, config: Config) -> list[str]:

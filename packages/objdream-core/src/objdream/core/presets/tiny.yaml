@@ -2,8 +2,6 @@ annotate:
   parser: HuggingFaceTB/SmolVLM2-500M-Video-Instruct
   detector: IDEA-Research/grounding-dino-tiny
   tracker: facebook/sam2.1-hiera-tiny
-  tracker_size: 384
-  memory_frames: 3
 encoder:
   backbone: facebook/sam2.1-hiera-tiny
   image_size: 128

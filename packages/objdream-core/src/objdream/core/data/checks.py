@@ -1,0 +1,141 @@
+"""Finding what is wrong with a dataset before long work starts: faults in its files, and what would freeze a robot."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.errors import ObjDreamError
+from objdream.core.progress import progress
+
+ASPECT_TOLERANCE = 0.03
+MOVEMENT = 0.01  # of a dimension's range: less is jitter
+SHORTEST_IDLE_S = 0.3
+FOLLOWING = 0.9  # the correlation from which a state dimension counts as following an action dimension
+GLITCH_SPREADS = 10  # how far outside a dimension's usual values a glitch lies, in widths of those
+GLITCH_ROWS, GLITCH_SHARE = 2, 0.001  # it is also brief, and rare: a gripper's one pulse an episode is none
+
+
+def has_proportions(size: tuple[int, ...], of: tuple[int, ...]) -> bool:
+    return abs(size[1] * of[0] / (size[0] * of[1]) - 1) <= ASPECT_TOLERANCE
+
+
+def checked(dataset: Dataset) -> Dataset:
+    """With every episode that cannot be trained on moved to `faults`. It opens every video."""
+
+    def fault(episode: Episode) -> str | None:
+        try:
+            for camera, source in episode.sources.items():
+                source.check()
+                episode.image_size(camera)
+        except ObjDreamError as error:
+            return str(error)
+        if not episode.instruction.strip():
+            return f"episode {episode.index} has a blank instruction: give one with --set data.instruction=TEXT"
+        return None
+
+    faults = {}
+    with ThreadPoolExecutor() as pool, progress("Checking videos", len(dataset)) as advance:
+        for episode, why in zip(dataset, pool.map(fault, dataset), strict=True):
+            if why:
+                faults[episode.index] = why
+            advance()
+    dataset = dataset.with_faults(faults)
+    for camera in dataset.cameras:
+        first = dataset[0].image_size(camera)
+        if odd := next((each for each in dataset if not has_proportions(each.image_size(camera), first)), None):
+            found = "is {1} x {0}, and the first episode's is {3} x {2}".format(*odd.image_size(camera), *first)
+            raise ObjDreamError(f"{odd.sources[camera].path} {found}: one camera must keep its proportions")
+    return dataset
+
+
+def idle_frames(dataset: Dataset) -> np.ndarray:
+    """int [episodes]: how long each waits before the robot first moves. A policy that learnt that would wait too."""
+
+    def tolerance(values: np.ndarray) -> np.ndarray:
+        # The range of a joint that is never used is that of its jitter, so a typical joint's stands in.
+        ranges = np.ptp(values, axis=0)
+        return MOVEMENT * np.maximum(ranges, np.median(ranges[ranges > 0]) if ranges.any() else 0)
+
+    for_actions, for_states = (tolerance(values) for values in all_rows(dataset))
+    counts = []
+    for episode in dataset:
+        moving = (np.abs(episode.actions - episode.actions[0]) > for_actions).any(1)
+        moving[:-1] |= (np.abs(episode.states[1:] - episode.states[0]) > for_states).any(1)
+        count = moving.argmax() if moving.any() else len(episode)
+        counts.append(count if count >= max(3, SHORTEST_IDLE_S * dataset.fps) else 0)
+    return np.array(counts)
+
+
+def all_rows(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Actions [frames, A] and states [frames, S], episode after episode, to train on and to take statistics from.
+
+    A glitch takes the nearest usual value. It would otherwise set the scale, and the limits that a robot is held to.
+    """
+    actions, states = (np.where(_glitches(values), values.clip(*_usual(values)), values) for values in _stored(dataset))
+    return actions, states
+
+
+def _stored(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    return np.concatenate([each.actions for each in dataset]), np.concatenate([each.states for each in dataset])
+
+
+def _usual(values: np.ndarray) -> np.ndarray:
+    """[2, D]: the 1st and 99th percentiles, and in a short dataset further in."""
+    tail = min(0.1, max(0.01, (GLITCH_ROWS + 1) / len(values)))
+    return np.quantile(values, [tail, 1 - tail], axis=0).astype(values.dtype)
+
+
+def _glitches(values: np.ndarray) -> np.ndarray:
+    """bool [frames, D]."""
+    low, high = _usual(values)
+    wild = (np.maximum(values - high, low - values) > GLITCH_SPREADS * (high - low)) & (high > low)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(wild, ((0, GLITCH_ROWS), (0, 0))), GLITCH_ROWS + 1, 0)
+    return wild & ~windows.all(-1).any(0) & (wild.sum(0) <= max(GLITCH_ROWS, GLITCH_SHARE * len(values)))
+
+
+def followed_states(dataset: Dataset) -> dict[int, int]:
+    """For each action dimension that is the target of a joint, the state dimension of that joint. Not for grippers."""
+    actions, states = (values.astype(np.float64) for values in all_rows(dataset))
+    gripper = dataset.conventions.gripper
+    grippers = {each % actions.shape[1] for each in gripper.dimensions} if gripper else set()
+    grippers |= {at for at, name in enumerate(dataset.action_names) if "gripper" in name.casefold()}
+    followed = {}
+    for at, action in enumerate(actions.T):
+        if at in grippers or len(np.unique(action)) <= 2:
+            continue
+        # The same units and motion. A constant offset, as a leader arm has, does no harm.
+        spreads = (states - action[:, None]).var(0) / action.var()
+        best = at if at < len(spreads) and spreads[at] < 2 * (1 - FOLLOWING) else int(spreads.argmin())
+        if spreads[best] < 2 * (1 - FOLLOWING):
+            followed[at] = best
+    return followed
+
+
+def motion_problems(dataset: Dataset) -> list[str]:
+    (actions, states), idle, problems = all_rows(dataset), idle_frames(dataset), []
+    if still := [each.index for each, count in zip(dataset, idle, strict=True) if count == len(each)]:
+        problems.append(f"the robot never moves in {len(still)} episodes, such as {still[0]}, which are not trained on")
+    if waits := {each.index: n for each, n in zip(dataset, idle, strict=True) if 0 < n < len(each)}:
+        longest = max(waits, key=waits.__getitem__)
+        problems.append(
+            f"{len(waits)} of {len(dataset)} episodes start with idle frames, {waits[longest]} in episode {longest}, "
+            "which are not trained on"
+        )
+    varied = np.ptp(actions, axis=0) > 0
+    if varied.any() and (copied := _copied(actions, states)[varied]).mean() > 0.5:
+        problems.append(
+            f"{copied.sum()} action dimensions merely copy the state of their row, so a policy would learn to stand "
+            "still: --set data.action_shift=1 takes each action from the next row"
+        )
+    for name, values in zip(("action", "state"), _stored(dataset), strict=True):
+        if (constant := np.flatnonzero(np.ptp(values, axis=0) == 0)).size:
+            problems.append(f"{name} dimensions {constant.tolist()} are constant, and are held at their value")
+        if (wild := np.flatnonzero(_glitches(values).any(0))).size:
+            problems.append(f"{name} dimensions {wild.tolist()} have a few outliers, which training cuts to size")
+    return problems
+
+
+def _copied(actions: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """bool [A]: whether a state dimension is nearly always equal to it."""
+    return np.array([(states == action[:, None]).mean(0).max() > 0.95 for action in actions.T])

@@ -1,0 +1,134 @@
+"""`open_dataset`: finding a dataset, reading it by its format, applying the settings, and joining several."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from objdream.core.config import DataConfig
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.lerobot import INFO_FILE, read_lerobot
+from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.settings import validate
+
+DATASET_STRIDE = 1_000_000  # episode e of the n-th dataset has the index n * DATASET_STRIDE + e
+HDF5_PATTERNS = ("[!.]*.hdf5", "[!.]*.h5")
+HDF5_DEPTH = 4  # RoboTwin's is <task>/<config>/data/episode0.hdf5
+
+
+def open_dataset(*sources: str | Path, skip_faulty: bool = False, **settings: Any) -> Dataset:
+    """The episodes in LeRobot, LIBERO or RoboTwin datasets, each named by its path or Hugging Face id.
+
+    `settings` are those of the `data` section. An episode whose rows cannot be read is an error or, with
+    `skip_faulty`, is left out and named in `faults`.
+    """
+    if not sources:
+        raise ObjDreamError("name at least one dataset")
+    config = validate(DataConfig, settings, "data")
+    dataset = _joined([_with_settings(_read(locate_dataset(source), config), config) for source in sources])
+    if dataset.faults and not skip_faulty:
+        raise ObjDreamError(next(iter(dataset.faults.values())))
+    return dataset
+
+
+def locate_dataset(source: str | Path) -> Path:
+    """Its path on this machine, after a download if it is `owner/name` or `owner/name@revision` on the Hub."""
+    if (path := Path(source).expanduser()).exists():
+        return path
+    # With a folder by the owner's name here, it is a mistyped path, which should not be sent anywhere.
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", str(source)) or Path(path.parts[0]).exists():
+        raise ObjDreamError(f"{source} does not exist: name a dataset's folder, its HDF5 file or its Hugging Face id")
+    from huggingface_hub import snapshot_download
+
+    repo, _, revision = str(source).partition("@")
+    try:
+        return Path(snapshot_download(repo, repo_type="dataset", revision=revision or None))
+    except Exception as error:  # the hub's client raises many kinds, from several libraries
+        raise ObjDreamError(
+            f"{source} is no folder here, nor could Hugging Face give it ({first_line(error)})"
+        ) from error
+
+
+def _read(path: Path, config: DataConfig) -> Dataset:
+    if (path / INFO_FILE).is_file():
+        return read_lerobot(path, config)
+    patterns = ["*/" * depth + name for depth in range(HDF5_DEPTH) for name in HDF5_PATTERNS]
+    if files := [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern)):
+        from objdream.core.data.hdf5 import read_hdf5
+
+        return read_hdf5(path, files, config)
+    inner = sorted(str(file.parents[1]) for file in path.glob(f"*/{INFO_FILE}"))
+    hint = f": name those inside it, such as {inner[0]}" if inner else ""
+    raise ObjDreamError(f"{path} is not a dataset: it has neither LeRobot's {INFO_FILE} nor HDF5 files{hint}")
+
+
+def _with_settings(dataset: Dataset, config: DataConfig) -> Dataset:
+    given = {key: value for key in ("orientation", "bgr", "gripper") if (value := getattr(config, key)) is not None}
+    width = dataset[0].actions.shape[1]
+    if config.gripper and not all(-width <= each < width for each in config.gripper.dimensions):
+        raise ObjDreamError(f"data.gripper.dimensions must count from 0 within an action, which has {width}")
+
+    def adjusted(episode: Episode) -> Episode:
+        if given:
+            episode = replace(episode, conventions=episode.conventions.model_copy(update=given))
+        if config.instruction and not episode.instruction.strip():
+            episode = replace(episode, instruction=config.instruction)
+        if shift := config.action_shift:
+            episode = replace(episode, actions=episode.actions[shift:], states=episode.states[:-shift])
+        return episode
+
+    short = [each.index for each in dataset if len(each) <= config.action_shift]
+    dataset = dataset.with_faults({index: f"episode {index} is too short for data.action_shift" for index in short})
+    episodes = list(map(adjusted, dataset))
+    return replace(dataset, episodes=episodes, fps=config.fps or dataset.fps, robot=config.robot or dataset.robot)
+
+
+def _joined(datasets: Sequence[Dataset]) -> Dataset:
+    first = datasets[0]
+    for dataset in datasets:
+        _check_alike(first, dataset)
+    # A camera that only some episodes have cannot be a view of the policy.
+    everywhere = [camera for camera in first.cameras if all(camera in each.sources for d in datasets for each in d)]
+    if not everywhere:
+        listed = "; ".join(f"{dataset.path} has {', '.join(dataset.cameras) or 'none'}" for dataset in datasets)
+        raise ObjDreamError(f"no camera is in every episode: {listed}")
+    partial = sorted({camera for dataset in datasets for each in dataset for camera in each.sources} - {*everywhere})
+    if len(datasets) == 1 and not partial:
+        return first
+    episodes, faults = [], dict[int | str, str]()
+    problems = [f"camera {camera} is not in every episode, and is left out" for camera in partial]
+    for number, dataset in enumerate(datasets):
+        offset = number * DATASET_STRIDE
+        if dataset[-1].index >= DATASET_STRIDE and dataset is not datasets[-1]:
+            raise ObjDreamError(f"{dataset.path} numbers its episodes past {DATASET_STRIDE}: name it last")
+        for each in dataset:
+            sources = {camera: each.sources[camera] for camera in everywhere}
+            episodes.append(replace(each, index=offset + each.index, sources=sources))
+        faults |= {offset + key if isinstance(key, int) else key: why for key, why in dataset.faults.items()}
+        problems += [f"{dataset.path}: {problem}" for problem in dataset.problems]
+    formats = ", ".join(dict.fromkeys(dataset.format for dataset in datasets))
+    doubts = [doubt for dataset in datasets for doubt in dataset.doubts]
+    return replace(first, format=formats, episodes=episodes, problems=problems, faults=faults, doubts=doubts)
+
+
+def _check_alike(first: Dataset, other: Dataset) -> None:
+    """One policy drives one robot at one rate."""
+    widths = {(each.actions.shape[1], each.states.shape[1]) for each in (first[0], *other)}
+    where = f"the episodes of {first.path}" if other is first else f"{first.path} and {other.path}"
+    if len(widths) > 1:
+        raise ObjDreamError(f"{where} differ in action and state widths, {sorted(widths)}: train one robot at a time")
+    if abs(other.fps / first.fps - 1) > 0.01:
+        raise ObjDreamError(
+            f"{where} have different frame rates, {first.fps:g} and {other.fps:g}: train them apart, or "
+            "--set data.fps if one is mislabelled"
+        )
+    if first.robot and other.robot and first.robot.casefold() != other.robot.casefold():
+        raise ObjDreamError(
+            f"{where} are of different robots, {first.robot} and {other.robot}: train them apart, or "
+            "--set data.robot=NAME if they are one"
+        )
+    if first.conventions.gripper != other.conventions.gripper:
+        raise ObjDreamError(f"{where} open and close the gripper with different values: train them apart")
+    if first.action_names != other.action_names and sorted(first.action_names) == sorted(other.action_names):
+        raise ObjDreamError(f"{where} have their action dimensions in different orders: train them apart")

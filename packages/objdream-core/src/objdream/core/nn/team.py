@@ -1,0 +1,57 @@
+"""The processes that torchrun or Slurm started together, or one alone. They must share the run folder."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from objdream.core.run import Run
+
+PATIENCE = timedelta(days=7)  # one process's share of a dataset can take far longer than another's
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes what they have in common."""
+        return self.rank == 0
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.size]
+
+    def gather(self, value: Item) -> list[Item]:
+        """Every process's `value`, once all have come this far."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def wait(self) -> None:
+        self.gather(None)
+
+
+@contextmanager
+def working_on(run: Run) -> Iterator[Team]:
+    """The team, with the run's lock held by its leader."""
+    with ExitStack() as stack:
+        team = Team()
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            dist.init_process_group(timeout=PATIENCE)
+            stack.callback(dist.destroy_process_group)
+            team = Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+        if team.leads:
+            stack.enter_context(run.locked())
+        team.wait()
+        yield team
+        team.wait()

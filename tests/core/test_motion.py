@@ -1,0 +1,72 @@
+"""What would freeze a robot or spoil its statistics."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from objdream.core import open_dataset
+from objdream.core.data.checks import all_rows, followed_states, idle_frames, motion_problems
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.nn.frames import FrameStore
+from objdream.core.nn.team import Team
+from objdream.core.run import Run
+from tests.support import frame_number, objdream, write_lerobot
+
+WAVES = np.sin(np.arange(200)[:, None] / [9, 13, 17], dtype=np.float32)
+
+
+def dataset(actions, states):
+    return Dataset(Path(), "made up", 10, [Episode(0, "go", actions, states, {})])
+
+
+@given(st.integers(3, 60), st.integers(0, 99))
+def test_a_wait_is_counted_through_jitter(wait, seed):
+    joints = np.concatenate([np.zeros((wait, 3)), WAVES[1:]]) * [1, 1, 0]  # the last joint is never used
+    joints += np.random.default_rng(seed).normal(0, 1e-3, joints.shape)
+    assert idle_frames(dataset(joints, np.roll(joints, 1, 0) * (np.arange(len(joints)) > 0)[:, None])).tolist() == [
+        wait
+    ]
+
+
+def test_the_piper_recording_waits_54_frames(shared_data):
+    assert idle_frames(open_dataset(shared_data / "piper_real_v30")).tolist() == [54]
+
+
+def test_actions_that_copy_the_state_are_flagged_and_can_be_shifted(tmp_path):
+    assert "merely copy the state" in motion_problems(dataset(WAVES, WAVES[:, ::-1]))[0]
+    assert motion_problems(dataset(WAVES[1:], WAVES[:-1])) == []
+    [episode] = open_dataset(write_lerobot(tmp_path, "v2.1", {0: 6}), action_shift=1)
+    assert episode.actions[:, 0].tolist() == [1, 2, 3, 4, 5]
+    assert (
+        list(map(frame_number, episode.frames(episode.cameras[0]))) == episode.states[:, 0].tolist() == [0, 1, 2, 3, 4]
+    )
+    assert objdream("inspect", tmp_path, "--set=data.action_shift=1")["problems"] == []
+
+
+def test_a_glitch_moves_no_limit_and_a_rare_closing_is_no_glitch():
+    actions = np.tile(WAVES, (10, 1)) * [1, 1, 1e-3]
+    actions[77, 0], actions[300:310, 2] = 1e6, 1
+    cleaned, _ = all_rows(dataset(actions, actions))
+    assert cleaned[:, 0].max() <= 1 and (cleaned != actions).sum() == 1
+    assert "dimensions [0] have a few outliers" in " ".join(motion_problems(dataset(actions, actions)))
+
+
+def test_joint_targets_are_told_from_deltas_and_grippers():
+    actions = np.column_stack([WAVES[1:, 2] + 5, np.diff(WAVES[:, 0]), WAVES[1:, 1] > 0])
+    states = np.column_stack([WAVES[:-1], WAVES[:-1, 1] > 0])
+    assert followed_states(dataset(actions, states)) == {0: 2}
+
+
+@pytest.mark.parametrize("cache_gb", [1, 0], ids=["exact", "jpeg"])
+def test_cached_frames_are_read_in_any_order(tmp_path, cache_gb):
+    episodes = open_dataset(write_lerobot(tmp_path / "data", "v3.0", {0: 7, 3: 10, 4: 5}))
+    run = Run.open(tmp_path / "run", {"data.cache_gb": cache_gb}, "tiny", create=True)
+    store = FrameStore(run, "views", {each: len(each) for each in episodes}, episodes.cameras * 2, 64, Team())
+    rows = np.random.default_rng(0).permutation(22)
+    for view in store[rows].unbind(1):
+        pictures = view.permute(0, 2, 3, 1).numpy()[:, np.arange(48) * 4 // 3]
+        assert list(map(frame_number, pictures)) == rows.tolist()
+    assert (sum(each.stat().st_size for each in run.folder.glob("cache/views/*")) < 22 * 2 * 64 * 64) == (not cache_gb)
