@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := core annotate encoder vla deploy[trt] sim
 
-.PHONY: demo test install gl
+.PHONY: demo test install gl browser chromium
 
 demo: install
 	$(BIN)/objdream demo
 
-test: install
+test: install browser .venv/peers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
@@ -24,11 +24,26 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --python $(BIN)/python --group dev $(PACKAGES:%=-e 'packages/objdream-%')
 	touch $@
 
-# Without a display, MuJoCo renders through EGL.
+# The original SAM2 and Grounding DINO, for the tests of their adapters. The second needs an older transformers, so it
+# lies apart. Both use the torch that is here, and neither builds its CUDA code.
+PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
+.venv/peers: .venv/installed
+	$(PIP) setuptools
+	SAM2_BUILD_CUDA=0 $(PIP) --no-build-isolation sam2==1.1.0
+	$(PIP) --target .venv/dino "transformers==4.57.*" addict yapf opencv-python-headless pycocotools matplotlib
+	$(PIP) --target .venv/dino --no-deps --no-build-isolation groundingdino-py==0.4.0
+	touch $@
+
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-GL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri
+apt = @if command -v apt-get >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then \
+	echo "Installing $(1)"; $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(1); fi
+
+# Without a display, MuJoCo renders through EGL.
 gl:
-	@if command -v apt-get >/dev/null && ! dpkg -s $(GL) >/dev/null 2>&1; then \
-		echo "Installing headless OpenGL: $(GL)"; \
-		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(GL); \
-	fi
+	$(call apt,libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri)
+
+browser:
+	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || $(MAKE) --no-print-directory chromium
+
+chromium:
+	$(call apt,chromium)

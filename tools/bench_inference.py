@@ -3,8 +3,6 @@
 A call goes from uint8 frames in host memory to actions in host memory, in the middle of an episode.
 """
 
-import json
-import platform
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,20 +11,13 @@ from typing import Any
 
 import click
 import numpy as np
-import torch
 
+from machine import hardware, json_option, show
 from objdream.core.cli import PRESETS
 from objdream.core.config import Config
 from objdream.vla import Policy
 from random_models import INSTRUCTION, PHRASES, random_config, random_parts
 from reference import ReferencePolicy
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-    return f"{name}, {torch.get_num_threads()} threads"
 
 
 def random_call(policy: Policy, rng: np.random.Generator) -> dict[str, Any]:
@@ -88,14 +79,14 @@ def benchmark(config: Config, calls: int, views: int = 2, horizon: int = 8) -> t
 @click.option("--calls", type=click.IntRange(1), help="Calls to time.  [default: 100, 20 or 3, by preset]")
 @click.option("--views", type=click.IntRange(1), default=2, show_default=True)
 @click.option("--horizon", type=click.IntRange(1), default=8, show_default=True)
-@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+@json_option
 def main(preset: str, precision: str, calls: int | None, views: int, horizon: int, as_json: bool) -> None:
     if preset == "paper" and precision == "auto":
         precision = "bfloat16"  # in float32 its weights alone take 20 GB
     with tempfile.TemporaryDirectory() as folder:
         config = random_config(preset, Path(folder), {"precision": precision})
         result, _ = benchmark(config, calls or {"tiny": 100, "small": 20, "paper": 3}[preset], views, horizon)
-    print(json.dumps(result, indent=None if as_json else 2))
+    show(result, as_json)
 
 
 if __name__ == "__main__":

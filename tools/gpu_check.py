@@ -9,7 +9,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,9 +21,10 @@ sys.path += map(str, Path(__file__).resolve().parents[1].glob("packages/*/src"))
 import click
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from bench_inference import benchmark, compare, hardware, random_call
+from bench_inference import benchmark, compare, random_call
+from machine import hardware
 from objdream.annotate.pipeline import annotate_run
 from objdream.annotate.prompts import Prompt
 from objdream.annotate.tracker import Tracker
@@ -31,6 +33,7 @@ from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.nn.device import autocast, pick_device
 from objdream.core.nn.loop import train_stage
+from objdream.core.nn.replay import CudaGraph
 from objdream.core.run import Run
 from objdream.core.settings import override
 from objdream.encoder.training import EncoderStage
@@ -57,24 +60,6 @@ def peak_memory_gb() -> float | None:
     return torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else None
 
 
-class CudaGraph:
-    """Replays a function of tensors. Capture fails if the function waits for the host."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.graph = function, None
-
-    def __call__(self, *inputs: Any) -> Any:
-        if self.graph is None:
-            self.inputs = tree_map_only(torch.Tensor, torch.clone, inputs)
-            self.function(*self.inputs)  # libraries allocate their work space on first use
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph):
-                self.outputs = self.function(*self.inputs)
-        torch._foreach_copy_(tree_leaves(self.inputs), tree_leaves(inputs))
-        self.graph.replay()
-        return self.outputs
-
-
 def inference(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """The tuned path beside the reference, then replayed as CUDA graphs."""
     result, policy = benchmark(config, calls)
@@ -83,7 +68,7 @@ def inference(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     if policy.device.type == "cuda":
         graphed = Policy(config, policy.spec, policy.model, policy.perception)
         parts = graphed.encode, graphed.contextualise, graphed.denoise
-        graphed.encode, graphed.contextualise, graphed.denoise = map(CudaGraph, parts)
+        graphed.encode, graphed.contextualise, graphed.denoise = (CudaGraph(each, policy.device) for each in parts)
         paths = {"eager": policy, "graphs": graphed}
         timed = compare(policy, {name: each.start(INSTRUCTION, PHRASES).act for name, each in paths.items()}, calls)
         require(timed["graphs"]["difference"] < MAX_DIFFERENCE, f"CUDA graphs change the actions: {timed}")
@@ -121,21 +106,45 @@ class _Pictures:
     length: int
     path: Path = Path(__file__)
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        for t in range(self.length):
-            frame = np.full((256, 256, 3), 90, np.uint8)
+    def check(self) -> None:
+        """Nothing can be missing."""
+
+    def read(self, start: int) -> Iterator[np.ndarray]:
+        for t in range(start, self.length):
+            frame = np.full((256, 256, 3), 40 + 37 * t % 180, np.uint8)
             for n, (x0, y0, x1, y1) in enumerate(BOXES):
                 frame[y0:y1, x0 + t % 16 : x1 + t % 16] = np.roll([250, 60 * n, 0], n)
             yield frame
 
 
 def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    tracker, prompts = Tracker(config, (256, 256)), [Prompt(phrase="box", box=box) for box in BOXES]
-    for length in (2, 2 * calls):  # the first pass warms up
-        started = time.perf_counter()
-        shapes = {masks.shape for masks in tracker.track(_Pictures(length), prompts, length)}
-    require(shapes == {(len(BOXES), 256, 256)}, f"the masks have shapes {shapes}")
-    return {"objects": len(BOXES), "size": tracker.size, "frames_per_second": length / (time.perf_counter() - started)}
+    """As many episodes at once as `annotate` runs. Every object moves in every frame, so none is spared a look."""
+    tracker, prompts = Tracker(config), [[Prompt(phrase="box", box=box)] for box in BOXES]
+    # Random weights find nothing, so these are told that the object is there, and fills most of its window.
+    decoder, look, looks = tracker.model.model.mask_decoder, tracker.look.function, []
+    side = config.annotate.tracker_size // 4
+    square = torch.nn.functional.pad(torch.ones(3, side // 2, side // 2), [side // 4] * 4, value=-1).to(tracker.device)
+    decoder.register_forward_hook(
+        lambda _, __, out: (out[0] * 0 + square[: out[0].shape[2]], *out[1:3], out[3] * 0 + 1)
+    )
+    tracker.look.function = lambda batch: looks.append(len(batch)) or look(batch)
+
+    def episode(length: int) -> int:
+        return sum(bool(masks.any()) for masks in tracker.track(_Pictures(length).read(0), prompts))
+
+    episode(3)  # compiles
+    looks.clear()
+    started = time.perf_counter()
+    with ThreadPoolExecutor(tracker.episodes_at_once) as pool:
+        frames = sum(pool.map(episode, [2 * calls] * tracker.episodes_at_once))
+    seconds = time.perf_counter() - started
+    require(frames == 2 * calls * tracker.episodes_at_once, "some frames have no masks")
+    return {
+        "objects": len(BOXES),
+        "frames_per_second": frames / seconds,
+        "looks_per_frame": sum(looks) / frames,
+        "looks_per_batch": np.mean(looks),
+    }
 
 
 class _DrawnRun(Run):

@@ -1,5 +1,11 @@
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -7,11 +13,27 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from objdream.annotate.detector import Detector
+from objdream.annotate.tracker import Tracker
 from objdream.core import ObjDreamError, load_annotations, open_dataset
+from objdream.core.artifacts import read_header
 from objdream.core.nn.parser import PhraseParser
 from objdream.core.nn.pretrained import load_described
+from objdream.core.run import Run
 from objdream.core.settings import override, preset_config
-from tests.support import FAST, objdream, refusal, write_lerobot
+from objdream.encoder.training import EncoderStage
+from tests.support import (
+    BLUE,
+    FAST,
+    RED,
+    TORCHRUN,
+    drawn_scene,
+    objdream,
+    record_scenes,
+    refusal,
+    write_lerobot,
+    write_video,
+)
 
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -47,6 +69,68 @@ def test_a_deleted_episode_leaves_the_run(tmp_path):
     assert list(load_annotations(run)) == [0]
 
 
+def test_an_unreadable_episode_or_blank_instruction_does_not_cost_the_others(tmp_path):
+    dataset, run = write_lerobot(tmp_path / "data", "v2.1", {0: 4, 1: 4, 2: 4, 4: 4, 6: 4}), tmp_path / "run"
+    (dataset / "meta/tasks.jsonl").write_text(
+        '{"task_index": 0, "task": "lift the cup"}\n{"task_index": 1, "task": " "}'
+    )
+    (video := dataset / "videos/chunk-000/observation.images.top/episode_000002.mp4").write_bytes(b"no video")
+    (dataset / "data/chunk-000/episode_000004.parquet").write_bytes(b"no table")
+    boxes = {index: [{"phrase": "cup", "box": [8, 32, 40, 48]}] for index in (0, 1, 2, 4, 6)}
+    (tmp_path / "boxes.json").write_text(json.dumps({"episodes": boxes}))
+    result = objdream("annotate", dataset, "--boxes", tmp_path / "boxes.json", "--preset=tiny", "--run", run, *FAST)
+    left_out = " ".join(result["episodes_left_out"])
+    assert all(each in left_out for each in ("1 has a blank instruction", "000002.mp4", "000004.parquet"))
+    assert list(load_annotations(run)) == [0, 6]
+    assert [each.index for each in EncoderStage(Run.open(run)).dataset] == [0, 6]
+    write_video(video, range(4))
+    objdream("annotate", "--run", run, "--set", "data.instruction=push the cup")
+    assert [index for index, each in load_annotations(run).items() if each.labelled.any()] == [0, 1, 2, 6]
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    """The command that annotates four short episodes, and the files that it makes when left alone."""
+    folder = tmp_path_factory.mktemp("scenes")
+    drawn = [
+        drawn_scene(5 + n, [(RED, lambda t, n=n: (10 + 4 * t, 10 + 5 * n)), (BLUE, lambda t: (90, 60))])
+        for n in range(4)
+    ]
+    words = record_scenes(folder, drawn)
+    command = ["-m", "objdream.core", *map(str, words), "--json"]
+    subprocess.run([sys.executable, *command, "--run", folder / "run"], check=True, env=ONE_THREAD)
+    return command, stored(folder / "run")
+
+
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}  # as under torchrun
+
+
+def stored(run):
+    hashes = {index: read_header(path).hash for index, path in load_annotations(run).paths.items()}
+    return hashes, (run / "quality.json").read_text(), (run / "prompts.json").read_text()
+
+
+def test_killed_it_resumes_to_the_same_result(scenes, tmp_path):
+    command, expected = scenes
+    with subprocess.Popen([sys.executable, *command, "--run", tmp_path], env=ONE_THREAD) as process:
+        while process.poll() is None and not list(tmp_path.glob("annotations/episode*")):
+            time.sleep(0.01)
+        process.send_signal(signal.SIGKILL)
+    assert "was interrupted" in refusal("train", "--run", tmp_path)
+    done = subprocess.run([sys.executable, *command, "--run", tmp_path], stdout=subprocess.PIPE, env=ONE_THREAD)
+    assert 0 < json.loads(done.stdout)["frames_tracked"] < 26
+    assert stored(tmp_path) == expected
+
+
+def test_two_processes_under_torchrun_give_the_result_of_one(scenes, tmp_path):
+    command, expected = scenes
+    done = subprocess.run(
+        [*TORCHRUN, *command[1:], "--run", tmp_path], stdout=subprocess.PIPE, env=ONE_THREAD, check=True
+    )
+    assert json.loads(done.stdout)["frames_tracked"] == 26
+    assert stored(tmp_path) == expected
+
+
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
     """A small random checkpoint of the real class."""
@@ -70,7 +154,16 @@ def detector(tmp_path_factory):
     return folder
 
 
-def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, tmp_path):
+def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, tmp_path, monkeypatch):
+    alive, loaded = weakref.WeakSet(), []
+    for kind in (PhraseParser, Detector, Tracker):
+
+        def watched(model, config, load=kind.__init__):
+            loaded.append((type(model), len(alive)))
+            alive.add(model)
+            load(model, config)
+
+        monkeypatch.setattr(kind, "__init__", watched)
     settings = [*FAST, f"--set=annotate.detector={detector}", "--set=annotate.detector_threshold=0"]
     settings.append("--set=precision=auto")
     objdream("annotate", tabletop, "--preset", "tiny", "--run", tmp_path, *settings, "--set=annotate.tracker_size=128")
@@ -79,6 +172,26 @@ def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, 
         assert episode.instruction == f"put the {target} on the {destination}"
         assert grippers and all("robot gripper" in each for each in grippers)
         assert objects.labelled[0].all()
+    assert loaded == [(PhraseParser, 0), (Detector, 0), (Tracker, 0)]
+    (tmp_path / "prompts.json").unlink()  # as if it had been killed before that was written
+    assert objdream("annotate", "--run", tmp_path)["frames_tracked"] == 0 and len(loaded) == 3
+
+
+def test_an_instruction_that_cannot_be_parsed_costs_only_its_own_objects(detector, tmp_path, monkeypatch):
+    from objdream.core.nn.parser import read_reply
+
+    replies = {"lift the cup": '["cup"]', "push the box": "Sure! I can help."}
+    monkeypatch.setattr(PhraseParser, "__init__", lambda *_: None)
+    monkeypatch.setattr(PhraseParser, "__call__", lambda _, asked, frame: read_reply(replies[asked], asked))
+    words = ["annotate", write_lerobot(tmp_path / "data", "v2.1", {0: 2, 1: 2}), "--preset=tiny", *FAST]
+    words += [f"--set=annotate.detector={detector}", "--set=annotate.detector_threshold=0"]
+    objdream(*words, "--run", tmp_path / "run")
+    assert [
+        [each.text for each in own.objects if each.role == "object"]
+        for own in load_annotations(tmp_path / "run").values()
+    ] == [["cup"], []]
+    replies["lift the cup"] = "{}"
+    assert "is no list" in refusal(*words, "--run", tmp_path / "other")
 
 
 def test_given_phrases_replace_the_parser_and_a_missing_detector_is_an_error(tabletop, detector, tmp_path):

@@ -1,11 +1,12 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from objdream.annotate.detector import assign_boxes
 from objdream.annotate.grounding import unify_wording
+from objdream.annotate.locating import assign_boxes, locate_objects
 from objdream.annotate.prompts import Prompt, in_slot_order, with_grippers
 from tests.support import refusal, write_lerobot
 
@@ -28,14 +29,59 @@ def test_a_lone_gripper_of_two_takes_the_slot_that_it_has_in_other_episodes():
     assert [each.box for each in with_grippers(0, [robot("hand", LEFT)], facing)] == [None, None]
 
 
+def scored(*boxes):
+    return torch.tensor([[*box, score] for box, score in boxes]).view(-1, 5)
+
+
+def test_a_box_that_two_phrases_want_goes_to_the_surer():
+    found = {"cup": scored((LEFT, 0.5)), "mug": scored((LEFT, 0.8), (RIGHT, 0.4)), "robot gripper": scored((LEFT, 0.6))}
+    assert [each.box for each in assign_boxes(["cup", "mug"], found)] == [None, LEFT]
+
+
+def test_one_of_a_pair_is_not_guessed_to_be_left_or_right():
+    found = {"cup": scored((MIDDLE, 0.9)), "robot gripper": scored()}
+    assert [each.box for each in assign_boxes(["left cup", "right cup"], found)] == [None, None]
+
+
+def test_objects_and_a_second_arm_that_show_later_are_found_then():
+    shows = {
+        "cup": [(0, MIDDLE)],
+        "lid": [(30, (30, 40, 40, 50))],
+        "fork": [],
+        "robot gripper": [(0, RIGHT), (50, LEFT)],
+    }
+
+    def detect(t, names):
+        boxes = [(name, box) for name in names for start, box in shows[name] if t >= start]
+        scores = [[float(name == owner) for owner, _ in boxes] for name in names]
+        return torch.tensor([box for _, box in boxes]).float(), torch.tensor(scores)
+
+    class Frames(list):
+        actions = np.zeros((90, 14))
+
+        def frame(self, camera, t):
+            return t
+
+    prompts = locate_objects(detect, Frames(range(90)), "top", ["cup", "lid", "fork"], 0.3)
+    assert [(each.phrase, each.frame, each.before, bool(each.box)) for each in prompts] == [
+        ("cup", 0, "hidden", True),
+        ("lid", 30, "unknown", True),
+        ("fork", 0, "hidden", False),
+        ("left robot gripper", 50, "unknown", True),
+        ("right robot gripper", 0, "hidden", True),
+    ]
+
+
 def test_sides_choose_among_look_alikes_and_no_box_is_given_twice():
     found = {
         "bowl": [RIGHT, LEFT],
-        "dish": [LEFT, MIDDLE],
+        "dish": [RIGHT, MIDDLE],
         "fork": [],
         "robot gripper": [(80, 0, 90, 9), (70, 0, 79, 9)],
     }
-    candidates = {name: torch.tensor(boxes, dtype=torch.float32).view(-1, 4) for name, boxes in found.items()}
+    candidates = {
+        name: scored(*[(box, 0.9 - at / 10) for at, box in enumerate(boxes)]) for name, boxes in found.items()
+    }
     prompts = assign_boxes(["left bowl", "bowl on the right", "dish", "fork"], candidates)
     assert [each.box for each in prompts] == [LEFT, RIGHT, MIDDLE, None, (70, 0, 79, 9), (80, 0, 90, 9)]
     assert [each.phrase for each in prompts[4:]] == ["left robot gripper", "right robot gripper"]

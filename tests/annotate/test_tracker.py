@@ -1,76 +1,121 @@
-import numpy as np
-import torch
-import torch.nn.functional as F
-from transformers import Sam2VideoInferenceSession
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pytest
+import torch
+from transformers import Sam2VideoInferenceSession, Sam2VideoModel
+
+from corruptions import mean_iou
+from objdream.annotate.batching import Batcher
 from objdream.annotate.prompts import Prompt, read_boxes
-from objdream.annotate.tracker import Tracker, load_sam2, separate
+from objdream.annotate.sam2 import Sam2
+from objdream.annotate.tracker import Tracker
 from objdream.core import open_dataset
 from objdream.core.nn.images import imagenet_normalise, resize_each
+from objdream.core.nn.pretrained import load_model
 from objdream.core.settings import override, preset_config
-from tests.support import iou
+from tests.support import BLUE, GREEN, RED, drawn_scene, iou
 
-CONFIG = override(preset_config("tiny"), {"device": "cpu", "precision": "float32"})
+CONFIG = override(preset_config("tiny"), {"device": "cpu"})
+
+
+@pytest.fixture(scope="module")
+def tracker():
+    return Tracker(CONFIG)
+
+
+def tracked(tracker, frames, *objects):
+    """Each object is a list of (frame, corner) for squares of `drawn_scene`."""
+    prompts = [[Prompt(phrase="it", box=(x, y, x + 18, y + 18), frame=t) for t, (x, y) in own] for own in objects]
+    return np.stack(list(tracker.track(frames, prompts)))
 
 
 @torch.no_grad()
-def test_propagation_equals_transformers(tabletop):
-    frames = open_dataset(tabletop)[0].frames("observation.images.front")[:10]
-    prompts, config = (
-        read_boxes(tabletop / "boxes.json").episodes[0],
-        override(CONFIG, {"annotate": {"memory_frames": 6, "growth_penalty": 0}}),
+def test_a_window_of_the_whole_picture_gives_transformers_mask():
+    frames, _ = drawn_scene(1, [(RED, lambda t: (40, 30))])
+    image, box = resize_each(frames, 1024), torch.tensor([[40 / 128, 30 / 96, 58 / 128, 48 / 96]])
+    model = Sam2(override(CONFIG, {"annotate.tracker_size": 512}).annotate, torch.float32)
+    session = Sam2VideoInferenceSession(imagenet_normalise(image / 255), 96, 128, dtype=torch.float32)
+    corners = {"point_coords": 1024 * box.view(1, 1, 2, 2), "point_labels": torch.tensor([[[2, 3]]])}
+    session.add_point_inputs(session.obj_id_to_idx(0), 0, corners)
+    session.obj_with_new_inputs = [0]
+    stock = load_model(Sam2VideoModel, CONFIG.annotate.tracker)(session, frame_idx=0).pred_masks
+    torch.testing.assert_close(model.prompt(resize_each(frames, 512), image, box).logits, stock, atol=1e-2, rtol=1e-3)
+
+
+def test_the_step_traces_to_one_graph(tracker):
+    crops = torch.zeros(2, 3, 448, 448, dtype=torch.uint8)
+    memory = tracker.model.prompt(crops[..., :224, :224], crops, torch.rand(2, 4)).memory
+    inputs = (
+        crops[..., :224, :224],
+        crops[:, :1, :224, :224] > 0,
+        torch.tensor([0, 2]),
+        torch.tensor([True, False]),
+        memory,
     )
-    ours = np.stack(list(Tracker(config, (128, 128)).track(frames, prompts, len(frames))))
-
-    session = Sam2VideoInferenceSession(
-        imagenet_normalise(resize_each(frames, 256) / 255), 128, 128, dtype=torch.float32
-    )
-    for n, prompt in enumerate(prompts):
-        corners = {
-            "point_coords": 2 * torch.tensor(prompt.box).view(1, 1, 2, 2),
-            "point_labels": torch.tensor([[[2, 3]]]),
-        }
-        session.add_point_inputs(session.obj_id_to_idx(n), 0, corners)
-    session.obj_with_new_inputs = list(range(len(prompts)))
-    outputs = load_sam2(config.annotate.tracker, 256).propagate_in_video_iterator(session, start_frame_idx=0)
-    stock = np.stack([separate(F.interpolate(each.pred_masks, 128, mode="bilinear")[:, 0] > 0) for each in outputs])
-    assert stock[0].sum((1, 2)).min() > 40
-    assert (ours != stock).sum() < 0.002 * stock.sum()  # transformers rounds its memories to bfloat16
+    traced = torch.compile(tracker.model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(traced(*inputs), tracker.model(*inputs))
 
 
-def test_an_object_that_shows_later_is_tracked_from_then():
-    frames = np.full((4, 64, 64, 3), 120, np.uint8)
-    truth = np.zeros((4, 3, 64, 64), bool)
-    for t in range(4):
-        truth[t, 0, 8:28, 8 + t : 28 + t] = True
-        truth[t, 2, 36:56, 36:56] = t >= 2
-    frames[truth[:, 0]], frames[truth[:, 2]] = (230, 20, 20), (20, 20, 230)
-    prompts = [
-        Prompt(phrase="red", box=(8, 8, 28, 28)),
-        Prompt(phrase="never found", box=None),
-        Prompt(phrase="blue", box=(36, 36, 56, 56), frame=2),
-    ]
-    masks = np.stack(list(Tracker(CONFIG, (64, 64)).track(frames, prompts, 4)))
-    assert np.array_equal(masks.any((2, 3)), truth.any((2, 3)))
-    assert iou(masks, truth)[truth.any((2, 3))].min() > 0.8
+def test_an_object_that_shows_later_is_tracked_from_then(tracker):
+    frames, truth = drawn_scene(4, [(RED, lambda t: (8 + 3 * t, 8)), (BLUE, lambda t: t >= 2 and (70, 50))])
+    masks = tracked(tracker, frames, [(0, (8, 8))], [], [(2, (70, 50))])
+    assert not masks[:, 1].any() and np.array_equal(masks[:, ::2].any((2, 3)), truth.any((2, 3)))
+    assert mean_iou(masks[:, ::2], truth) > 0.9
 
 
-def test_masks_match_the_simulators_on_a_libero_episode(shared_data):
-    episode = open_dataset(shared_data / "libero_scripted_v21")[2]
-    prompts = read_boxes(shared_data / "boxes/libero_scripted_v21.json").episodes[2]
-    frames = episode.frames(episode.cameras[0])[::7]
-    truth = np.load(shared_data / "libero_scripted_v21/truth/episode_000002.npz")["masks"][::7]
-    masks = np.stack(list(Tracker(CONFIG, (256, 256)).track(frames, prompts, len(frames))))
-    assert iou(masks, truth).mean() > 0.8
+def test_a_hidden_object_is_found_again_elsewhere_and_its_twin_is_not_taken_for_it(tracker):
+    def path(t):
+        return (8 + 2 * t, 10) if t < 3 else t >= 7 and (90, 66)
+
+    frames, truth = drawn_scene(12, [(RED, path), (RED, lambda t: (44, 12))])
+    masks = tracked(tracker, frames, [(0, (8, 10))])[:, 0]
+    assert not masks[3:7].any() and not (masks & truth[:, 1]).any()
+    assert iou(masks, truth[:, 0])[[0, 1, 2, 10, 11]].min() > 0.85
 
 
-def test_a_grippers_mask_does_not_run_up_the_arm(shared_data):
-    episode = open_dataset(shared_data / "piper_real_v30")[0]
-    frames = episode.frames("observation.images.top")[np.r_[0, 96:160:4]]
+def test_twins_keep_their_own_masks_as_they_pass_and_are_covered(tracker):
+    paths = [(RED, lambda t: (10 + 8 * t, 26)), (RED, lambda t: (98 - 8 * t, 48)), (GREEN, lambda t: (50, 20))]
+    frames, truth = drawn_scene(11, paths)
+    assert mean_iou(tracked(tracker, frames, [(0, (10, 26))], [(0, (98, 48))]), truth[:, :2]) > 0.85
+
+
+def test_a_later_box_starts_the_track_afresh(tracker):
+    frames, truth = drawn_scene(4, [(RED, lambda t: (8, 8)), (BLUE, lambda t: (70, 50))])
+    masks = tracked(tracker, frames, [(0, (8, 8)), (2, (70, 50))])[:, 0]
+    assert iou(masks, truth[range(4), [0, 0, 1, 1]]).min() > 0.9
+
+
+def test_masks_match_the_simulators_on_libero(tracker, shared_data):
+    root, scores = shared_data / "libero_scripted_v21", []
+    for episode in open_dataset(root):
+        prompts = read_boxes(shared_data / "boxes/libero_scripted_v21.json").episodes[episode.index]
+        masks = np.stack(list(tracker.track(episode.frames(episode.cameras[0])[::3], [[each] for each in prompts])))
+        scores.append(mean_iou(masks, np.load(root / f"truth/episode_{episode.index:06d}.npz")["masks"][::3]))
+    assert np.mean(scores) >= 0.89
+
+
+def test_a_thin_pen_and_its_gripper_do_not_run_up_the_arm(tracker, shared_data):
+    frames = open_dataset(shared_data / "piper_real_v30")[0].frames("observation.images.top")[np.r_[0, 64:160:4]]
     prompts = read_boxes(shared_data / "boxes/piper_real_v30.json").episodes[0]
+    areas = np.stack(list(tracker.track(frames, [[each] for each in prompts]))).sum((2, 3))
+    assert areas[:, 0].all() and (areas / areas[0]).max() < 2
 
-    def growth(config):
-        areas = np.stack(list(Tracker(config, (240, 424)).track(frames, prompts, len(frames)))).sum((2, 3))
-        return (areas / areas[0]).max()
 
-    assert growth(CONFIG) < 2 < growth(override(CONFIG, {"annotate.growth_penalty": 0}))
+def test_threads_share_batches_and_each_gets_its_own_answers():
+    sizes = []
+
+    def double(items):
+        sizes.append(len(items))
+        np.linalg.svd(np.ones((60, 60)))  # long enough for others to queue
+        if "bad" in items:
+            raise KeyError("bad")
+        return [2 * item for item in items]
+
+    batcher, jobs = Batcher(double, 7), [list(range(n, n + n % 11)) for n in range(300)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(batcher, jobs)) == [[2 * item for item in job] for job in jobs]
+    assert max(sizes) == 7
+    with pytest.raises(KeyError):
+        batcher(["bad"])
+    assert batcher([4]) == [8]

@@ -1,5 +1,6 @@
-"""`objdream annotate`."""
+"""`objdream annotate` and `objdream review`."""
 
+import contextlib
 from pathlib import Path
 
 import click
@@ -8,14 +9,14 @@ from objdream.core.cli import PRESETS, Options, Result, command
 
 
 @command("annotate")
-@click.argument("dataset", type=Path, required=False)
+@click.argument("datasets", type=Path, nargs=-1, metavar="[DATASET]...")
 @click.option("--preset", type=click.Choice(PRESETS), help="Model sizes.  [default: the largest that fits]")
 @click.option("--camera", help="The external view, in which objects are found.")
 @click.option("--phrases", metavar="LIST", help="Comma-separated objects of every episode, in place of the parser.")
 @click.option("--boxes", type=Path, metavar="FILE", help="First-frame boxes, in place of the parser and detector.")
 def annotate(
     options: Options,
-    dataset: Path | None,
+    datasets: tuple[Path, ...],
     preset: str | None,
     camera: str | None,
     phrases: str | None,
@@ -27,15 +28,45 @@ def annotate(
     Examples:
       objdream annotate my_dataset
       objdream annotate my_dataset --boxes boxes.json --preset small
+      torchrun --nproc-per-node 8 --no-python objdream annotate libero_object libero_goal
     """
-    from objdream.core.phrases import canonical
+    from objdream.core.phrases import MAX_PHRASE_CHARS, canonical
 
-    run = options.open_run(preset, create=dataset is not None)
-    if dataset:
-        run = run.with_dataset(dataset)
+    run = options.open_run(preset, create=bool(datasets))
+    if datasets:
+        run = run.with_datasets(datasets)
     if camera:
         run = run.with_settings({"data.camera": camera})
     listed = [canonical(phrase) for phrase in (phrases or "").split(",") if canonical(phrase)]
+    if any(len(phrase) > MAX_PHRASE_CHARS for phrase in listed) or (phrases is not None and not listed):
+        raise click.UsageError(f"--phrases needs names of at most {MAX_PHRASE_CHARS} characters, between commas")
     from objdream.annotate.pipeline import annotate_run
 
     return annotate_run(run, boxes, listed)
+
+
+@command("review")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1.  [default: a free one]")
+@click.option("--browser/--no-browser", default=True, help="Whether to open the page.")
+def review(options: Options, port: int, browser: bool) -> Result:
+    """Look at the tracks, worst first, and correct them. Ctrl-C ends it.
+
+    \b
+    Examples:
+      objdream review
+      objdream review --port 8080 --no-browser
+    """
+    from objdream.annotate.review import ReviewServer
+    from objdream.core.progress import say
+    from objdream.core.verdicts import Review
+
+    run = options.open_run()
+    with ReviewServer(run, port) as server, contextlib.suppress(KeyboardInterrupt):
+        say(f"Review at {server.url} (Ctrl-C ends it)")
+        if browser:
+            click.launch(server.url)
+        server.serve_forever()
+    decided = Review.load(run.folder)
+    if decided.boxes:
+        say(f"To track from the drawn boxes, run `objdream annotate --run {run.folder}`.")
+    return {"accepted": len(decided.accepted), "excluded_episodes": decided.excluded, "boxes_drawn": len(decided.boxes)}

@@ -1,77 +1,97 @@
-"""Annotating a run's dataset. Each episode is saved as it is done, and only what changed is done again."""
+"""Annotating a run's dataset: prompts, then masks, then their quality. Only what has changed is done again."""
 
-import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from objdream.annotate.grounding import complete_prompts
-from objdream.annotate.prompts import BoxesFile, Prompt, check_boxes, read_boxes
-from objdream.annotate.tracker import Tracker
+from objdream.annotate.grounding import check_room, complete_prompts
+from objdream.annotate.jobs import Jobs
+from objdream.annotate.original_sam2 import is_original
+from objdream.annotate.prompts import BoxesFile, check_boxes, read_boxes
+from objdream.annotate.propagation import Plan, make_plans, propagate
+from objdream.annotate.quality import Assessment, assess, score_tracks
 from objdream.core.annotations import Annotation, Annotations, annotation_path
 from objdream.core.artifacts import read_header
+from objdream.core.data.checks import checked, motion_problems
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import atomic, digest
 from objdream.core.nn.pretrained import pin
-from objdream.core.phrases import slot_indices
-from objdream.core.progress import progress, say
+from objdream.core.nn.team import working_on
+from objdream.core.progress import say
 from objdream.core.run import Run
+from objdream.core.verdicts import Quality, Review, TrackQuality, Verdicts
 
 PROMPTS_FILE = "prompts.json"  # what the run was annotated from, itself a boxes file
+SCORING_THREADS = 4
 
 
 def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str] = ()) -> dict[str, Any]:
     started = time.monotonic()
     dataset = run.open_dataset()
-    for problem in dataset.problems:
-        say(f"Note: {problem}.")
-    source = boxes_file or run.folder / PROMPTS_FILE
+    if dataset.doubts:
+        raise ObjDreamError(dataset.doubts[0])
     boxes = read_boxes(boxes_file) if boxes_file else None
     if not (boxes_file or phrases):
         boxes = _earlier_prompts(run, dataset)
     camera = dataset.external_camera(run.config.data.camera or (boxes.camera if boxes else None))
-    given = check_boxes(boxes, source, dataset, camera) if boxes else {}
-    dataset.check_videos()
-    run = run.with_settings({"data.camera": camera, "annotate.tracker": pin(run.config.annotate.tracker)})
+    dataset = checked(dataset)
+    given = check_boxes(boxes, boxes_file or run.folder / PROMPTS_FILE, dataset, camera) if boxes else {}
+    check_room(given, run.config)
+    tracker = run.config.annotate.tracker
+    tracker = str(Path(tracker).expanduser().resolve(strict=True)) if is_original(tracker) else pin(tracker)
+    run = run.with_settings({"data.camera": camera, "annotate.tracker": tracker})
+    for note in (*dataset.problems, *motion_problems(dataset)):
+        say(f"Note: {note}.")
+    for why in dataset.faults.values():
+        say(f"Left out: {why}.")
 
-    prompts = complete_prompts(dataset, camera, run.config, given, phrases, detect=not boxes_file)
-    for episode in dataset:
-        try:
-            slot_indices([prompt.as_phrase() for prompt in prompts[episode.index]], run.config.encoder.slots)
-        except ObjDreamError as error:
-            raise ObjDreamError(f"episode {episode.index}: {error}") from None
-    if not any(prompt.box for each in prompts.values() for prompt in each):
-        raise ObjDreamError("no object was found in any episode: lower annotate.detector_threshold, or give --boxes")
-
-    from_user = boxes_file or (boxes and not boxes.detected_with)
-    kept = BoxesFile(camera=camera, episodes=prompts, detected_with=None if from_user else _finding(run, dataset))
-    with run.locked():
-        run.save()
-        with atomic(run.folder / PROMPTS_FILE) as partial:
-            partial.write_text(kept.model_dump_json(indent=1), encoding="utf-8")
-        frames = _propagate(run, dataset, camera, prompts)
+    with working_on(run) as team:
+        jobs = Jobs(run.folder, team)
+        prompts = complete_prompts(jobs, dataset, run.config, given, phrases, detect=not boxes_file)
+        dataset, review = dataset.with_faults(jobs.faults), Review.load(run.folder)
+        plans = make_plans(dataset, prompts, review, run.config)
+        if not any(plan.length for plan in plans.values()):
+            raise ObjDreamError(
+                "no object was found in any episode: lower annotate.detector_threshold, or give --boxes"
+            )
+        if team.leads:
+            from_user = boxes_file or (boxes and not boxes.detected_with)
+            # An episode that cannot be read today keeps its boxes for when it can.
+            waiting = {
+                index: own for index, own in (boxes.episodes if boxes else {}).items() if index in dataset.faults
+            }
+            finding = None if from_user else _finding(run, dataset)
+            _begin(run, BoxesFile(camera=camera, episodes=waiting | prompts, detected_with=finding))
+        frames = propagate(jobs, plans, camera, run.config)
+        scores = _score(jobs, plans, camera)
+        dataset = dataset.with_faults(jobs.faults)
+        if team.leads:
+            _finish(run, dataset, scores)
+    verdicts = Verdicts(run.folder)
+    flagged = sum(len(verdicts.flagged(episode.index)) for episode in dataset)
+    if flagged:
+        say(f"Training will ignore {flagged} doubtful tracks. Look at them with `objdream review --run {run.folder}`.")
     return {
         "run": run.folder,
         "preset": run.config.preset,
         "camera": camera,
         "episodes": len(dataset),
+        "episodes_left_out": list(dataset.faults.values()),
         "frames_tracked": frames,
         "phrases": sorted({prompt.phrase for each in prompts.values() for prompt in each}),
-        "tracks_without_a_box": sum(not prompt.box for each in prompts.values() for prompt in each),
+        "tracks_without_a_box": sum(not chain[0].box for plan in plans.values() for chain in plan.prompts),
+        "tracks_flagged": flagged,
         "seconds": time.monotonic() - started,
     }
 
 
 def _finding(run: Run, dataset: Dataset) -> str:
     """A hash of the settings that find objects."""
-    config = run.config.annotate
-    return digest(
-        dataset.external_camera(run.config.data.camera), config.parser, config.detector, config.detector_threshold
-    )
+    config, turned = run.config.annotate, dataset.conventions.picture_changes()
+    camera = dataset.external_camera(run.config.data.camera)
+    return digest(camera, config.parser, config.detector, config.detector_threshold, *turned)
 
 
 def _earlier_prompts(run: Run, dataset: Dataset) -> BoxesFile | None:
@@ -81,56 +101,34 @@ def _earlier_prompts(run: Run, dataset: Dataset) -> BoxesFile | None:
     boxes = read_boxes(path)
     if boxes.detected_with and boxes.detected_with != _finding(run, dataset):
         return None
-    remaining = {each.index: boxes.episodes[each.index] for each in dataset if each.index in boxes.episodes}
-    return boxes.model_copy(update={"episodes": remaining})
+    known = {episode.index for episode in dataset} | dataset.faults.keys()
+    return boxes.model_copy(
+        update={"episodes": {index: own for index, own in boxes.episodes.items() if index in known}}
+    )
 
 
-def _propagate(run: Run, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]]) -> int:
-    """Returns the number of frames that went through the tracker."""
-    config, size = run.config.annotate, dataset.image_size(camera)
-    boxed = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
-    spread = np.linspace(0, len(boxed) - 1, min(len(boxed), config.tracked_episodes or len(boxed)))
-    tracked = {boxed[round(at)] for at in spread}
+def _begin(run: Run, prompts: BoxesFile) -> None:
+    Quality.load(run.folder).model_copy(update={"finished": False}).save(run.folder)
+    with atomic(run.folder / PROMPTS_FILE) as partial:
+        partial.write_text(prompts.model_dump_json(indent=1), encoding="utf-8")
+    run.save()
 
-    pending = []
-    for episode in dataset:
-        own = prompts[episode.index]
-        length = max((prompt.frame + 1 for prompt in own if prompt.box), default=0)
-        length = len(episode) if episode.index in tracked else length
-        recipe = [prompt.model_dump() for prompt in own], camera, length
-        tracker_recipe = config.tracker, config.tracker_size, config.memory_frames, config.growth_penalty
-        parents = {"episode": episode.fingerprint(camera), "prompts": digest(recipe, tracker_recipe)}
-        if not _is_current(annotation_path(run.folder, episode.index), parents):
-            pending.append((episode, length, parents))
 
-    tracker = functools.cache(lambda: Tracker(run.config, size))
-    total = sum(length for _, length, _ in pending)
-    with progress("Tracking masks", total) as advance:
-        for episode, length, parents in pending:
-            own = prompts[episode.index]
-            labelled = (np.arange(len(episode)) < length)[:, None] & np.array([bool(each.box) for each in own], bool)
-            masks = _masks(tracker, episode, camera, own, length, advance)
-            annotation = Annotation.from_masks([each.as_phrase() for each in own], camera, size, labelled, masks)
-            annotation.save(annotation_path(run.folder, episode.index), run.config, parents)
+def _score(jobs: Jobs, plans: dict[Episode, Plan], camera: str) -> dict[int, list[TrackQuality]]:
+    paths = {each: annotation_path(jobs.folder, each.index) for each in plans if each.index not in jobs.faults}
+
+    def measure(_: None, episode: Episode) -> list[dict[str, Any]]:
+        starts = [[each.frame for each in chain if each.box] for chain in plans[episode].prompts]
+        return [each.model_dump() for each in assess(Annotation.load(paths[episode]), episode.stream(camera), starts)]
+
+    keys = {episode: read_header(path).model_dump(include={"hash", "parents"}) for episode, path in paths.items()}
+    found = jobs.remembered("Scoring tracks", keys, None, measure, SCORING_THREADS)
+    return score_tracks({index: [Assessment(**each) for each in tracks] for index, tracks in found.items()})
+
+
+def _finish(run: Run, dataset: Dataset, scores: dict[int, list[TrackQuality]]) -> None:
     for index, path in Annotations(run.folder).paths.items():
-        if index not in prompts:  # the episode has left the dataset
-            path.unlink()
-    return total
-
-
-def _is_current(path: Path, parents: dict[str, str]) -> bool:
-    return path.exists() and read_header(path).parents == parents
-
-
-def _masks(
-    tracker: Callable[[], Tracker],
-    episode: Episode,
-    camera: str,
-    prompts: Sequence[Prompt],
-    length: int,
-    advance: Callable[[], None],
-) -> Iterator[np.ndarray]:
-    if length:
-        for masks in tracker().track(episode.stream(camera), prompts, length):
-            yield masks
-            advance()
+        if index not in scores and all(isinstance(key, int) and key != index for key in dataset.faults):
+            path.unlink()  # its episode has left the dataset
+    faults = {index: why for index, why in dataset.faults.items() if isinstance(index, int)}
+    Quality(episodes=scores, faults=faults).save(run.folder)

@@ -13,11 +13,11 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
 from objdream.core.progress import say
 from objdream.core.settings import validate
+from objdream.core.verdicts import Box
 
 MAX_FILE_BYTES = 100 << 20
 EDGE_TOLERANCE = 0.05  # how far past the picture a drawn box may reach, as a share of the side
 
-Box = tuple[float, float, float, float]
 _Tidy = BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)
 
 
@@ -28,6 +28,8 @@ class Prompt(Strict):
     """x0, y0, x1, y1 in pixels of the upright frame. None if the phrase was not found."""
     frame: NonNegativeInt = 0
     """The frame in which the object first shows."""
+    before: Annotated[Literal["hidden", "unknown"], _Tidy] = "hidden"
+    """What training is told of the object in the frames before that."""
 
     def as_phrase(self) -> Phrase:
         return Phrase(text=self.phrase, role=self.role)
@@ -63,25 +65,30 @@ def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> 
     """The prompts of each episode that has any, in slot order, once they are known to fit the dataset."""
     if boxes.camera and dataset.camera(boxes.camera) != camera:
         raise ObjDreamError(f"{path} has boxes for {boxes.camera}, and the run's camera is {camera}: set --camera")
-    height, width = dataset.image_size(camera)
-    lengths = {episode.index: len(episode) for episode in dataset}
+    episodes = {episode.index: episode for episode in dataset}
     for index, prompts in boxes.episodes.items():
-        if index not in lengths:
+        if index not in episodes:
+            if index in dataset.faults or any(isinstance(key, str) for key in dataset.faults):
+                continue  # it is in a file that could not be read
             raise ObjDreamError(f"{path} has boxes for episode {index}, which {dataset.path} does not hold")
+        size, last = episodes[index].image_size(camera), len(episodes[index]) - 1
         for prompt in prompts:
             where = f"{path}: episode {index}, {prompt.phrase!r}"
-            if prompt.frame >= lengths[index]:
-                raise ObjDreamError(f"{where}: frame {prompt.frame} is past the last, {lengths[index] - 1}")
-            if prompt.box and not (_fits(prompt.box[::2], width) and _fits(prompt.box[1::2], height)):
+            if prompt.frame > last:
+                raise ObjDreamError(f"{where}: frame {prompt.frame} is past the last, {last}")
+            if prompt.box and not fits(prompt.box, size):
                 raise ObjDreamError(
-                    f"{where}: {list(prompt.box)} is not [x0, y0, x1, y1] in pixels of a {width} x {height} frame"
+                    f"{where}: {list(prompt.box)} is not [x0, y0, x1, y1] in pixels of a {size[1]} x {size[0]} frame"
                 )
     return {each.index: in_slot_order(own, each) for each in dataset if (own := boxes.episodes.get(each.index))}
 
 
-def _fits(edges: Sequence[float], side: int) -> bool:
-    low, high = edges
-    return -EDGE_TOLERANCE * side <= low < high - 1 and high <= (1 + EDGE_TOLERANCE) * side
+def fits(box: Box, size: tuple[int, int]) -> bool:
+    """Whether it is a box in a frame of that height and width."""
+    return all(
+        -EDGE_TOLERANCE * side <= low < min(high, side) - 1 and 1 < high <= (1 + EDGE_TOLERANCE) * side
+        for low, high, side in zip(box[:2], box[2:], size[::-1], strict=True)
+    )
 
 
 def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:

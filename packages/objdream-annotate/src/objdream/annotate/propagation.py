@@ -1,0 +1,106 @@
+"""Tracking the episodes whose prompts have changed. Each is saved as it is done."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objdream.annotate.jobs import Jobs, fresh
+from objdream.annotate.original_sam2 import OriginalTracker, is_original
+from objdream.annotate.prompts import Prompt
+from objdream.annotate.tracker import Tracker
+from objdream.core.annotations import Annotation, annotation_path
+from objdream.core.artifacts import read_header
+from objdream.core.config import Config
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.files import digest
+from objdream.core.progress import progress
+from objdream.core.streams import read_ahead
+from objdream.core.verdicts import Review
+
+FRAMES_AHEAD = 4
+
+
+class Plan(NamedTuple):
+    """What one episode is tracked from."""
+
+    prompts: list[list[Prompt]]  # each object's, by frame
+    length: int  # how many of its frames
+
+    def labelled(self, frames: int) -> np.ndarray:
+        """bool [frames, N]."""
+        firsts = [own[0] for own in self.prompts]
+        starts = [(each.frame if each.before == "unknown" else 0) if each.box else frames for each in firsts]
+        rows = np.arange(frames)[:, None]
+        return (rows >= np.array(starts, int)) & (rows < self.length)
+
+    def hash(self, camera: str, config: Config) -> str:
+        prompts = [
+            each.model_dump(exclude=None if each.before == "unknown" else {"before"})
+            for each in itertools.chain(*self.prompts)
+        ]
+        tracker = config.annotate
+        recipe = tracker.tracker, tracker.tracker_size, tracker.memory_frames, tracker.growth_penalty
+        return digest((prompts, camera, self.length), recipe)
+
+
+def make_plans(
+    dataset: Dataset, prompts: dict[int, list[Prompt]], review: Review, config: Config
+) -> dict[Episode, Plan]:
+    """With the boxes drawn in review, each of which takes the place of its object's from that frame on."""
+    boxed = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
+    spread = np.linspace(0, len(boxed) - 1, min(len(boxed), config.annotate.tracked_episodes or len(boxed)))
+    tracked = {boxed[round(at)] for at in spread}
+    chains = {episode.index: [[prompt] for prompt in prompts[episode.index]] for episode in dataset}
+    lengths = {episode.index: len(episode) for episode in dataset}
+    for drawn in (each for each in review.boxes if each.frame < lengths.get(each.episode, 0)):
+        own = chains[drawn.episode]
+        if matches := [n for n, chain in enumerate(own) if chain[0].phrase == drawn.phrase]:
+            chain = own[drawn.track if drawn.track in matches else matches[0]]
+            redrawn = chain[0].model_copy(update={"box": drawn.box, "frame": drawn.frame, "before": "unknown"})
+            chain[:] = [*(each for each in chain if each.box and each.frame < drawn.frame), redrawn]
+            tracked.add(drawn.episode)
+    plans = {}
+    for episode in dataset:
+        needed = max((prompt.frame + 1 for prompt in prompts[episode.index] if prompt.box), default=0)
+        plans[episode] = Plan(chains[episode.index], len(episode) if episode.index in tracked else needed)
+    return plans
+
+
+def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Config) -> int:
+    """Returns the number of frames that went through the tracker."""
+    parents = {
+        each: {"episode": each.fingerprint(camera), "prompts": plans[each].hash(camera, config)} for each in plans
+    }
+    paths = {episode: annotation_path(jobs.folder, episode.index) for episode in plans}
+    changed = [
+        each.index for each, path in paths.items() if not path.exists() or read_header(path).parents != parents[each]
+    ]
+    # All take the leader's list, which it made before any began to write. Longest first shares them out evenly.
+    changed = jobs.team.gather(changed)[0]
+    by_index = {episode.index: episode for episode in plans}
+    pending = sorted(map(by_index.__getitem__, changed), key=lambda each: -plans[each].length)
+    own = jobs.team.share(pending)
+    frames = sum(plans[episode].length for episode in own)
+    kind = OriginalTracker if is_original(config.annotate.tracker) else Tracker
+
+    def masks(episode: Episode, prompts: Sequence[Sequence[Prompt]], length: int) -> Iterator[np.ndarray]:
+        for each in tracker.track(read_ahead(itertools.islice(episode.stream(camera), length), FRAMES_AHEAD), prompts):
+            if jobs.stopping.is_set():
+                raise CancelledError
+            yield each
+            advance()
+
+    def annotate(episode: Episode) -> None:
+        plan, size = plans[episode], episode.image_size(camera)
+        objects = [chain[0].as_phrase() for chain in plan.prompts]
+        tracked = masks(episode, *plan) if plan.length else ()
+        annotation = Annotation.from_masks(objects, camera, size, plan.labelled(len(episode)), tracked)
+        annotation.save(paths[episode], config, parents[episode])
+
+    tracker: Any = fresh(lambda: kind(config)) if frames else None
+    with progress("Tracking masks", frames) as advance:
+        jobs.run(own, annotate, tracker.episodes_at_once if tracker else 1)
+    return sum(plans[episode].length for episode in pending)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis.extra.numpy import arrays
+
+from corruptions import corrupted
+from objdream.annotate.quality import _sample, assess, score_tracks
+from objdream.core import open_dataset
+from objdream.core.annotations import Annotation
+from objdream.core.masks import encode_mask
+from objdream.core.phrases import Phrase
+from objdream.core.verdicts import FLAG_SCORE
+from tests.support import BLUE, GREEN, RED, drawn_scene
+
+
+def assessed(frames, masks, starts=None):
+    phrases = [Phrase(text=f"thing {n}") for n in range(masks.shape[1])]
+    annotation = Annotation.from_masks(phrases, "", masks.shape[2:], np.ones(masks.shape[:2], bool), masks)
+    return assess(annotation, frames, starts or [[0]] * len(phrases))
+
+
+def reasons(*scene):
+    tracks = score_tracks({0: assessed(*scene)})[0]
+    assert all(bool(each.reasons) == (each.score < FLAG_SCORE) for each in tracks)
+    return [each.reasons for each in tracks]
+
+
+@pytest.fixture
+def scene():
+    return drawn_scene(30, [(RED, lambda t: (5 + 2 * t, 10)), (BLUE, lambda t: (90 - t, 60))])
+
+
+def test_each_corruption_is_named(scene):
+    names = {"crept": "leaked", "stuck": "left behind"}
+    assert reasons(*scene) == [[], []]
+    for kind, n, masks in corrupted(scene[1], np.random.default_rng(0)):
+        assert names.get(kind, kind) in reasons(scene[0], masks)[n]
+
+
+def test_being_covered_or_leaving_the_picture_is_no_fault():
+    frames, truth = drawn_scene(
+        30, [(RED, lambda t: (60, 10)), (BLUE, lambda t: (5 * t, 60)), (GREEN, lambda t: (min(60, 3 * t), 10))]
+    )
+    assert not truth[-1, :2].any() and reasons(frames, truth) == [[], [], []]
+
+
+def test_two_phrases_on_one_object_are_both_flagged(scene):
+    assert all("swapped" in each for each in reasons(scene[0], scene[1][:, [0, 0]]))
+
+
+def test_a_drawn_box_is_no_jump_and_a_missing_one_is_flagged(scene):
+    frames, masks = scene
+    masks[:12, 0], masks[:, 1] = np.roll(masks[0, 0], 30, 0), False
+    assert reasons(frames, masks, [[0, 12], []]) == [[], ["not found"]]
+
+
+def test_a_track_unlike_its_phrase_elsewhere_is_flagged():
+    colours = [RED, (205, 45, 40), (235, 25, 35), GREEN, (215, 30, 20)]
+    episodes = {n: assessed(*drawn_scene(1, [(colour, lambda t: (9, 9))])) for n, colour in enumerate(colours)}
+    assert {n: track.reasons for n, [track] in score_tracks(episodes).items() if track.reasons} == {
+        3: ["unlike other episodes"]
+    }
+
+
+def test_corruptions_of_true_libero_masks_are_flagged_and_the_masks_are_not(shared_data):
+    root, rng, good, bad = shared_data / "libero_scripted_v21", np.random.default_rng(1), [], []
+    for episode in open_dataset(root):
+        frames = episode.frames(episode.cameras[0])[::2]
+        truth = np.load(root / f"truth/episode_{episode.index:06d}.npz")["masks"][::2]
+        good += map(bool, reasons(frames, truth))
+        bad += [bool(reasons(frames, masks)[n]) for _, n, masks in corrupted(truth, rng)]
+    assert np.mean(good) < 0.1 and np.mean(bad) >= 0.9
+
+
+@given(arrays(bool, (9, 7)).filter(np.any))
+def test_samples_cover_a_small_mask_and_nothing_else(mask):
+    assert set(_sample(encode_mask(mask), mask.size)) == set(np.flatnonzero(mask))

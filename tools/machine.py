@@ -1,0 +1,37 @@
+"""What the benchmarks share: the machine's name, and measuring another process."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"  # recordings that are kept outside the project
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads"
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    print(json.dumps(result, indent=None if as_json else 2, default=str))
+
+
+def measured(*words: object) -> dict[str, Any]:
+    """The JSON that a Python program prints, with its `peak_memory_mb`."""
+    with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise click.ClickException(f"python {' '.join(map(str, words))} failed")
+    return json.loads(output) | {"peak_memory_mb": usage.ru_maxrss / 1024}
