@@ -26,7 +26,7 @@ def test_round_trip_and_hash(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2, "new_key": 1}, "format version 2.*upgrade"),
+        ({"format_version": 99, "new_key": 1}, "format version 99.*upgrade"),
         ({"config": {"encoder": {"depth": 1}}}, "unknown key 'config.encoder.depth'"),
         ({"kind": "policy"}, "kind 'policy'"),
     ],

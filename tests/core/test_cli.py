@@ -40,7 +40,7 @@ def test_core_and_sim_work_without_torch(tmp_path):
         (["train", "--stage", "4"], "'4' is not one of"),
         (["train", "--steps", "1", "--hours", "1"], "not both"),
         (["train", "--config", "absent.yaml"], "absent.yaml"),
-        (["annotate", "nowhere", "--preset", "tiny"], "not a LeRobot dataset"),
+        (["annotate", "nowhere", "--preset", "tiny"], "nowhere does not exist"),
         (["collect", "tabletop", "d", "--set", "sede=1"], "did you mean 'seed'"),
     ],
 )

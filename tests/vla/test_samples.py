@@ -20,7 +20,7 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     settings = {"encoder": {"backbone_stages": 2, "reference_size": 28}, "policy.horizon": 4, "stage1.steps": 1}
     settings |= {"device": "cpu", "stage2": {"augment": {"crop": 0, "colour": 0, "noise": 0}, "augmentations": 1}}
     run = Run.open(tmp_path / "run", settings, "tiny", create=True)
-    run = run.with_dataset(write_lerobot(tmp_path / "data", "v2.1", LENGTHS))
+    run = run.with_datasets([write_lerobot(tmp_path / "data", "v2.1", LENGTHS)])
     for episode in run.open_dataset():
         [camera], rows = episode.cameras, episode.states.astype(int)
         masks = np.broadcast_to((np.arange(64) <= rows)[:, None, None], (len(episode), 1, 48, 64))  # row + 1 wide

@@ -1,5 +1,6 @@
 """Following one object: where SAM2 should look, and what to believe of its answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -107,25 +108,28 @@ class Track:
         self.kept = self.kept + 1 if still and self.kept < STILL_FRAMES else 0
         return self.kept > 0
 
-    def propose(self, frame: np.ndarray, window: Window, sighting: Sighting) -> Proposal | None:
+    def propose(self, frame: np.ndarray, window: Window, sighting: Sighting, others: Sequence[Self]) -> Proposal | None:
         """The best of SAM2's candidates, from one row of its answer. None if the object is not in the window."""
         if self.sightings and not sighting.present:
             return None
-        choice = self._choose(window, sighting) if self.sightings else 0
-        logits = F.interpolate(sighting.logits[None, choice, None], window.shape, mode="bilinear")[0, 0].numpy()
-        if self.sightings:
-            logits[self._bystanders(frame, window, logits > 0)] = -1
-        else:  # given a plate's box, SAM2 may take only its rim
-            logits[ndimage.binary_fill_holes(logits > 0) & (logits <= 0)] = 1
-        return Proposal(window, logits, choice, sighting.memory) if (logits > 0).any() else None
+        for place, choice in enumerate(self._ranked(window, sighting) if self.sightings else [0]):
+            logits = F.interpolate(sighting.logits[None, choice, None], window.shape, mode="bilinear")[0, 0].numpy()
+            if self.sightings:
+                logits[self._bystanders(frame, window, logits > 0, others)] = -1
+            else:  # given a plate's box, SAM2 may take only its rim
+                logits[ndimage.binary_fill_holes(logits > 0) & (logits <= 0)] = 1
+            # A runner-up counts only if the favourite was a bystander, and what is left has the object's size.
+            if 0 < np.count_nonzero(logits > 0) < (FREE_GROWTH * self.areas.max() if place else np.inf):
+                return Proposal(window, logits, choice, sighting.memory)
+        return None
 
-    def _choose(self, window: Window, sighting: Sighting) -> int:
+    def _ranked(self, window: Window, sighting: Sighting) -> list[int]:
         """Once SAM2 has taken the arm for the gripper it remembers the arm, so sudden growth counts against a mask."""
         areas = np.maximum((sighting.logits.numpy() > 0).mean((1, 2)) * np.prod(window.shape), 1)
         growth = np.log(areas / (FREE_GROWTH * self.areas.max())).clip(0)
-        return int(np.argmax(sighting.quality.numpy() - self.config.growth_penalty * growth))
+        return np.argsort(self.config.growth_penalty * growth - sighting.quality.numpy()).tolist()
 
-    def _bystanders(self, frame: np.ndarray, window: Window, mask: np.ndarray) -> np.ndarray:
+    def _bystanders(self, frame: np.ndarray, window: Window, mask: np.ndarray, others: Sequence[Self]) -> np.ndarray:
         """The pieces of `mask` that were there before as something else: a look-alike, or scenery of its colour."""
         pieces, count = ndimage.label(mask)
 
@@ -135,6 +139,8 @@ class Track:
         sizes = np.maximum(np.bincount(pieces[mask], minlength=count + 1), 1)
         last, first = self.mask[window.slices], self.first_mask[window.slices]
         look_alike = (share(last | first) == 0) & (share(self._changed(frame, window)) < ARRIVAL_SHARE)
+        taken = np.any([np.zeros_like(last), *(each.mask[window.slices] for each in others if not each.missed)], 0)
+        look_alike |= (share(last) == 0) & (share(taken) > ARRIVAL_SHARE)
         scenery = share(~first & ~changed(frame[window.slices], self.first_frame[window.slices])) > SCENERY_SHARE
         return mask & (look_alike | scenery)[pieces]
 

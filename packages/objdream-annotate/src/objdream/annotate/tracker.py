@@ -1,7 +1,7 @@
 """Mask propagation. SAM2 looks at each object through a small window of its own, and the windows share batches."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class Tracker:
             started = {n: Track(self.config, box, frame) for n, box in boxes.items()}
             old = {n: track for n, track in tracks.items() if n not in started and track.sightings}
             still = {n: track.mask for n, track in old.items() if track.is_still(frame)}
-            proposals = self._start(started, frame) | self._follow({n: old[n] for n in old if n not in still}, frame)
+            proposals = self._start(started, frame) | self._follow(old, still, frame)
             tracks |= started
 
             masks = np.zeros((len(prompts), *frame.shape[:2]), bool)
@@ -65,16 +65,16 @@ class Tracker:
             crops = [window.crop(frame, each.size) for each in (self.model.encoder, self.model.prompt_encoder)]
             inputs = *crops, torch.tensor(box, dtype=torch.float32)
             [sighting] = _rows(self.model.prompt(*(each[None].to(self.device) for each in inputs)))
-            proposals[n] = track.propose(frame, window, sighting)
+            proposals[n] = track.propose(frame, window, sighting, [])
         return proposals
 
-    def _follow(self, tracks: dict[int, Track], frame: np.ndarray) -> dict[int, Proposal | None]:
-        proposals: dict[int, Proposal | None] = dict.fromkeys(tracks)
-        windows = {n: track.search_window() for n, track in tracks.items()}
+    def _follow(self, tracks: dict[int, Track], still: Container[int], frame: np.ndarray) -> dict[int, Proposal | None]:
+        windows = {n: track.search_window() for n, track in tracks.items() if n not in still}
+        proposals: dict[int, Proposal | None] = dict.fromkeys(windows)
         for _ in range(LOOKS):
             sightings = self.look([tracks[n].look(frame, window) for n, window in windows.items()])
             for (n, window), sighting in zip(list(windows.items()), sightings, strict=True):
-                proposal = tracks[n].propose(frame, window, sighting)
+                proposal = tracks[n].propose(frame, window, sighting, [tracks[m] for m in tracks if m != n])
                 better = tracks[n].better_window(proposal) if proposal or not proposals[n] else None
                 proposals[n] = proposal or proposals[n]
                 if better in (None, window):
