@@ -1,0 +1,135 @@
+"""Measures reading: shuffled training samples a second, the time to open 5,000 episodes, and memory.
+
+A sample is every camera's frame as a float tensor, with the state and a chunk of actions. LeRobot's loader needs an
+environment of its own:
+
+\b
+  python3.12 -m venv lerobot && lerobot/bin/pip install "lerobot[dataset]"
+  python tools/bench_data.py --lerobot lerobot/bin/python
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from scipy import ndimage
+
+from machine import hardware, json_option, measured, show
+from objdream.core import open_dataset
+from objdream.core.data.checks import all_rows
+from objdream.core.nn.frames import FrameStore
+from objdream.core.nn.team import Team
+from objdream.core.run import Run
+from objdream.sim.recorder import Demonstration, Robot, record
+
+BATCH, HORIZON, SIZE, LENGTH = 32, 8, 256, 100
+CAMERAS = ["observation.images.front", "observation.images.wrist"]
+EPOCHS = 2  # far fewer than any training takes, so that the cache's cost counts heavily
+
+
+def write_dataset(folder: Path, episodes: int, size: int = SIZE) -> Path:
+    """A camera that pans over a texture."""
+    rng = np.random.default_rng(0)
+    texture = ndimage.zoom(rng.integers(256, size=(size // 4, size // 4, 3), dtype=np.uint8), (8, 8, 1), order=1)
+
+    def demonstration(_: int) -> Demonstration:
+        corners = np.linspace(*rng.integers(size, size=(2, len(CAMERAS), 2)), LENGTH, dtype=int)
+        views = [[texture[y : y + size, x : x + size].copy() for y, x in each] for each in corners]
+        images = [dict(zip(CAMERAS, each, strict=True)) for each in views]
+        return Demonstration("move it", images, *rng.standard_normal((2, LENGTH, 7), np.float32))
+
+    record(
+        folder, Robot("bench", 20, CAMERAS, (size, size), *[list("abcdefg")] * 2), map(demonstration, range(episodes))
+    )
+    return folder
+
+
+def our_samples(data: Path, cache_gb: float) -> dict[str, float]:
+    """From opening the dataset, through filling the cache, to the end of `EPOCHS`."""
+    with tempfile.TemporaryDirectory() as folder:
+        started, dataset, rng = time.perf_counter(), open_dataset(data), np.random.default_rng(0)
+        run = Run.open(folder, {"data.cache_gb": cache_gb}, "small", create=True)
+        store = FrameStore(run, "views", {each: len(each) for each in dataset}, dataset.cameras, SIZE, Team())
+        (actions, states), cached = all_rows(dataset), time.perf_counter()
+        order = np.concatenate([rng.permutation(len(actions)) for _ in range(EPOCHS)])
+        for rows in np.array_split(order, len(order) // BATCH):
+            chunks = np.minimum(rows[:, None] + np.arange(HORIZON), len(actions) - 1)
+            _ = store[rows] / 255, torch.from_numpy(states[rows]), torch.from_numpy(actions[chunks])
+        ended = time.perf_counter()
+    return {"samples_per_second": len(order) / (ended - started), "once_cached": len(order) / (ended - cached)}
+
+
+def lerobot_samples(python: Path, data: Path) -> dict[str, Any]:
+    """Each decoder that works there, with and without worker processes."""
+    program = Path(__file__).with_name("lerobot_loader.py")
+    done = subprocess.run([python, program, data, str(BATCH), str(HORIZON)], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def opening_seconds(folder: Path, episodes: int) -> dict[str, float]:
+    """For rows in one file, as v3.0 has them, and in a file for each episode, as v2.1 does."""
+    v3, v2 = write_dataset(folder / "v3", 1, 32), folder / "v2"
+    [rows_file], [places_file] = (list(v3.glob(f"{name}/*/*.parquet")) for name in ("data", "meta/episodes"))
+    rows, place = pq.read_table(rows_file), pq.read_table(places_file).to_pylist()[0]
+    at = rows.schema.get_field_index("episode_index")
+    tables = [rows.set_column(at, "episode_index", pa.array([n] * LENGTH)) for n in range(episodes)]
+    pq.write_table(pa.concat_tables(tables), rows_file)
+    pq.write_table(pa.Table.from_pylist([place | {"episode_index": n} for n in range(episodes)]), places_file)
+
+    for name in ("meta", "data", *CAMERAS):
+        (v2 / name).mkdir(parents=True)
+    info = {"codebase_version": "v2.1", "video_path": "{video_key}/{episode_index}.mp4"}
+    (v2 / "meta/info.json").write_text(json.dumps(json.loads((v3 / "meta/info.json").read_text()) | info))
+    (v2 / "meta/tasks.jsonl").write_text(json.dumps({"task_index": 0, "task": "move it"}))
+    video = next(v3.rglob("*.mp4"))
+    for n, table in enumerate(tables):
+        pq.write_table(table, v2 / f"data/episode_{n:06d}.parquet")
+        for camera in CAMERAS:
+            os.link(video, v2 / camera / f"{n}.mp4")
+
+    seconds = {}
+    for name, path in {"v3.0": v3, "v2.1": v2}.items():
+        started = time.perf_counter()
+        assert len(open_dataset(path)) == episodes
+        seconds[name] = time.perf_counter() - started
+    return seconds
+
+
+@click.command(help=__doc__)
+@click.option("--data", type=click.Path(exists=True, path_type=Path), help="In place of a generated dataset.")
+@click.option("--lerobot", type=click.Path(exists=True, path_type=Path), help="The Python that has LeRobot.")
+@click.option("--alone", is_flag=True, hidden=True)
+@json_option
+def main(data: Path | None, lerobot: Path | None, alone: bool, as_json: bool) -> None:
+    if alone:  # in a process of its own, whose memory can be measured
+        return show(our_samples(data, 50), as_json=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, result = Path(scratch), {"hardware": hardware(torch.device("cpu"))}
+        small = write_dataset(folder / "small", 20)
+        result |= {"exact": our_samples(data or small, 50), "jpeg": our_samples(data or small, 0)}
+        if lerobot:
+            result["lerobot"] = lerobot_samples(lerobot, data or small)
+            best = max(result["lerobot"]["samples_per_second"].values())
+            result["speedup"] = result["exact"]["samples_per_second"] / best
+            result["speedup_jpeg"] = result["jpeg"]["samples_per_second"] / best
+        else:
+            print("Without --lerobot there is no speedup to give.", file=sys.stderr)
+        if not data:
+            result["seconds_to_open_5000_episodes"] = opening_seconds(folder, 5000)
+            paths = {"2000_frames": small, "20000_frames": write_dataset(folder / "large", 200)}
+            result["memory"] = {name: measured(__file__, "--alone", "--data", path) for name, path in paths.items()}
+    show(result, as_json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Times LeRobot's own loader for `bench_data.py`, in LeRobot's environment: DATASET BATCH HORIZON."""
+
+import itertools
+import json
+import os
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from torch.utils.data import DataLoader, RandomSampler
+
+BATCHES = 12
+
+root, batch, horizon = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+fps, rates = json.loads((root / "meta/info.json").read_text())["fps"], {}
+for decoder, workers in itertools.product(("torchcodec", "pyav"), (0, len(os.sched_getaffinity(0)))):
+    chunk = {"action": [step / fps for step in range(horizon)]}
+    dataset = LeRobotDataset("local/bench", root, delta_timestamps=chunk, video_backend=decoder)
+    sampler = RandomSampler(dataset, num_samples=batch * (BATCHES + max(workers, 1)))
+    try:
+        batches = iter(DataLoader(dataset, batch, sampler=sampler, num_workers=workers))
+        for _ in range(max(workers, 1)):  # starts the workers and opens the files
+            next(batches)
+        started = time.perf_counter()
+        rates[f"{decoder}, {workers} workers"] = sum(batch for _ in batches) / (time.perf_counter() - started)
+    except (ImportError, OSError, RuntimeError) as error:
+        print(f"{decoder} with {workers} workers failed: {error!s:.200}", file=sys.stderr)
+print(json.dumps({"version": version("lerobot"), "samples_per_second": rates}))

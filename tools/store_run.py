@@ -1,0 +1,65 @@
+"""Writes a very small run, with what it answered, for the tests that hold later releases to this one's formats.
+
+When the format version changes: python tools/store_run.py tests/stored/vN.tar.xz
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+
+from objdream.core import load_annotations, open_dataset
+from objdream.sim.recorder import Demonstration, Robot, record
+from objdream.vla import Policy
+
+TEXT = {"hidden_size": 2, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "patch_size": 8, "out_hidden_size": 2}
+SETTINGS = {
+    "preset": "tiny",
+    "device": "cpu",
+    "precision": "float32",
+    "encoder": {"width": 32, "backbone_stages": 2, "reference_size": 28, "slots": 4, "image_size": 64},
+    "vlm": {"image_size": 32, "architecture": {"text_config": TEXT, "vision_config": VISION}},
+    "policy": {"horizon": 2, "expert_width": 8, "object_width": 8, "routing_width": 4, "mask_size": 4},
+    **{f"stage{number}": {"steps": 2, "batch_size": 2} for number in (1, 2, 3)},
+}
+
+
+def demonstration(row: int) -> Demonstration:
+    frames = np.full((5, 64, 64, 3), 110, np.uint8)
+    for t, frame in enumerate(frames):
+        frame[row : row + 16, 8 + 4 * t : 24 + 4 * t] = 220, 30, 30
+    values = np.arange(10, dtype=np.float32).reshape(5, 2)
+    return Demonstration("push the red block", [{"front": frame} for frame in frames], values, row - values)
+
+
+@click.command(help=__doc__)
+@click.argument("archive", type=Path)
+def main(archive: Path) -> None:
+    archive = archive.resolve()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        record(Path("dataset"), Robot("drawn", 10, ["front"], (64, 64), "xy", "xy"), map(demonstration, (8, 32)))
+        boxes = {n: [{"phrase": "red block", "box": [8, row, 24, row + 16]}] for n, row in enumerate((8, 32))}
+        Path("boxes.json").write_text(json.dumps({"episodes": boxes}))
+        Path("settings.json").write_text(json.dumps(SETTINGS))
+        for words in "annotate dataset --boxes boxes.json --config settings.json", "train":
+            subprocess.run([sys.executable, "-m", "objdream.core", *words.split()], check=True)
+        episode = open_dataset("dataset")[0]
+        rollout = Policy.load("run").start(episode.instruction, seed=0)
+        actions = [rollout.act({"front": episode.frames("front")[t]}, episode.states[t]) for t in range(3)]
+        np.savez("expected.npz", actions=actions, masks=load_annotations("run")[1].masks)
+        record_file = Path("run/run.json")
+        record_file.write_text(record_file.read_text().replace(f"{Path.cwd()}/", ""))
+        with tarfile.open(archive, "w:xz") as file:
+            for name in "dataset", "run", "expected.npz":
+                file.add(name, filter=lambda each: None if each.name == "run/cache" else each)
+
+
+if __name__ == "__main__":
+    main()
