@@ -11,11 +11,12 @@ from pathlib import Path
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torch.utils.data import DataLoader, RandomSampler
 
-BATCHES = 12
+BATCHES = 40
 
 root, batch, horizon = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 fps, rates = json.loads((root / "meta/info.json").read_text())["fps"], {}
-for decoder, workers in itertools.product(("torchcodec", "pyav"), (0, len(os.sched_getaffinity(0)))):
+# Workers come first: they cannot use a decoder that was opened before they forked.
+for workers, decoder in itertools.product((len(os.sched_getaffinity(0)), 0), ("torchcodec", "pyav")):
     chunk = {"action": [step / fps for step in range(horizon)]}
     dataset = LeRobotDataset("local/bench", root, delta_timestamps=chunk, video_backend=decoder)
     sampler = RandomSampler(dataset, num_samples=batch * (BATCHES + max(workers, 1)))

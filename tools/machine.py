@@ -1,7 +1,6 @@
 """What the benchmarks share: the machine's name, and measuring another process."""
 
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -12,6 +11,13 @@ import click
 import torch
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"  # recordings that are kept outside the project
+
+# A child's peak memory starts from its parent's, so a small process stands between them.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 
@@ -29,9 +35,6 @@ def show(result: dict[str, Any], as_json: bool) -> None:
 
 def measured(*words: object) -> dict[str, Any]:
     """The JSON that a Python program prints, with its `peak_memory_mb`."""
-    with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise click.ClickException(f"python {' '.join(map(str, words))} failed")
-    return json.loads(output) | {"peak_memory_mb": usage.ru_maxrss / 1024}
+    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, words)], stdout=subprocess.PIPE, check=True)
+    *_, output, peak_kb = done.stdout.splitlines()
+    return json.loads(output) | {"peak_memory_mb": int(peak_kb) / 1024}
