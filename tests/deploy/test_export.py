@@ -19,7 +19,9 @@ def exported(trained_run, tmp_path_factory):
 def test_onnx_runtime_gives_pytorchs_actions_through_an_episode(exported, tabletop):
     episode = open_dataset(tabletop)[1]  # not the one that the export was traced on
     policies = [Policy.load(exported, backend, "cpu", "float32") for backend in ("torch", "onnx")]
-    assert not isinstance(policies[1].encode, torch.nn.Module) and not isinstance(policies[1].denoise, torch.nn.Module)
+    assert not isinstance(policies[1].call.encode, torch.nn.Module) and not isinstance(
+        policies[1].call.denoise, torch.nn.Module
+    )
     rollouts = [each.start("lift the ball", ["blue ball", "tray", "plate"], seed=0) for each in policies]
     for t in range(6):
         images = {camera: episode.frames(camera)[t] for camera in episode.cameras}

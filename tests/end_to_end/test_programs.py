@@ -51,11 +51,13 @@ def test_the_small_preset_trains_on_a_real_recording(shared_data, tmp_path):
 
 
 def test_the_benchmark_compares_equal_actions():
-    result = tool("bench_inference.py", "--calls", "2", "--precision", "float32", "--json")
+    result = tool("bench_inference.py", "--calls", "2", "--precision", "float32", "--path", "none", "--json")
     assert result["tuned"]["difference"] < 1e-3
     assert {"speedup", "hardware"} <= result.keys()
 
 
 def test_the_gpu_check_runs_as_far_as_a_cpu_can_take_it():
     report = tool("gpu_check.py", "--cpu", "--preset", "tiny", "--calls", "2")
-    assert [report[name]["status"] for name in ("inference", "gradients", "tracking", "pipeline")] == ["passed"] * 4
+    assert {name for name, check in report.items() if isinstance(check, dict) and check["status"] != "passed"} == {
+        "tensorrt"
+    }

@@ -1,12 +1,13 @@
 import shutil
+import signal
 
 import numpy as np
 import pytest
 import torch
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.artifacts import read_header
-from objdream.core.nn import loop
+from objdream.core.artifacts import read_header, read_tensors
+from objdream.core.nn.stages import train_stages
 from objdream.core.plugins import load_plugin
 from objdream.core.run import Run
 from objdream.vla import Policy
@@ -22,7 +23,7 @@ def weights(stage):
 
 @pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_stage_trains_all_of_its_weights_and_no_other(run_copy, monkeypatch, number):
-    stage = load_plugin("stages", str(number))(Run.open(run_copy, {f"stage{number}.steps": 4}))
+    stage = load_plugin("stages", str(number))(Run.open(run_copy, {f"stage{number}.steps": 4}), restart=True)
     prepare, before, with_gradient = stage.prepare, {}, set()
 
     def watched():
@@ -33,7 +34,7 @@ def test_a_stage_trains_all_of_its_weights_and_no_other(run_copy, monkeypatch, n
                 parameter.register_hook(lambda grad, name=name: with_gradient.add(name) if grad.any() else None)
 
     monkeypatch.setattr(stage, "prepare", watched)
-    loop.train_stage(stage, restart=True)
+    train_stages([stage])
     meant = {name for name in before if name.startswith("trained.")}
     assert type(stage.model).__name__ == {1: "ObjectEncoder", 2: "ObjDream", 3: "ActionExpert"}[number]
     assert with_gradient == meant
@@ -50,22 +51,21 @@ def test_losses_fall(trained_run):
 @pytest.mark.parametrize("number", [1, 2, 3])
 def test_an_interrupted_stage_resumes_to_the_same_weights(trained_run, run_copy, monkeypatch, number):
     kind = load_plugin("stages", str(number))
-    losses = kind.losses
+    draw = kind.draw
 
     def interrupted(stage, step, *rest):
         if step == 7:
-            raise KeyboardInterrupt
-        return losses(stage, step, *rest)
+            signal.raise_signal(signal.SIGTERM)
+        return draw(stage, step, *rest)
 
     Run.open(run_copy).artifact(number).unlink()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(kind, "losses", interrupted)
-        patch.setattr(loop, "CHECKPOINT_INTERVAL_S", 0)
-        loop.train_stage(kind(Run.open(run_copy)), restart=True)
-    assert 0 < read_header(run_copy / f"checkpoints/stage{number}.safetensors").info["training"]["steps"] <= 7
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "draw", interrupted)
+        assert "saved at step 8" in refusal("train", "--stage", number, "--restart", "--run", run_copy)
+    assert read_header(run_copy / f"checkpoints/stage{number}.safetensors").info["training"]["steps"] == 8
     objdream("train", "--stage", number, "--run", run_copy)
     resumed, alone = (Run.open(run).artifact(number) for run in (run_copy, trained_run))
-    torch.testing.assert_close(loop.read_tensors(resumed, "pt"), loop.read_tensors(alone, "pt"), atol=0, rtol=0)
+    torch.testing.assert_close(read_tensors(resumed, "pt"), read_tensors(alone, "pt"), atol=0, rtol=0)
 
 
 def test_a_finished_stage_is_never_replaced_unasked(run_copy):
@@ -99,7 +99,10 @@ def test_the_baseline_trains_for_a_given_time_with_no_encoder(annotated_run, tab
     run = shutil.copytree(annotated_run, tmp_path / "run")
     assert "stage 1 has not been trained" in refusal("train", "--stage", 2, "--run", run)
     result = objdream("train", "--hours", 1 / 3600, "--set", "components.object_interface=false", "--run", run)
-    assert list(result) == ["stage2", "stage3"] and result["stage2"]["seconds"] >= 7 / 8
+    assert (
+        list(result) == ["stage2", "stage3"]
+        and result["stage2"]["seconds"] + result["stage2"]["setup_seconds"] >= 7 / 8
+    )
     episode = open_dataset(tabletop)[0]
     images = {camera: episode.frames(camera)[0] for camera in episode.cameras}
     assert np.isfinite(Policy.load(run).start("an instruction that is new").act(images, episode.states[0])).all()

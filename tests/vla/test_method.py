@@ -53,7 +53,7 @@ def build(vlm="qwen3_vl", off=(), pretrained=False):
             for name, parameter in model.named_parameters():
                 parameter += (3 if "routers" in name and "bias" in name else 0) + 0.1 * torch.randn_like(parameter)
     batch = random_batch(config, spec, 4)
-    return model, Reference(config, spec, model, stock), batch, Flow.draw(batch.actions, 3, committed_share=0.5)
+    return model, Reference(config, spec, model, stock), batch, Flow.draw(batch.actions.shape, 3, 0.5, seed=0)
 
 
 def reference_context(reference, batch, n):
@@ -119,7 +119,8 @@ def test_contexts_and_actions_equal_the_reference(vlm):
 def test_routing_moves_only_the_rows_from_the_object_block_on():
     model, _, batch, _ = build()
     routed, _ = model.uncached_context(batch.instruction, batch.observation)
-    plain, _ = model.context(model.backbone.prefill(batch.instruction), [], batch.observation)
+    images, *rest = batch.observation
+    plain, _ = model.context(batch.instruction, model.backbone.see(images), *rest, None)
     start = batch.instruction.ids.shape[1] + model.backbone.block_start
     torch.testing.assert_close(routed.layers[:, :, :start], plain.layers[:, :, :start], atol=1e-4, rtol=1e-4)
     assert ((routed.layers - plain.layers)[-1, :, start:].abs().amax(-1) > 1e-3)[routed.mask[:, start:]].all()
@@ -165,26 +166,20 @@ def test_the_stop_gradients_hold():
     assert future(o, torch.randn(2, model.backbone.width)).geometry.requires_grad and seen == [False]
 
 
+@pytest.mark.parametrize("vlm", VLMS)
 @torch.no_grad()
-def test_a_call_is_one_graph_with_no_host_synchronisation():
-    model, _, batch, flow = build()
-    prefix, objects = model.backbone.prefill(batch.instruction), batch.observation.objects
-    inputs = (
-        prefix,
-        model.addresses(objects.identity, objects.valid),
-        batch.observation,
-        flow.noise[:, 0],
-        flow.committed[:, 0],
-    )
-
-    def call(prefix, addresses, seen, noise, committed):
-        return model.expert(*model.context(prefix, addresses, seen)[0], noise, noise, committed)
-
+def test_a_prefilled_instruction_and_fused_projections_change_nothing(vlm):
+    model, _, batch, flow = build(vlm)
+    (images, state, objects), noise = batch.observation, flow.noise[:, 0]
+    whole, _ = model.uncached_context(batch.instruction, batch.observation)
+    expected = model.expert(*whole, noise, noise, flow.committed[:, 0])
+    model.freeze(torch.device("cpu"), torch.float32)
+    prefix, addresses = model.backbone.prefill(batch.instruction), model.addresses(objects.identity, objects.valid)
+    context, _ = model.context(prefix, model.backbone.see(images), state, objects, addresses)
+    torch.testing.assert_close(context, whole, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
-        torch.compile(call, fullgraph=True, dynamic=False, backend="eager")(*inputs), call(*inputs)
+        model.expert(*context, noise, noise, flow.committed[:, 0]), expected, atol=1e-4, rtol=1e-4
     )
-    model.to("meta")  # where tensors have no values, so that reading one raises
-    assert call(*tree_map_only(torch.Tensor, lambda each: each.to("meta"), inputs)).shape == batch.actions.shape
 
 
 def test_a_saved_qwen3_vl_checkpoint_loads_without_its_language_head(tmp_path):

@@ -40,7 +40,7 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
 
     run = Run.open(run_copy, {"stage2.augment": {"crop": 0, "colour": 0, "noise": 0}})
     dataset, rng, zero = run.open_dataset(), np.random.default_rng(0), np.zeros(1, int)
-    slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, key="unaugmented")
+    slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, "unaugmented", Team())
     instruction = policy.tokenizer([episode.instruction])
     sampler = Sampler(run, dataset, policy.spec, instruction, slots, Team())
     rollout = policy.start(episode.instruction)
@@ -48,7 +48,7 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
         noise = rng.standard_normal((4, 4)).astype(np.float32)
         objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero)
         observation = Observation(
-            sampler._images(zero + t, zero, rng),
+            sampler.batch(sampler.choose(1, rng)._replace(frame=zero + t)).observation.images,
             torch.from_numpy(policy.spec.states.normalise(sampler.states[[t]])),
             objects,
         )

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from objdream.core.annotations import Annotation, annotation_path
-from objdream.core.nn.loop import train_stage
+from objdream.core.nn.stages import train_stages
 from objdream.core.phrases import Phrase
 from objdream.core.run import Run
 from objdream.encoder.training import EncoderStage
@@ -28,11 +28,11 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
         annotation.save(
             annotation_path(run.folder, episode.index), run.config, {"episode": episode.fingerprint(camera)}
         )
-    train_stage(EncoderStage(run))
+    train_stages([EncoderStage(run)])
     (stage := JointStage(run)).prepare()
     objects, asked = stage.sampler.slots.objects, []
     monkeypatch.setattr(stage.sampler.slots, "objects", lambda *given: asked.extend(given) or objects(*given))
-    batch = stage.sampler.batch(300, np.random.default_rng(0))
+    batch = stage.sampler.batch(stage.sampler.choose(300, np.random.default_rng(0)))
 
     row = stage.spec.states.restore(batch.observation.state.numpy()).round().astype(int)
     assert set(row[:, 0]) == set(range(24))

@@ -12,7 +12,7 @@ from objdream.annotate.sam2 import Memory, Sam2, Sighting
 from objdream.annotate.track import Look, Proposal, Track
 from objdream.core.config import Config
 from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.replay import CudaGraph
+from objdream.core.nn.replay import CudaGraph, compile_parts, is_compiled
 
 GPU_BATCH, GPU_EPISODES = 32, 32
 LOOKS = 3  # the most that one object gets in one frame
@@ -26,9 +26,9 @@ class Tracker:
         self.config, self.device = config.annotate, pick_device(config)
         self.model = Sam2(config.annotate, pick_dtype(config)).to(self.device)
         self.on_gpu = self.device.type == "cuda"
-        self.step: Callable[..., Sighting] = self.model
-        if self.on_gpu:
-            self.step = CudaGraph(torch.compile(self.model, dynamic=False), self.device)
+        if is_compiled(config):
+            compile_parts(self.model, Sam2)
+        self.step: Callable[..., Sighting] = CudaGraph(self.model, self.device) if self.on_gpu else self.model
         # Rounding depends on a batch's size. So that no episode's masks depend on its company, a GPU's batches are
         # padded to one size, and a CPU, which gains little from large ones, takes one episode at a time.
         self.episodes_at_once = GPU_EPISODES if self.on_gpu else 1

@@ -56,15 +56,24 @@ class Options:
     assignments: tuple[str, ...]
 
     def open_run(self, preset: str | None = None, create: bool = False) -> "Run":
+        from objdream.core.config import QUANTISED
         from objdream.core.run import Run
 
-        return Run.open(self.folder, self.overrides(), preset, create)
+        run = Run.open(self.folder, self.overrides(), preset, create)
+        if run.config.precision in QUANTISED:
+            raise ObjDreamError(
+                f"precision {run.config.precision} is for running a trained policy: leave it unset here"
+            )
+        return run
 
     def open_trained_run(self) -> "Run":
         """For a command that uses a policy as it was trained, where most settings could only be ignored."""
-        if fixed := sorted(self.overrides().keys() - {"device", "precision", "annotate"}):
-            raise ObjDreamError(f"{fixed[0]} is fixed by training: here only device, precision and annotate can be set")
-        return self.open_run()
+        from objdream.core.config import LOCAL_SETTINGS
+        from objdream.core.run import Run
+
+        if fixed := sorted(self.overrides().keys() - set(LOCAL_SETTINGS)):
+            raise ObjDreamError(f"{fixed[0]} is fixed by training: here only {', '.join(LOCAL_SETTINGS)} can be set")
+        return Run.open(self.folder, self.overrides())
 
     def check_settings(self) -> "Config":
         """For a command that needs no run: the given settings over the defaults."""
@@ -93,7 +102,7 @@ def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]],
         made = click.command(name)(callback)
         made.params += [
             click.Option(["--run"], type=Path, default=folder, metavar="DIR", show_default=True, help="Run folder."),
-            click.Option(["--config"], type=Path, metavar="FILE", help="Settings, in YAML or JSON."),
+            click.Option(["--config"], type=Path, metavar="FILE", help="YAML or JSON; or libero, robotwin."),
             click.Option(["--set", "assignments"], multiple=True, metavar="KEY=VALUE", help="One setting; repeatable."),
             click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object."),
         ]

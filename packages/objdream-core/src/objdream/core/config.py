@@ -9,13 +9,14 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Pixels = Annotated[int, Field(gt=0, le=1024, multiple_of=32)]
-Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
-]
+_Listed = BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
+Names = Annotated[tuple[str, ...], _Listed]
 
 Orientation = Literal["upright", "upside_down", "mirrored", "rotated"]
 
 ROBOT_SLOTS = 2
+QUANTISED = ("fp8", "int8")
+LOCAL_SETTINGS = ("device", "precision", "compile", "annotate")  # those that a trained policy leaves open
 
 
 class Strict(BaseModel):
@@ -59,6 +60,8 @@ class DataConfig(Strict):
     """Whether the stored pictures have red and blue swapped, where the format does not say."""
     gripper: Gripper | None = None
     """The action values that open and close it, and their dimensions, where the format does not say."""
+    deltas: tuple[int, ...] | None = None
+    """The action dimensions that are movements and not targets, where the recorded motion does not show it."""
     instruction: str | None = None
     """For episodes whose own is blank."""
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
@@ -190,13 +193,30 @@ class AugmentConfig(Strict):
     """The largest standard deviation of pixel noise, where white is 1."""
 
 
+class TrainingConfig(Strict):
+    start_from: str | None = None
+    """A trained run whose weights this one starts from. Its robot may have other action and state sizes."""
+    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    """The share of episodes that are kept for validation, rounded down, and at most 50."""
+    sharding: bool | None = None
+    """FSDP2 in place of DDP. If unset, only where memory needs it."""
+    optimiser_bits: Literal[8, 32] | None = None
+    """Of AdamW's state. If unset, 8 only where a GPU's memory needs it."""
+    checkpoint_s: Weight | None = None
+    """The time between checkpoints. If unset, 30, or more if saving would take over 3% of the time."""
+    loggers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _Listed] = ("tensorboard",)
+    """Where losses and pictures go, beside the JSON lines in the run's `logs`."""
+
+
 class StageConfig(Strict):
-    steps: Count = 30_000
-    """Optimiser steps."""
+    steps: Count | None = None
+    """Optimiser steps. If unset, `epochs` of the dataset, and at most `most_steps`."""
+    epochs: Positive = 10
+    most_steps: Count = 30_000
     hours: Positive | None = None
-    """If set, the stage lasts this long in place of `steps`."""
-    batch_size: Count = 16
-    """Samples in a step."""
+    """If set, the stage lasts this long in place of `steps`, its loading and caching included."""
+    batch_size: Count | None = None
+    """Samples in a step, over all processes. If unset, 16 for each of those that begin the stage."""
     learning_rate: Positive = 1e-4
     """The peak of the schedule."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0625
@@ -204,7 +224,7 @@ class StageConfig(Strict):
 
 
 class Stage1Config(StageConfig):
-    batch_size: Count = 64
+    batch_size: Count | None = 64
     learning_rate: Positive = 3e-4
     augment: AugmentConfig = AugmentConfig(crop=0.25)
     background_share: Share = 0.25
@@ -222,18 +242,26 @@ class Stage1Config(StageConfig):
 
 
 class Stage3Config(StageConfig):
-    steps: Count = 10_000
+    epochs: Positive = 5
+    most_steps: Count = 10_000
     learning_rate: Positive = 5e-5
     noise_draws: Count = 16
     """Flow-matching draws that share one pass of the VLM."""
+    micro_batch: Count | None = None
+    """Samples in one pass of one process, whose gradients accumulate. If unset, as many as fit."""
 
 
 class Stage2Config(Stage3Config):
-    steps: Count = 80_000
+    epochs: Positive = 40
+    most_steps: Count = 80_000
     learning_rate: Positive = 1e-4
     noise_draws: Count = 4
     vlm_learning_rate: Positive = 1e-5
-    """The peak for the VLM's own weights."""
+    """The peak for the VLM's own weights. LoRA's take `learning_rate`."""
+    lora_rank: Annotated[int, Field(ge=0, le=1024)] | None = None
+    """Train the VLM through LoRA, or with 0 in full. If unset, 32 only where a GPU's memory needs it."""
+    checkpointing: bool | None = None
+    """Recompute the VLM's activations in the backward pass. If unset, only where memory needs it."""
     augment: AugmentConfig = AugmentConfig()
     augmentations: Count = 4
     """Fixed augmentations of each episode, for which encoder outputs are cached. Stage 3 uses them too."""
@@ -254,14 +282,17 @@ class Config(Strict):
     """Seeds weights, samples and noise in training."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 where the processor has instructions for it."""
+    precision: Literal["auto", "float32", "bfloat16", "fp8", "int8"] = "auto"
+    """`auto` is bfloat16 where the processor has instructions for it. `fp8` and `int8` are for a trained policy."""
+    compile: bool | None = None
+    """Whether to use torch.compile. On for a GPU, if unset. On a CPU it needs a C++ compiler."""
     data: DataConfig = DataConfig()
     annotate: AnnotateConfig = AnnotateConfig()
     encoder: EncoderConfig = EncoderConfig()
     vlm: VlmConfig = VlmConfig()
     policy: PolicyConfig = PolicyConfig()
     components: Components = Components()
+    training: TrainingConfig = TrainingConfig()
     stage1: Stage1Config = Stage1Config()
     stage2: Stage2Config = Stage2Config()
     stage3: Stage3Config = Stage3Config()

@@ -14,6 +14,7 @@ from objdream.core.artifacts import read_header
 from objdream.core.config import DataConfig
 from objdream.core.data.checks import all_rows, checked, followed_states, idle_frames, motion_problems
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.motion import Motion
 from objdream.core.data.opening import open_dataset
 from objdream.core.errors import ObjDreamError
 from objdream.core.run import RUN_FILE, STAGE_KINDS, Run
@@ -59,6 +60,7 @@ def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str
         "action_minimum": actions.min(0).tolist(),
         "action_maximum": actions.max(0).tolist(),
         "absolute_action_dimensions": list(followed_states(dataset)),
+        "action_kinds": Motion.measure(dataset, data.deltas).kinds,
         "instructions": dict(Counter(episode.instruction for episode in dataset).most_common(MAX_INSTRUCTIONS)),
         "contact_sheet": sheet,
         "problems": [*problems, *motion_problems(dataset)],

@@ -7,6 +7,7 @@ import numpy as np
 # A geometry vector, with every entry a share of the image's width, height or area.
 CENTRE, BOX, AREA = slice(0, 2), slice(2, 6), slice(6, 7)  # (x, y), (x0, y0, x1, y1), area
 GEOMETRY_WIDTH = 7
+SLOT_COLOURS = [(255, 0, 90), (0, 200, 255), (255, 220, 0), (170, 90, 255), (255, 130, 0), (0, 90, 255), (0, 255, 120)]
 
 
 def mask_geometry(masks: np.ndarray) -> np.ndarray:

@@ -75,11 +75,15 @@ class PhraseBook(Strict):
         entries = {text: [list(phrases) for phrases, _ in counts.most_common()] for text, counts in seen.items()}
         return cls(grippers=grippers, entries=entries)
 
+    def commonest(self, instruction: str) -> list[str] | None:
+        """None if the instruction is new."""
+        return next(map(list, self.entries.get(canonical(instruction), [])), None)
+
     def settled(self, instruction: str) -> list[str] | None:
         """Its commonest phrases. None if it is new, or took a left or right from the scene, which may now differ."""
         entries = self.entries.get(canonical(instruction), [])
         sides = {split_side(phrase)[0] for phrases in entries for phrase in phrases} - {""}
-        return list(entries[0]) if entries and sides <= set(re.findall(r"\w+", canonical(instruction))) else None
+        return self.commonest(instruction) if sides <= set(re.findall(r"\w+", canonical(instruction))) else None
 
     def with_grippers(self, phrases: Sequence[str]) -> list[Phrase]:
         """The valid slots of an episode: they follow from the phrases and the robot, never from detection."""

@@ -7,7 +7,14 @@ from objdream.core.errors import ObjDreamError, suggest
 
 # Which package brings each entry point, to tell someone who lacks it.
 PROVIDERS = {
-    "commands": {"annotate": "annotate", "review": "annotate", "export": "deploy", "collect": "sim", "eval": "sim"},
+    "commands": {
+        "annotate": "annotate",
+        "review": "annotate",
+        "export": "deploy",
+        "serve": "deploy",
+        "collect": "sim",
+        "eval": "sim",
+    },
     "stages": {"1": "encoder", "2": "vla", "3": "vla"},
     "policies": {"objdream": "vla"},
     "backends": {"onnx": "deploy", "trt": "deploy"},

@@ -110,6 +110,12 @@ class Run:
     def checkpoint(self, stage: int) -> Path:
         return self.folder / "checkpoints" / f"stage{stage}.safetensors"
 
+    def weights(self) -> dict[str, str]:
+        """The hash of each stage's artifact that there is."""
+        return {
+            kind: read_header(self.artifact(n)).hash for n, kind in STAGE_KINDS.items() if self.artifact(n).exists()
+        }
+
     def is_used(self, stage: int) -> bool:
         """Whether a later stage has been trained, wholly or in part, from this one's artifact."""
         later = [path for n in STAGE_KINDS if n > stage for path in (self.artifact(n), self.checkpoint(n))]

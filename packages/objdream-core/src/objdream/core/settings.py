@@ -13,7 +13,8 @@ from objdream.core.errors import ObjDreamError, suggest
 
 PRESET_FOLDER = Path(__file__).parent / "presets"
 MAX_FILE_BYTES = 1 << 20
-PAPER_GPU_BYTES = 120e9  # weights, gradients and AdamW state of the `paper` preset take 83 GB
+PAPER_GPU_BYTES = 23e9  # a 24 GB card, which trains the `paper` preset through LoRA
+RECIPES = ("libero", "robotwin")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -41,6 +42,8 @@ def override(config: Config, overrides: Mapping[str, Any]) -> Config:
 def read_overrides(file: Path | None, assignments: Iterable[str] = ()) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     if file:
+        if str(file) in RECIPES and not file.is_file():
+            file = PRESET_FOLDER / f"{file}.yaml"
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ObjDreamError(f"{file} is over 1 MB, too large for a settings file")
         content = _parse(file.read_bytes(), str(file)) or {}

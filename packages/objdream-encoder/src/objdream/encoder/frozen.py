@@ -1,6 +1,6 @@
 """The frozen models around the encoder: SAM2's backbone, the DINOv2 reference and the phrase embedding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,17 @@ from transformers import AutoModel, AutoTokenizer, Dinov2Model, Sam2VideoModel
 
 from objdream.core.config import EncoderConfig
 from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.nn.cache import cached
 from objdream.core.nn.hiera import Hiera
 from objdream.core.nn.images import imagenet_normalise
 from objdream.core.nn.pretrained import load_described, load_model, locate
+from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase, canonical, slot_indices
+from objdream.core.run import Run
 from objdream.encoder.model import Queries
 
 FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name them
+FROZEN_PARAMETERS = 130e6  # of the `paper` preset's backbone and reference, for estimating memory
 
 
 def load_backbone(config: EncoderConfig) -> Hiera:
@@ -24,21 +28,33 @@ def load_backbone(config: EncoderConfig) -> Hiera:
     return Hiera(stock, config.image_size, config.backbone_stages).requires_grad_(False)
 
 
+class Patches(nn.Module):
+    """DINOv2's patch features, float32 [B, P, width], of normalised pixels [B, 3, S, S]."""
+
+    INPUTS, OUTPUTS = ("pixels",), ("patches",)
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self.dino = load_model(Dinov2Model, source).requires_grad_(False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.dino(pixels.to(self.dino.dtype)).last_hidden_state[:, 1:].float()
+
+
 class VisualReference(nn.Module):
     """d_i: DINOv2 features, pooled over an object's region."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.size = config.reference_size
-        self.dino = load_model(Dinov2Model, config.reference).requires_grad_(False)
-        self.width: int = self.dino.config.hidden_size
+        self.size, self.model = config.reference_size, Patches(config.reference)
+        self.patches: Callable[[Tensor], Tensor] = self.model.__call__  # a back end may replace it
+        self.width: int = self.model.dino.config.hidden_size
 
     def forward(self, images: Tensor, regions: Tensor, visible: Tensor) -> Tensor:
         """Unit vectors [B, N, width], or zeros where not `visible` [B, N], from [B, 3, S, S] and [B, N, M, M]."""
         pixels = imagenet_normalise(F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True))
-        patches = self.dino(pixels.to(self.dino.dtype)).last_hidden_state[:, 1:].float()
-        weights = F.adaptive_avg_pool2d(regions, self.size // self.dino.config.patch_size).flatten(2)
-        return torch.where(visible[..., None], F.normalize(weights @ patches, dim=-1), 0)
+        weights = F.adaptive_avg_pool2d(regions, self.size // self.model.dino.config.patch_size).flatten(2)
+        return torch.where(visible[..., None], F.normalize(weights @ self.patches(pixels), dim=-1), 0)
 
 
 class PhraseEmbedder:
@@ -68,6 +84,19 @@ class PhraseEmbedder:
                 if phrase.role == "object":
                     text[row, slot] = embedded[phrase.text]
         return Queries(text, valid)
+
+
+def cached_queries(
+    run: Run, team: Team, embedder: PhraseEmbedder, episodes: Sequence[Sequence[Phrase]], name: str
+) -> Queries:
+    """`embedder.queries`, kept in the run's cache."""
+    key = run.config.encoder.text, embedder.slots, [[each.model_dump() for each in phrases] for phrases in episodes]
+
+    def pieces() -> list[dict[str, Any]]:
+        return [{field: part.numpy() for field, part in embedder.queries(episodes)._asdict().items()}]
+
+    arrays = cached(run, team, name, key, dict.fromkeys(Queries._fields, len(episodes)), pieces)
+    return Queries(*(torch.tensor(arrays[field]) for field in Queries._fields))
 
 
 class _ClipText:

@@ -22,9 +22,14 @@ def mask_loss(logits: Tensor, targets: Targets) -> Tensor:
 
 
 def geometry_loss(geometry: Tensor, targets: Targets) -> Tensor:
-    """L1 on centre, box and area, for objects that show."""
+    """L1 on centre, box and area."""
     error = (geometry.float() - targets.geometry).abs()
-    return masked_mean(_sum_parts(error), targets.labelled & targets.visible)
+    return _where_visible(_sum_parts(error), targets)
+
+
+def _where_visible(values: Tensor, targets: Targets) -> Tensor:
+    """A hidden object adds nothing, and still counts: every term is then a mean over the same, labelled, slots."""
+    return masked_mean(torch.where(targets.visible, values, 0), targets.labelled)
 
 
 def _sum_parts(error: Tensor) -> Tensor:
@@ -38,13 +43,13 @@ def visibility_loss(logits: Tensor, targets: Targets) -> Tensor:
 
 def consistency_loss(geometry: Tensor, moments: Tensor, targets: Targets) -> Tensor:
     """Keeps the predicted geometry near that of the predicted mask."""
-    return masked_mean(_sum_parts((geometry - moments).abs()), targets.labelled & targets.visible)
+    return _where_visible(_sum_parts((geometry - moments).abs()), targets)
 
 
 def attribute_loss(predicted: Tensor, reference: Tensor, targets: Targets) -> Tensor:
     """Has a slot's appearance foretell its DINOv2 reference [..., N, width], where it has one."""
     distance = 1 - F.cosine_similarity(predicted.float(), reference, dim=-1)
-    return masked_mean(distance, targets.labelled & targets.visible & reference.any(-1))
+    return _where_visible(distance * reference.any(-1), targets)
 
 
 def region_text_loss(regions: Tensor, text: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Stage 1's batches: augmented windows, passed through the frozen backbone, with their targets."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +12,18 @@ from torch import Tensor
 from objdream.core.annotations import Annotation, Annotations
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.augment import Augmentation
+from objdream.core.nn.augment import Augmentation, draw_seeds
 from objdream.core.nn.cache import cached
 from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
 from objdream.core.phrases import slot_indices
 from objdream.core.run import Run
+from objdream.encoder.frozen import cached_queries
 from objdream.encoder.model import Queries
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets, draw_windows, resized_masks, slot_targets
 
-MAX_POOL_BATCHES = 16
+MAX_DEPTH = 16
 
 
 class Batch(NamedTuple):
@@ -33,6 +34,7 @@ class Batch(NamedTuple):
     reference: Tensor  # [F, N, width]
     targets: Targets  # [F, N, ...]
     present: Tensor  # bool [B, T]: F of them are true
+    images: list[Tensor]  # each window's newest frame [3, S, S], to draw on
 
 
 class _Window(NamedTuple):
@@ -40,16 +42,22 @@ class _Window(NamedTuple):
     present: Tensor
     targets: Targets
     stages: list[Tensor]
+    image: Tensor
 
 
 class WindowSampler:
-    """The backbone costs far more than the encoder, so windows wait in a pool and are each drawn `reuse` times.
-
-    A window follows from its number alone, so the pool needs no saving.
-    """
+    """The backbone costs far more than the encoder, so each row of a batch gets a new window only every `reuse` steps,
+    and otherwise draws among its last few. A window follows from its row and step alone, so none needs saving."""
 
     def __init__(
-        self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object, team: Team
+        self,
+        run: Run,
+        dataset: Dataset,
+        annotations: Annotations,
+        perception: Perception,
+        key: object,
+        team: Team,
+        held_out: Collection[int] = (),
     ) -> None:
         self.config, self.perception = run.config, perception
         self.device = perception.encoder.grid.device
@@ -60,31 +68,43 @@ class WindowSampler:
                 self.episodes.append(episode.index)
                 phrases.append(annotation.objects)
                 lengths[episode] = int(labelled[-1]) + 1
-        if not lengths:
+        self.is_held_out = np.isin(self.episodes, list(held_out))
+        if self.is_held_out.all():
             raise ObjDreamError("no episode has masks that can be trusted: look at them with `objdream review`")
         self.lengths = np.array(list(lengths.values()))
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.frames = FrameStore(
             run, "encoder frames", lengths, [annotation.camera], perception.config.image_size, team
         )
-        self.queries = perception.embedder.queries(phrases)
+        self.queries = cached_queries(run, team, perception.embedder, phrases, "annotated phrases")
         key = key, perception.config.model_dump()
         self.references = torch.tensor(
-            cached(run, "annotated references", key, {"d": len(lengths)}, self._references)["d"]
+            cached(run, team, "annotated references", key, {"d": len(lengths)}, self._references)["d"]
         )
 
-        schedule = run.config.stage1
-        self.fresh = -(-schedule.batch_size // schedule.reuse)
-        self.pool = schedule.batch_size * min(MAX_POOL_BATCHES, 2 * schedule.reuse - 1)
-        self._group = functools.lru_cache(self.pool // self.fresh + 2)(self._make_group)
+        # Frames of one episode are alike, so an episode counts for less than its length.
+        self.bounds = {kind: np.cumsum(np.sqrt(self.lengths) * (self.is_held_out == kind)) for kind in (False, True)}
+        self.reuse = run.config.stage1.reuse
+        self.depth = min(MAX_DEPTH, 2 * self.reuse - 1)
+        self._renewed = functools.lru_cache((self.depth + 1) * self.reuse + 4)(self._renew)
 
-    def batch(self, step: int, rng: np.random.Generator) -> Batch:
-        size = self.config.stage1.batch_size
-        made = size + step * self.fresh
-        pooled = np.arange(max(0, made - self.pool), made)
-        # Every group in the pool is touched, oldest first, so that the cache drops only those that have left it.
-        groups = {number: self._group(number) for number in range(pooled[0] // self.fresh, -(-made // self.fresh))}
-        windows = [groups[at // self.fresh][at % self.fresh] for at in rng.choice(pooled, size, replace=False)]
+    def batch(self, step: int, size: int, rng: np.random.Generator, rows: np.ndarray, held_out: bool = False) -> Batch:
+        """These `rows` of a batch of `size`."""
+        if held_out:
+            return self._joined(self._windows([[2, step, row] for row in rows], held_out))
+        # Steps count from `reuse` - 1 here, so that every row has a window from the first.
+        now, own = step + self.reuse - 1, tuple(rows.tolist())
+        latest = now - (now + rows) % self.reuse
+        ages = (rng.random(size)[rows] * np.minimum(self.depth, latest // self.reuse + 1)).astype(int)
+        # All that can still be drawn are touched, oldest first, so that the cache drops only those that cannot.
+        made = {at: self._renewed(at, own) for at in range(max(0, now - self.depth * self.reuse + 1), now + 1)}
+        return self._joined([made[at][row] for at, row in zip(latest - ages * self.reuse, own, strict=True)])
+
+    def _renew(self, at: int, rows: tuple[int, ...]) -> dict[int, _Window]:
+        due = [row for row in rows if (at + row) % self.reuse == 0]
+        return dict(zip(due, self._windows([[0, at, row] for row in due], False) if due else (), strict=True))
+
+    def _joined(self, windows: Sequence[_Window]) -> Batch:
         episodes = [each.episode for each in windows for _ in each.targets.labelled]
         return Batch(
             [torch.cat(stage) for stage in zip(*(each.stages for each in windows), strict=True)],
@@ -92,21 +112,23 @@ class WindowSampler:
             self.references[episodes].to(self.device),
             Targets(*(torch.cat(part).to(self.device) for part in zip(*(w.targets for w in windows), strict=True))),
             torch.stack([each.present for each in windows]).to(self.device),
+            [each.image for each in windows],
         )
 
     @torch.no_grad()
-    def _make_group(self, number: int) -> list[_Window]:
-        rng = np.random.default_rng([self.config.seed, 0, number])
-        # Frames of one episode are alike, so an episode counts for less than its length.
-        weights = np.sqrt(self.lengths)
-        episodes = rng.choice(len(weights), self.fresh, p=weights / weights.sum())
-        numbers = draw_windows(rng.integers(self.lengths[episodes]), self.config.encoder.window, self.horizon, rng)
-        drawn = [self._draw(episode, row[row >= 0], rng) for episode, row in zip(episodes, numbers, strict=True)]
+    def _windows(self, seeds: Sequence[Sequence[int]], held_out: bool) -> list[_Window]:
+        episodes, numbers, drawn, bounds = [], [], [], self.bounds[held_out]
+        for seed in seeds:
+            rng = np.random.default_rng([self.config.seed, 0, *seed])
+            episodes.append(episode := int(np.searchsorted(bounds, rng.random() * bounds[-1], side="right")))
+            [row] = draw_windows(rng.integers(self.lengths[[episode]]), self.config.encoder.window, self.horizon, rng)
+            numbers.append(row)
+            drawn.append(self._draw(episode, row[row >= 0], rng))
         stages = self.perception.step.backbone(torch.cat([images for images, _ in drawn]))
         pieces = zip(*(stage.split([len(images) for images, _ in drawn]) for stage in stages), strict=True)
         return [
-            _Window(int(episode), torch.from_numpy(row >= 0), targets, list(own))
-            for episode, row, (_, targets), own in zip(episodes, numbers, drawn, pieces, strict=True)
+            _Window(episode, torch.from_numpy(row >= 0), targets, list(own), images[-1])
+            for episode, row, (images, targets), own in zip(episodes, numbers, drawn, pieces, strict=True)
         ]
 
     def _read(self, episode: int, frames: np.ndarray) -> tuple[Annotation, Tensor, Tensor]:
@@ -121,7 +143,7 @@ class WindowSampler:
             images = torch.lerp(_pattern(config.image_size, rng).to(self.device), images, masks.amax(1, keepdim=True))
         augmentation = Augmentation.draw(self.config.stage1.augment, rng)
         targets = slot_targets(annotation, frames, masks, augmentation, config, config.image_size // 4)
-        return augmentation.apply(images, rng), targets
+        return augmentation.apply(images, draw_seeds(rng)), targets
 
     @torch.no_grad()
     def _references(self) -> Iterator[dict[str, np.ndarray]]:

@@ -1,20 +1,34 @@
 """Stage 1: pretraining the object encoder on the annotations (Sec. 3.4)."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
+import torch
 from torch import Tensor
 
+from objdream.core.artifacts import read_tensors
 from objdream.core.config import ROBOT_SLOTS, Config, Stage1Config
 from objdream.core.masks import GEOMETRY_WIDTH
-from objdream.core.nn.device import autocast, pick_dtype
+from objdream.core.nn.frames import cached_bytes
+from objdream.core.nn.monitor import mask_sheet
+from objdream.core.nn.plan import Footprint
+from objdream.core.nn.pretrained import load_weights
 from objdream.core.nn.stage import Stage
+from objdream.core.nn.team import Team
 from objdream.encoder import losses
-from objdream.encoder.frozen import FROZEN_MODELS
-from objdream.encoder.model import ObjectEncoder, ObjectState
+from objdream.encoder.frozen import FROZEN_MODELS, FROZEN_PARAMETERS
+from objdream.encoder.model import FrozenWidths, ObjectEncoder, ObjectState
 from objdream.encoder.perception import Perception
-from objdream.encoder.samples import Batch, WindowSampler
+from objdream.encoder.samples import MAX_DEPTH, Batch, WindowSampler
+
+# For estimating memory without loading the frozen models.
+TYPICAL_WIDTHS = FrozenWidths(backbone=[96, 192, 384], text=768, reference=768)
+BACKBONE_FEATURES = 96 + 192 // 4 + 384 // 16  # for each cell of the finest stage
+SAVED_WIDTHS = 6  # what the encoder keeps of each such cell for the backward pass, in slot widths
 
 
-def encoder_losses(encoder: ObjectEncoder, batch: Batch, weights: Stage1Config) -> dict[str, Tensor]:
+def encoder_losses(encoder: ObjectEncoder, batch: Batch, weights: Stage1Config, team: Team) -> dict[str, Tensor]:
     """L_enc, by term."""
     targets = batch.targets
     frame = encoder.spatial(batch.stages, batch.queries)
@@ -30,7 +44,9 @@ def encoder_losses(encoder: ObjectEncoder, batch: Batch, weights: Stage1Config) 
     regions = masks / masks.sum(-1, keepdim=True).clamp(min=1e-3) @ frame.projected.flatten(1, 2)
     named = targets.labelled & targets.visible
     named[:, -ROBOT_SLOTS:] = False
-    region_text = losses.region_text_loss(encoder.region_head(regions[named]), batch.queries.text[named])
+    region_text = losses.region_text_loss(
+        *map(team.joined, (encoder.region_head(regions[named]), batch.queries.text[named]))
+    )
     return {
         "mask": weights.mask_weight * losses.mask_loss(frame.mask_logits, targets),
         "geometry": weights.geometry_weight * geometry,
@@ -46,14 +62,50 @@ class EncoderStage(Stage):
     def pretrained(self, config: Config) -> list[str]:
         return list(FROZEN_MODELS)
 
-    def prepare(self) -> None:
-        self.perception = Perception(self.config.encoder).place(self.device, pick_dtype(self.config))
-        self.model = self.perception.encoder
-        self.sampler = WindowSampler(
-            self.run, self.dataset, self.annotations, self.perception, self.parents(), self.team
-        )
+    def parents(self) -> dict[str, str]:
+        return super().parents() | ({"starting weights": self.origin.require(1).hash} if self.origin else {})
 
-    def losses(self, step: int, share: float, rng: np.random.Generator) -> dict[str, Tensor]:
-        batch = self.sampler.batch(step, rng)
-        with autocast(self.config):
-            return encoder_losses(self.model, batch, self.config.stage1)
+    def footprint(self) -> Footprint:
+        config, bytes_each = self.config.encoder, self.dtype.itemsize
+        with torch.device("meta"):
+            trained = sum(each.numel() for each in ObjectEncoder(config, TYPICAL_WIDTHS).parameters())
+        cells, depth = config.window * (config.image_size // 4) ** 2, min(MAX_DEPTH, 2 * self.config.stage1.reuse)
+        sample = cells * ((depth + 3) * BACKBONE_FEATURES * bytes_each + SAVED_WIDTHS * config.width * 4)
+        cache, _ = cached_bytes(sum(map(len, self.dataset)), 1, config.image_size, self.config.data.cache_gb)
+        return Footprint(trained, FROZEN_PARAMETERS * bytes_each, sample, sample, 4 * trained, cache)
+
+    def choices(self) -> dict[str, Any]:
+        """The contrastive term spans a batch, so that is never split."""
+        return super().choices() | {"micro_batch": self.batch_size, "checkpointing": False}
+
+    def advice(self) -> str:
+        return f"add --set stage1.batch_size={max(1, self.batch_size // self.team.size // 2) * self.team.size}"
+
+    def prepare(self) -> None:
+        self.perception = Perception(self.config.encoder).place(self.device, self.dtype)
+        self.model = self.perception.encoder
+        if self.origin:
+            load_weights(self.model, read_tensors(self.origin.artifact(1), "pt"), self.origin.artifact(1))
+        self.sampler = WindowSampler(
+            self.run, self.dataset, self.annotations, self.perception, Stage.parents(self), self.team, self.held_out
+        )
+        self.can_validate = bool(self.sampler.is_held_out.any())
+
+    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], held_out: bool) -> list[Batch]:
+        [rows] = parts
+        return [self.sampler.batch(step, self.batch_size, rng, rows, held_out)]
+
+    def losses(self, batch: Batch, share: float) -> dict[str, Tensor]:
+        return encoder_losses(self.model, batch, self.config.stage1, self.team)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        labelled = batch.targets.labelled.sum()
+        return dict.fromkeys(("mask", "geometry", "visibility"), labelled) | {"region_text": torch.ones_like(labelled)}
+
+    def picture(self, batch: Batch) -> np.ndarray:
+        """Predicted masks, beside the annotated ones."""
+        newest = batch.present.sum(1).cumsum(0) - 1
+        masks = (
+            self.model.spatial(batch.stages, batch.queries).mask_logits.sigmoid() * batch.queries.valid[..., None, None]
+        )
+        return mask_sheet(torch.stack(batch.images), [masks[newest], batch.targets.masks[newest]])

@@ -71,6 +71,12 @@ class Future(nn.Module):
         return self.d_fut(o + self.gamma * beta * e_a[:, None])
 
 
+def split_targets(targets: Targets, valid: Tensor) -> tuple[Targets, Targets]:
+    """Of the present, and of the future of all but the robot."""
+    targets = targets._replace(labelled=targets.labelled & valid[:, None])
+    return Targets(*(part[:, :1] for part in targets)), Targets(*(part[:, 1:, :-ROBOT_SLOTS] for part in targets))
+
+
 class Dynamics(nn.Module):
     def __init__(self, config: Config, final_norm: nn.Module, width: int, horizon: int, action_width: int) -> None:
         super().__init__()
@@ -78,16 +84,21 @@ class Dynamics(nn.Module):
         self.d_cur = StateDecoder(config, width, steps=1)
         self.future = Future(config, width, horizon, action_width) if config.components.dynamics else None
 
+    def predict(self, hidden: Tensor, valid: Tensor) -> tuple[Prediction, Prediction | None]:
+        """The present, and the future under the proposed actions."""
+        o, future = self.final_norm(hidden), self.future
+        return self.d_cur(o), future(o, future.embed_actions(future.propose(o, valid).float())) if future else None
+
     def forward(
         self, hidden: Tensor, valid: Tensor, targets: Targets, actions: Tensor, in_episode: Tensor, demonstrated: bool
     ) -> dict[str, Tensor]:
         """L_cur, L_fut and L_prop. `targets` is [B, 1 + F, N, ...], and `in_episode` [B, H] marks real actions."""
         o = self.final_norm(hidden)
-        targets = targets._replace(labelled=targets.labelled & valid[:, None])
-        losses = {"current": self.d_cur(o).loss(Targets(*(part[:, :1] for part in targets)))}
+        now, later = split_targets(targets, valid)
+        losses = {"current": self.d_cur(o).loss(now)}
         if self.future is not None:
             proposal = self.future.propose(o, valid).float()
             future = self.future(o, self.future.embed_actions(actions if demonstrated else proposal))
-            losses["future"] = future.loss(Targets(*(part[:, 1:, :-ROBOT_SLOTS] for part in targets)))
+            losses["future"] = future.loss(later)
             losses["proposal"] = masked_mean((proposal - actions) ** 2, in_episode[..., None])
         return losses

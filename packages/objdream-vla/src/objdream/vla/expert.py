@@ -3,6 +3,7 @@
 Axes: B batch, L layers, S context length, R noise draws, H horizon, A action width, W the expert's width.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -10,7 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from objdream.core.config import PolicyConfig
-from objdream.core.nn.layers import attend, fourier, fourier_width, masked_mean, merge_heads, mlp, split_heads
+from objdream.core.nn.layers import (
+    attend,
+    attention_bias,
+    fourier,
+    fourier_width,
+    masked_mean,
+    merge_heads,
+    mlp,
+    split_heads,
+)
 from objdream.vla.backbone import Context
 
 TIME_OCTAVES = 4
@@ -24,12 +34,17 @@ class Flow(NamedTuple):
     committed: Tensor  # bool [B, R, H]: the start of the chunk, which is given as it is
 
     @classmethod
-    def draw(cls, actions: Tensor, draws: int, committed_share: float) -> "Flow":
-        batch, horizon, width = actions.shape
-        time, chance, length = torch.rand(3, batch, draws, device=actions.device)
+    def draw(cls, shape: Sequence[int], draws: int, committed_share: float, seed: int) -> "Flow":
+        """On the host, for actions of `shape` [B, H, A]."""
+        (batch, horizon, width), generator = shape, torch.Generator().manual_seed(seed)
+        time, chance, length = torch.rand(3, batch, draws, generator=generator)
         length = (length * horizon / 2).ceil().clamp(max=horizon - 1) * (chance < committed_share)
-        committed = torch.arange(horizon, device=actions.device) < length[..., None]
-        return cls(torch.randn(batch, draws, horizon, width, device=actions.device), time, committed)
+        committed = torch.arange(horizon) < length[..., None]
+        return cls(torch.randn(batch, draws, horizon, width, generator=generator), time, committed)
+
+    def counted(self, in_episode: Tensor) -> Tensor:
+        """bool [B, R, H]: the actions that have a loss."""
+        return in_episode[:, None] & ~self.committed
 
 
 class ExpertBlock(nn.Module):
@@ -60,6 +75,7 @@ class ActionExpert(nn.Module):
 
     INPUTS = ("context", "context_mask", "noise", "given", "committed")
     OUTPUTS = ("actions",)
+    step_modulations: Tensor | None
 
     def __init__(self, config: PolicyConfig, layers: int, context_width: int, horizon: int, action_width: int) -> None:
         super().__init__()
@@ -69,15 +85,19 @@ class ActionExpert(nn.Module):
         self.time_in = nn.Sequential(mlp(fourier_width(1, TIME_OCTAVES), width, width), nn.SiLU())
         self.blocks = nn.ModuleList(ExpertBlock(context_width, width, config.expert_heads) for _ in range(layers))
         self.action_out = mlp(width, width, action_width)
+        self.register_buffer("step_modulations", None, persistent=False)
+
+    def freeze(self) -> None:
+        """The Euler steps' times never change, so nor does their modulation once the weights are final."""
+        self.step_modulations = self._modulate_steps()
 
     def forward(self, context: Tensor, context_mask: Tensor, noise: Tensor, given: Tensor, committed: Tensor) -> Tensor:
         """Actions [B, H, A] from `noise`. Where `committed` [B, H], they are held to `given` at every Euler step."""
         memories, sees = self._read(Context(context, context_mask), draws=1)
-        times = torch.arange(self.flow_steps, device=noise.device) / self.flow_steps
-        modulations = self._modulate(times[None])
+        modulations = self._modulate_steps() if self.step_modulations is None else self.step_modulations
         actions = torch.where(committed[..., None], given, noise)
         for step in range(self.flow_steps):
-            at_step = [modulation[:, step : step + 1] for modulation in modulations]
+            at_step = modulations[:, :, step : step + 1].unbind()
             velocity = self._velocity(actions[:, None], committed[:, None], at_step, memories, sees)[:, 0]
             actions = torch.where(committed[..., None], given, actions + velocity / self.flow_steps)
         return actions
@@ -89,7 +109,7 @@ class ActionExpert(nn.Module):
         noisy = (1 - time) * flow.noise + time * actions
         memories, sees = self._read(context, draws=flow.time.shape[1])
         velocity = self._velocity(noisy, flow.committed, self._modulate(flow.time), memories, sees)
-        return masked_mean((velocity - (actions - flow.noise)) ** 2, (in_episode[:, None] & ~flow.committed)[..., None])
+        return masked_mean((velocity - (actions - flow.noise)) ** 2, flow.counted(in_episode)[..., None])
 
     def _read(self, context: Context, draws: int) -> tuple[list[Tensor], Tensor]:
         """Each block's keys and values, shared by all Euler steps and noise draws, and the attention mask."""
@@ -97,7 +117,13 @@ class ActionExpert(nn.Module):
         draw = torch.arange(draws * len(self.position), device=layers.device) // len(self.position)
         own = (draw == draw[:, None]).expand(len(context.mask), -1, -1)
         sees = torch.cat([context.mask[:, None].expand(-1, len(draw), -1), own], dim=2)[:, None]
-        return [block.read(layer) for block, layer in zip(self._blocks(), layers.unbind(), strict=True)], sees
+        memories = [block.read(layer) for block, layer in zip(self._blocks(), layers.unbind(), strict=True)]
+        return memories, attention_bias(sees, memories[0].dtype)
+
+    def _modulate_steps(self) -> Tensor:
+        """[L, 1, flow steps, 2 W]."""
+        times = torch.arange(self.flow_steps, device=self.position.device) / self.flow_steps
+        return torch.stack(self._modulate(times[None]))
 
     def _modulate(self, time: Tensor) -> list[Tensor]:
         """[B, R] -> each block's scale and shift [B, R, 2 W]."""
@@ -105,7 +131,7 @@ class ActionExpert(nn.Module):
         return [block.modulation(embedded) for block in self._blocks()]
 
     def _velocity(
-        self, noisy: Tensor, committed: Tensor, modulations: list[Tensor], memories: list[Tensor], sees: Tensor
+        self, noisy: Tensor, committed: Tensor, modulations: Sequence[Tensor], memories: list[Tensor], sees: Tensor
     ) -> Tensor:
         """v_theta: float32 [B, R, H, A]."""
         x = (self.action_in(torch.cat([noisy, committed[..., None].float()], dim=-1)) + self.position).to(self.dtype)

@@ -8,15 +8,18 @@ from torch import Tensor, nn
 from objdream.core.config import Config
 from objdream.core.nn.layers import fourier, fourier_width, mlp
 from objdream.encoder.targets import Targets
-from objdream.vla.backbone import Backbone, Context, Prefix
-from objdream.vla.dynamics import Dynamics
-from objdream.vla.expert import ActionExpert, Flow
+from objdream.vla.backbone import Backbone, Context, Prefix, Sight
+from objdream.vla.dynamics import Dynamics, split_targets
+from objdream.vla.expert import ActionExpert, ExpertBlock, Flow
+from objdream.vla.layers import Parts, Qwen3VisionLayer, SmolVisionLayer, TextLayer
 from objdream.vla.routing import Router
 from objdream.vla.spec import PolicySpec
-from objdream.vla.tokens import Block, Objects, ObjectTokens, block_length, gate_loss
+from objdream.vla.tokens import Objects, ObjectTokens, block_length, gate_loss
 from objdream.vla.vlm import Instruction
 
 STATE_OCTAVES = 2
+VLM_LAYERS = TextLayer, Qwen3VisionLayer, SmolVisionLayer
+REPEATED = *VLM_LAYERS, ExpertBlock, ObjectTokens  # the parts that are compiled
 
 
 class Observation(NamedTuple):
@@ -31,6 +34,14 @@ class Batch(NamedTuple):
     actions: Tensor  # [B, H, A], normalised
     in_episode: Tensor  # bool [B, H]: false past the episode's end
     targets: Targets | None  # [B, 1 + future steps, N, ...]
+
+    def counts(self, flow: Flow) -> dict[str, Tensor]:
+        """How many things each of `ObjDream`'s losses is the mean of."""
+        counts = {"action": flow.counted(self.in_episode), "proposal": self.in_episode, "gate": self.in_episode[:, 0]}
+        if self.targets and self.observation.objects:
+            now, later = split_targets(self.targets, self.observation.objects.valid)
+            counts |= {"current": now.labelled, "future": later.labelled}
+        return {name: each.sum() for name, each in counts.items()}
 
     def padded_actions(self) -> Tensor:
         """With the last real action repeated. Hiding the padding from attention would tell when the episode ends."""
@@ -57,45 +68,58 @@ class ObjDream(nn.Module):
                 heads = self.backbone.heads
                 self.routers.extend(Router(config.policy, width, heads, spec.identity_width) for _ in range(layers))
 
-    def place(self, device: torch.device, dtype: torch.dtype) -> Self:
+    def freeze(self, device: torch.device, dtype: torch.dtype, expert: bool = True) -> Self:
         """For inference. The large parts take `dtype`; what touches geometry, state or actions keeps float32."""
-        for module in (self.backbone, self.routers, self.expert.blocks):
+        self.dynamics = None
+        for module in (self.backbone, self.routers, *[self.expert.blocks] * expert):
             for parameter in module.parameters():  # not buffers: rotary angles need float32
                 parameter.data = parameter.data.to(device, dtype)
-        return self.to(device).requires_grad_(False).eval()
+        self.to(device).requires_grad_(False).eval()
+        for parts in [module for module in self.backbone.modules() if isinstance(module, Parts)]:
+            parts.fuse()
+        if expert:
+            self.expert.freeze()
+        return self
 
-    def addresses(self, identity: Tensor, valid: Tensor) -> list[Tensor]:
-        """Each layer's projection of the identities, which holds for a whole episode."""
+    def addresses(self, identity: Tensor, valid: Tensor) -> Tensor | None:
+        """Each layer's projection of the identities [B, L, N, routing width], which holds for a whole episode."""
+        if not self.routers:
+            return None
         identity = torch.where(valid[..., None], identity, 0)
-        return [cast(Router, router).address(identity) for router in self.routers]
+        return torch.stack([router.address(identity) for router in self._routers()], dim=1)
 
-    def context(self, prefix: Prefix, addresses: list[Tensor], seen: Observation) -> tuple[Context, Block | None]:
-        """C_t = f_psi(x, I_t, s_t, O_t)."""
-        tokens = self.state_token(fourier(seen.state, STATE_OCTAVES))[:, None]
-        valid = torch.ones_like(seen.state[:, :1], dtype=torch.bool)
-        block = None
-        if self.tokens is not None and seen.objects is not None:
-            block = self.tokens(seen.objects.cleaned())
-            tokens, valid = torch.cat([tokens, block.tokens], dim=1), torch.cat([valid, block.valid], dim=1)
+    def context(
+        self, text: Instruction | Prefix, sight: Sight, state: Tensor, objects: Objects | None, addresses: Tensor | None
+    ) -> tuple[Context, Tensor | None]:
+        """C_t = f_psi(x, I_t, s_t, O_t), and the slots' importance [B, N]."""
+        tokens = self.state_token(fourier(state, STATE_OCTAVES))[:, None]
+        valid, importance = torch.ones_like(state[:, :1], dtype=torch.bool), None
+        if self.tokens is not None and objects is not None:
+            block, in_block, importance = self.tokens(objects)
+            tokens, valid = torch.cat([tokens, block], dim=1), torch.cat([valid, in_block], dim=1)
+        routes = [] if addresses is None else list(zip(self._routers(), addresses.unbind(1), strict=True))
+        return self.backbone(text, sight, tokens, valid, routes), importance
 
-        def bias(layer: int, normed: Tensor) -> Tensor:
-            return self.routers[layer](normed, addresses[layer])
+    def uncached_context(self, instruction: Instruction, seen: Observation) -> tuple[Context, Tensor | None]:
+        addresses = self.addresses(seen.objects.identity, seen.objects.valid) if seen.objects else None
+        return self.context(instruction, self.backbone.see(seen.images), seen.state, seen.objects, addresses)
 
-        return self.backbone(prefix, seen.images, tokens, valid, bias if addresses else None), block
+    def object_states(self, context: Context) -> Tensor:
+        """The last layer's output [B, N, D] at the base object tokens."""
+        start = self.backbone.block_start - self.backbone.offsets.shape[1]  # from the end
+        return context.layers[-1, :, start:][:, : self.slots]
 
-    def uncached_context(self, instruction: Instruction, seen: Observation) -> tuple[Context, Block | None]:
-        addresses = self.addresses(seen.objects.identity, seen.objects.valid) if seen.objects else []
-        return self.context(self.backbone.prefill(instruction), addresses, seen)
+    def _routers(self) -> list[Router]:
+        return cast(list[Router], list(self.routers))
 
     def forward(self, batch: Batch, flow: Flow, demonstrated: bool = False) -> dict[str, Tensor]:
         """Stage 2's losses. While `demonstrated`, the demonstrated actions condition the dynamics module."""
-        context, block = self.uncached_context(batch.instruction, batch.observation)
+        context, importance = self.uncached_context(batch.instruction, batch.observation)
         actions = batch.padded_actions()
         losses = {"action": self.expert.loss(context, actions, batch.in_episode, flow)}
-        if block is not None and self.dynamics is not None:
-            start, valid = batch.instruction.ids.shape[1] + self.backbone.block_start, block.valid[:, : self.slots]
-            hidden = context.layers[-1, :, start : start + self.slots]
+        if (objects := batch.observation.objects) is not None and self.dynamics is not None:
+            hidden, valid = self.object_states(context), objects.valid
             losses |= self.dynamics(hidden, valid, batch.targets, actions, batch.in_episode, demonstrated)
-            if block.importance is not None:
-                losses["gate"] = gate_loss(block.importance, valid)
+            if importance is not None:
+                losses["gate"] = gate_loss(importance, valid)
         return losses

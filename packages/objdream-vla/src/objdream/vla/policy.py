@@ -1,64 +1,103 @@
-"""A trained policy, and its rollouts. A rollout owns its episode's state, and nothing else does."""
+"""A trained policy: loading it, making it fast, and running the calls of its rollouts."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
 
-from objdream.core.artifacts import read_tensors
-from objdream.core.config import Config
+from objdream.core.config import LOCAL_SETTINGS, QUANTISED, Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.images import resize
-from objdream.core.nn.pretrained import load_weights
-from objdream.core.phrases import MAX_PHRASE_CHARS, mention_order
+from objdream.core.nn.replay import compile_parts, is_compiled
 from objdream.core.plugins import load_plugin
 from objdream.core.run import Run
-from objdream.encoder.model import ObjectState, Queries
-from objdream.encoder.perception import History, Perception
-from objdream.vla.inputs import checked_images, checked_numbers
-from objdream.vla.model import ObjDream, Observation
+from objdream.encoder.frozen import Patches
+from objdream.encoder.model import Queries
+from objdream.encoder.perception import EncoderStep, Perception
+from objdream.vla.backbone import Prefix
+from objdream.vla.call import Call, Episode, Reply, Request
+from objdream.vla.model import REPEATED, ObjDream
+from objdream.vla.observations import Stored, load_observations, made_up_observation
+from objdream.vla.rollout import Rollout
 from objdream.vla.spec import PolicySpec
-from objdream.vla.store import last_stage, load_stage2
-from objdream.vla.tokens import Objects
+from objdream.vla.store import load_trained
 from objdream.vla.vlm import Instruction, Tokenizer
+
+MAX_BATCH = 32
+REMEMBERED_PROMPTS = 16  # 21 MB each at the paper's size
 
 
 class Policy:
-    """`encode`, `contextualise` and `denoise` take tensors and give tensors, so a back end can replace them."""
+    """It may be called from several threads, which take turns."""
 
     def __init__(self, config: Config, spec: PolicySpec, model: ObjDream, perception: Perception | None) -> None:
+        """Takes the modules over. Until `speed_up`, they run eagerly."""
         self.config, self.spec, self.device, self.dtype = config, spec, pick_device(config), pick_dtype(config)
-        model.dynamics = None
-        self.model = model.place(self.device, self.dtype)
+        self.model = model.freeze(self.device, self.dtype)
         self.perception = perception.place(self.device, self.dtype).requires_grad_(False) if perception else None
-        self.tokenizer = Tokenizer(config.vlm)
-        self.encode: Callable[..., Sequence[Tensor]] | None = perception.step if perception else None
-        self.contextualise: Callable[..., Any] = model.context
-        self.denoise: Callable[..., Tensor] = model.expert
+        self.tokenizer, self.call = Tokenizer(config.vlm), Call(self.model, self.perception, self.device)
+        self.text = lru_cache(REMEMBERED_PROMPTS)(self._text)
+        self.queries = lru_cache(REMEMBERED_PROMPTS)(self._queries)
+        self._turn = threading.Lock()
 
     @classmethod
-    def load(cls, run: str | Path, backend: str = "torch", device: str = "auto", precision: str = "auto") -> Self:
+    def load(
+        cls,
+        run: str | Path,
+        backend: str = "torch",
+        device: str = "auto",
+        precision: str = "auto",
+        compile: bool | None = None,
+    ) -> Self:
         """The policy in a run folder. `backend` is `torch`, or `onnx` or `trt` after `objdream export`."""
-        return cls.from_run(Run.open(run, {"device": device, "precision": precision}), backend)
+        return cls.from_run(Run.open(run, {"device": device, "precision": precision, "compile": compile}), backend)
 
     @classmethod
     def from_run(cls, run: Run, backend: str = "torch") -> Self:
-        """On the device and in the precision of the run's settings."""
-        header, spec, model = load_stage2(run)
-        if last_stage(run) == 3:
-            run.require(3)
-            load_weights(model.expert, read_tensors(run.artifact(3), "pt"), run.artifact(3), assign=True)
-        perception = Perception.load(run.artifact(1)) if header.config.components.object_interface else None
-        here = {name: getattr(run.config, name) for name in ("device", "precision", "annotate")}
-        policy = cls(header.config.model_copy(update=here), spec, model, perception)
+        """On the device and in the precision of the run's settings, and ready for its first call."""
+        policy = cls.eager(run)
         if backend != "torch":
             load_plugin("backends", backend)(run, policy)
+        policy.speed_up(load_observations(run, policy.spec) if run.config.precision in QUANTISED else ())
         return policy
+
+    @classmethod
+    def eager(cls, run: Run) -> Self:
+        header, spec, model = load_trained(run)
+        perception = Perception.load(run.artifact(1)) if header.config.components.object_interface else None
+        here = {name: getattr(run.config, name) for name in LOCAL_SETTINGS}
+        return cls(header.config.model_copy(update=here), spec, model, perception)
+
+    def speed_up(self, observations: Sequence[Stored] = ()) -> None:
+        """Quantise, compile and record, as the settings say. Quantising is checked on `observations`."""
+        if self.config.precision in QUANTISED:
+            from objdream.vla.quantising import quantise
+
+            self.quantisation_error = quantise(self, observations)
+        if compiled := is_compiled(self.config):
+            compile_parts(nn.ModuleList(filter(None, [self.model, self.perception])), *REPEATED, EncoderStep, Patches)
+        if self.device.type == "cuda":
+            self.call.replay()
+        self.text.cache_clear()
+        if compiled or self.device.type == "cuda":
+            self.warm_up()
+
+    def warm_up(self, batch: int = 1) -> None:
+        """Do now all that is done once for a batch size, so that no robot waits for it in mid-episode."""
+        instruction, images, state = made_up_observation(self.spec)
+        rollouts = [self.start(instruction, self.spec.phrases.commonest(instruction)) for _ in range(batch)]
+        for _ in range(3):
+            self.act(rollouts, [images] * batch, [state] * batch)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return self.spec.description()
 
     @property
     def cameras(self) -> list[str]:
@@ -68,110 +107,73 @@ class Policy:
     def horizon(self) -> int:
         return self.spec.horizon
 
-    def start(self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None) -> "Rollout":
+    def start(self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None) -> Rollout:
         """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable."""
         return Rollout(self, instruction, phrases, seed)
 
+    @torch.inference_mode()
+    def act(
+        self,
+        rollouts: Sequence[Rollout],
+        images: Sequence[Mapping[str, Any]],
+        states: Sequence[Any],
+        committed: Sequence[Any] | None = None,
+        noise: Sequence[Any] | None = None,
+    ) -> np.ndarray:
+        """`Rollout.act` for several episodes at once: float32 [len(rollouts), horizon, A]."""
+        columns = [
+            rollouts,
+            images,
+            states,
+            *([None] * len(rollouts) if each is None else each for each in (committed, noise)),
+        ]
+        if {len(each) for each in columns} != {len(set(rollouts))} or {each.policy for each in rollouts} != {self}:
+            raise ObjDreamError("give rollouts of this policy, each once, and each its own images and state")
+        asked = [rollout.ask(*rest) for rollout, *rest in zip(*columns, strict=True)]
+        size, replies = 1 if self.call.replaced else MAX_BATCH, []  # exports take one row
+        for at in range(0, len(asked), size):
+            starting = any(rollout.is_new for rollout in rollouts[at : at + size])
+            replies += self._run([each.inputs for each in asked[at : at + size]], starting)
+        if not all(reply.actions.isfinite().all() for reply in replies):
+            raise ObjDreamError(
+                "the policy computed NaN or infinite actions, so none are returned: its weights are bad"
+            )
+        return np.stack(list(map(Rollout.take, rollouts, asked, replies)))
+
+    def _run(self, rows: list[tuple[Request, Episode]], starting: bool) -> list[Reply]:
+        count = len(rows)
+        if self.device.type == "cuda" or is_compiled(self.config):  # few sizes, since each is compiled and recorded
+            rows = rows + rows[:1] * (2 ** (count - 1).bit_length() - count)
+        request, episode = rows[0] if len(rows) == 1 else tree_map(_joined, *rows)
+        with self._turn:
+            actions, *rest = self.call.run(request, episode, starting)
+            # Copied, since a graph or a back end writes its next outputs into the same memory.
+            kept = [tree_map_only(Tensor, lambda each: each[n : n + 1].clone(), rest) for n in range(count)]  # noqa: B023
+            return [Reply(own, *each) for own, each in zip(actions.cpu().split(1), kept, strict=False)]
+
+    @torch.inference_mode()
+    def _text(self, instruction: str) -> Instruction | Prefix:
+        # Padded to the limit, so that every instruction has the one shape.
+        with self._turn:
+            tokens = self.tokenizer([instruction], self.config.vlm.instruction_tokens)
+            prefix = self.call.prefill(Instruction(*(part.to(self.device) for part in tokens)))
+            return tree_map_only(Tensor, torch.clone, prefix)
+
+    @torch.inference_mode()
+    def _queries(self, phrases: tuple[str, ...]) -> Queries | None:
+        if self.perception is None:
+            return None
+        with self._turn:
+            queries = self.perception.embedder.queries([self.spec.phrases.with_grippers(phrases)])
+        return Queries(*(part.to(self.device) for part in queries))
+
     @cached_property
-    def parser(self) -> Callable[[str, np.ndarray], list[str]]:
+    def parser(self) -> Callable[[str, np.ndarray | None], list[str]]:
         from objdream.core.nn.parser import PhraseParser
 
         # On the CPU, since the `paper` parser and policy do not fit in 24 GB together.
         return PhraseParser(self.config.model_copy(update={"device": "cpu", "precision": "auto"}))
 
 
-class _Memory(NamedTuple):
-    """What an episode's first frame settles, and its history since."""
-
-    identity: Tensor
-    addresses: list[Tensor]
-    history: History
-
-
-class Rollout:
-    def __init__(self, policy: Policy, instruction: str, phrases: Sequence[str] | None, seed: int | None) -> None:
-        if not isinstance(instruction, str):
-            raise ObjDreamError(f"the instruction must be text, and is {type(instruction).__name__}")
-        self.policy, self.instruction = policy, instruction
-        tokens = policy.tokenizer([instruction], policy.config.vlm.instruction_tokens)
-        with torch.inference_mode():
-            self._prefix = policy.model.backbone.prefill(Instruction(*(part.to(policy.device) for part in tokens)))
-        self.phrases = policy.spec.phrases.settled(instruction) if phrases is None else _in_order(phrases, instruction)
-        """None until the parser has seen the first frame."""
-        self._queries: Queries | None = None
-        if policy.perception and self.phrases is not None:
-            self._queries = self._embed(policy.perception, self.phrases)
-        self._rng = np.random.default_rng(seed)
-        self._memory: _Memory | None = None
-
-    @torch.inference_mode()
-    def act(self, images: Mapping[str, Any], state: Any, committed: Any = None, noise: Any = None) -> np.ndarray:
-        """The next actions, float32 [horizon, A], in the dataset's units and within its range.
-
-        `images` holds uint8 [H, W, 3] RGB by camera. `committed` [k, A] fixes the first k actions, for a chunk that
-        must join one still running. `noise` [horizon, A] replaces the random draw. A refused call changes nothing.
-        """
-        policy, spec = self.policy, self.policy.spec
-        frames = checked_images(spec, images)
-        state = checked_numbers("state", state, (len(spec.states),))
-        given, is_committed = self._committed(committed, state)
-        noise = (
-            self._rng.standard_normal(given.shape) if noise is None else checked_numbers("noise", noise, given.shape)
-        )
-
-        pictures = {camera: self._tensor(frame) for camera, frame in frames.items()}
-        objects, memory = self._perceive(pictures[spec.external_camera], frames[spec.external_camera])
-        views = torch.stack([resize(picture, policy.config.vlm.image_size) for picture in pictures.values()], dim=1)
-        seen = Observation(views / 255, self._tensor(spec.states.normalise(state)), objects)
-        context, _ = policy.contextualise(self._prefix, memory.addresses if memory else [], seen)
-        chunk = policy.denoise(*context, *map(self._tensor, (noise.astype(np.float32), given, is_committed)))
-        actions = chunk[0].cpu().numpy()
-        if not np.isfinite(actions).all():
-            raise ObjDreamError(
-                "the policy computed NaN or infinite actions, so none are returned: its weights are bad"
-            )
-        self._memory = memory
-        return spec.restore_actions(actions, state)
-
-    def _perceive(self, picture: Tensor, frame: np.ndarray) -> tuple[Objects | None, _Memory | None]:
-        policy, perception, memory = self.policy, self.policy.perception, self._memory
-        if perception is None or policy.encode is None:
-            return None, None
-        if self._queries is None:
-            self.phrases = policy.parser(self.instruction, frame)
-            self._queries = self._embed(perception, self.phrases)
-        queries, image = self._queries, resize(picture, perception.config.image_size) / 255
-        history = memory.history if memory else perception.empty_history(1)
-        *parts, mask_logits, slots, present = policy.encode(image, *queries, *history)
-        # Copied, since a back end may write its next outputs into the same memory.
-        state, history = ObjectState(*parts), History(slots.clone(), present.clone())
-        if memory is None:
-            reference = perception.predicted_reference(image, mask_logits, state, queries.valid)
-            identity = perception.encoder.identity(queries, reference)
-            memory = _Memory(identity, policy.model.addresses(identity, queries.valid), history)
-        return Objects(memory.identity, state, queries.valid), memory._replace(history=history)
-
-    def _embed(self, perception: Perception, phrases: Sequence[str]) -> Queries:
-        queries = perception.embedder.queries([self.policy.spec.phrases.with_grippers(phrases)])
-        return Queries(*(part.to(self.policy.device) for part in queries))
-
-    def _committed(self, committed: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Normalised actions [horizon, A], and which of them are given."""
-        spec, count = self.policy.spec, 0 if committed is None else len(committed)
-        if count >= spec.horizon:
-            raise ObjDreamError(f"{count} actions are committed, which leaves none of {spec.horizon} to predict")
-        given = np.zeros((spec.horizon, len(spec.actions)), np.float32)
-        if count:
-            given[:count] = spec.normalise_actions(checked_numbers("committed", committed, given[:count].shape), state)
-        return given, np.arange(spec.horizon) < count
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array)[None].to(self.policy.device)
-
-
-def _in_order(phrases: Sequence[str], instruction: str) -> list[str]:
-    if isinstance(phrases, str) or not all(isinstance(each, str) and each.strip() for each in phrases):
-        raise ObjDreamError(f"phrases must be a list of names, such as ['red cup', 'plate'], and is {phrases!r:.80}")
-    if any(len(phrase) > MAX_PHRASE_CHARS for phrase in phrases):
-        raise ObjDreamError(f"a phrase is over {MAX_PHRASE_CHARS} characters: name the object in a few words")
-    return [phrases[at] for at in mention_order(phrases, instruction)]
+def _joined(*rows: Tensor | None) -> Tensor | None:
+    return None if rows[0] is None else torch.cat([each for each in rows if each is not None])

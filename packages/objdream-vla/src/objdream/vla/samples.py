@@ -1,5 +1,8 @@
 """The batches of stages 2 and 3."""
 
+from collections.abc import Collection
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +10,7 @@ from torch import Tensor
 from objdream.core.data.checks import all_rows, idle_frames
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.augment import Augmentation
+from objdream.core.nn.augment import Augmentation, draw_seeds
 from objdream.core.nn.device import pick_device
 from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
@@ -17,6 +20,17 @@ from objdream.vla.model import Batch, Observation
 from objdream.vla.slots import SlotCache, fixed_augmentations
 from objdream.vla.spec import PolicySpec
 from objdream.vla.vlm import Instruction
+
+
+class Choice(NamedTuple):
+    """All that is random in B samples. It is cheap, so each process draws the whole batch's and makes its own rows."""
+
+    frame: np.ndarray
+    copy: np.ndarray  # which of the episode's fixed augmentations
+    first: np.ndarray  # the frame that the reference is taken from
+    window: np.ndarray  # [B, T], negative where short
+    draws: Augmentation  # [B, views, ...]
+    seeds: np.ndarray
 
 
 class Sampler:
@@ -30,6 +44,7 @@ class Sampler:
         instructions: Instruction,
         slots: SlotCache | None,
         team: Team,
+        held_out: Collection[int] = (),
     ) -> None:
         self.config, self.spec, self.instructions, self.slots = run.config, spec, instructions, slots
         self.device = pick_device(run.config)
@@ -40,25 +55,40 @@ class Sampler:
         self.bounds = np.cumsum([0, *lengths.values()])
         self.actions, self.states = all_rows(dataset)
         moving = np.arange(len(self.episode_of)) >= (self.bounds[:-1] + idle_frames(dataset))[self.episode_of]
-        if not moving.any():
+        is_held_out = np.array([episode.index in held_out for episode in dataset])[self.episode_of]
+        usable = {kind: moving & (is_held_out == kind) for kind in (False, True)}
+        if not usable[False].any():
             raise ObjDreamError("the robot never moves in any episode, so there is nothing to learn")
-        self.frames = np.flatnonzero(moving)
-        self.starts = slots.starts[moving[slots.starts]] if slots else self.frames[:0]
+        self.frames = {kind: np.flatnonzero(each) for kind, each in usable.items()}
+        self.starts = {
+            kind: np.flatnonzero(each & (slots.has_reference if slots else False)) for kind, each in usable.items()
+        }
 
-    def batch(self, size: int, rng: np.random.Generator, with_targets: bool = True) -> Batch:
-        frame = rng.choice(self.frames, size)
+    def choose(self, size: int, rng: np.random.Generator, held_out: bool = False) -> Choice:
+        frame, starts = rng.choice(self.frames[held_out], size), self.starts[held_out]
         copy = rng.integers(self.config.stage2.augmentations, size=size)
-        objects = targets = None
+        # A client that never says when an episode ends is served one frame at a time.
+        alone = (rng.random(size) < self.config.stage2.single_frame_share) & bool(len(starts))
+        frame[alone] = rng.choice(starts, alone.sum())
+        first = np.where(alone, frame, self.bounds[self.episode_of[frame]])
+        window = draw_windows(frame, self.config.encoder.window, self.spec.horizon, rng)
+        window[window < first[:, None]] = -1
+        # The external view takes the draw that its slots were made with; the rest, new ones.
+        draws = Augmentation.draw(self.config.stage2.augment, rng, size * len(self.spec.views))
+        draws = Augmentation(*(part.unflatten(0, (size, -1)) for part in draws))
+        rows = self.episode_of[frame] * self.config.stage2.augmentations + copy
+        for part, fixed in zip(draws, self.augmentations, strict=True):
+            part[:, self.spec.views.index(self.spec.external_camera)] = fixed[rows]
+        return Choice(frame, copy, first, window, draws, draw_seeds(rng, size))
+
+    def batch(self, choice: Choice, with_targets: bool = True) -> Batch:
+        (frame, copy, first, window, draws, seeds), objects, targets = choice, None, None
         if self.slots:
-            # A client that never says when an episode ends is served one frame at a time.
-            alone = (rng.random(size) < self.config.stage2.single_frame_share) & bool(len(self.starts))
-            frame[alone] = rng.choice(self.starts, alone.sum())
-            first = np.where(alone, frame, self.bounds[self.episode_of[frame]])
-            window = draw_windows(frame, self.config.encoder.window, self.spec.horizon, rng)
-            window[window < first[:, None]] = -1
             objects = self.slots.objects(self.episode_of[frame], copy, window, first)
             if with_targets:
                 targets = self.slots.targets(copy, *self._ahead(frame, 1 + self.config.policy.future_steps))
+        views, draws = self.views[frame].to(self.device), Augmentation(*(part.flatten(0, 1) for part in draws))
+        images = draws.apply(views.flatten(0, 1) / 255, seeds).reshape(views.shape)
         chunk, in_episode = self._ahead(frame, self.spec.horizon)
         instruction = Instruction(*(part[self.episode_of[frame]].to(self.device) for part in self.instructions))
         normalised = (
@@ -66,20 +96,9 @@ class Sampler:
             self.spec.normalise_actions(self.actions[chunk], self.states[frame]),
         )
         state, actions = (torch.from_numpy(each).to(self.device) for each in normalised)
-        return Batch(
-            instruction, Observation(self._images(frame, copy, rng), state, objects), actions, in_episode, targets
-        )
+        return Batch(instruction, Observation(images, state, objects), actions, in_episode, targets)
 
     def _ahead(self, frame: np.ndarray, steps: int) -> tuple[np.ndarray, Tensor]:
         """The next frames [B, steps], held at the episode's last, and which of them are within the episode."""
         ahead, last = frame[:, None] + np.arange(steps), self.bounds[self.episode_of[frame] + 1, None] - 1
         return np.minimum(ahead, last), torch.from_numpy(ahead <= last).to(self.device)
-
-    def _images(self, frame: np.ndarray, copy: np.ndarray, rng: np.random.Generator) -> Tensor:
-        """[B, views, 3, S, S]. The external view takes the draw that its slots were made with; the rest, new ones."""
-        images = self.views[frame].to(self.device)
-        draws = Augmentation.draw(self.config.stage2.augment, rng, len(frame) * images.shape[1])
-        rows = self.episode_of[frame] * self.config.stage2.augmentations + copy
-        for part, fixed in zip(draws, self.augmentations, strict=True):
-            part[self.spec.views.index(self.spec.external_camera) :: images.shape[1]] = fixed[rows]
-        return draws.apply(images.flatten(0, 1) / 255, rng).reshape(images.shape)

@@ -10,10 +10,13 @@ from torch import Tensor
 from objdream.core.annotations import Annotation, Annotations
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.nn.augment import Augmentation
+from objdream.core.masks import GEOMETRY_WIDTH
+from objdream.core.nn.augment import Augmentation, draw_seeds
 from objdream.core.nn.cache import cached
 from objdream.core.nn.images import resize_each
+from objdream.core.nn.team import Team
 from objdream.core.run import Run
+from objdream.encoder.frozen import cached_queries
 from objdream.encoder.model import Queries
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets, resized_masks, slot_targets
@@ -36,20 +39,34 @@ def reference_frames(config: Config, dataset: Dataset) -> np.ndarray:
     return starts
 
 
+def slot_cache_bytes(config: Config, frames: int) -> float:
+    """With a reference as wide as DINOv2-base's."""
+    slot = 4 * (config.encoder.width + 2 * GEOMETRY_WIDTH) + config.policy.mask_size**2 + 1
+    return (
+        frames
+        * config.stage2.augmentations
+        * config.encoder.slots
+        * (slot + 4 * 768 * config.stage2.single_frame_share)
+    )
+
+
 class SlotCache:
     """Frames are numbered through the whole dataset. The spatial stage is stored, and the temporal stage runs live."""
 
-    def __init__(self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object):
+    def __init__(
+        self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object, team: Team
+    ):
         self.config, self.dataset, self.annotations, self.perception = run.config, dataset, annotations, perception
         self.device = perception.encoder.grid.device
-        self.queries = perception.embedder.queries([annotations[episode.index].objects for episode in dataset])
+        phrases = [annotations[episode.index].objects for episode in dataset]
+        self.queries = cached_queries(run, team, perception.embedder, phrases, "phrases")
         self.has_reference = reference_frames(run.config, dataset)
         self.starts = np.flatnonzero(self.has_reference)
         rows = dict.fromkeys(("slots", *Targets._fields), len(self.has_reference))
         rows["references"] = len(self.starts)
         settings = run.config.stage2.model_dump(include={"augment", "augmentations", "single_frame_share"})
         key = key, settings, run.config.seed, run.config.policy.mask_size
-        self.arrays = cached(run, "object slots", key, rows, self._pieces)  # each [rows, augmentations, N, ...]
+        self.arrays = cached(run, team, "object slots", key, rows, self._pieces)  # each [rows, augmentations, N, ...]
 
     @torch.no_grad()
     def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
@@ -80,7 +97,7 @@ class SlotCache:
                 outputs = []
                 for row in range(position * copies, (position + 1) * copies):
                     draw = Augmentation(*(part[row : row + 1] for part in draws))
-                    encoded = self._encode(draw.apply(images.to(self.device), rng), queries, starts)
+                    encoded = self._encode(draw.apply(images.to(self.device), draw_seeds(rng)), queries, starts)
                     outputs.append(encoded | self._targets(annotation, frames, masks, draw))
                 yield {field: torch.stack([each[field].cpu() for each in outputs], 1).numpy() for field in outputs[0]}
                 done += len(frames)

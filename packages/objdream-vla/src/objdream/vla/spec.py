@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from objdream.core.config import Strict
 from objdream.core.data.checks import all_rows, followed_states
-from objdream.core.data.conventions import Conventions
+from objdream.core.data.conventions import LIBERO_WIDTHS, Conventions
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.motion import Motion
 from objdream.core.errors import ObjDreamError
 from objdream.core.phrases import PhraseBook
 from objdream.vla.vlm import Template
@@ -91,6 +93,8 @@ class PolicySpec(Strict):
     actions: Range
     """Actions keep the dataset's units and conventions, the gripper's included."""
     relative: Relative | None = None
+    action_names: list[str] = Field(default_factory=list)
+    motion: Motion | None = None
     states: Range
     phrases: PhraseBook
     identity_width: int
@@ -101,6 +105,18 @@ class PolicySpec(Strict):
     @property
     def views(self) -> Sequence[str]:
         return list(self.cameras)
+
+    def description(self) -> dict[str, Any]:
+        """What a robot's side needs to know, in plain values."""
+        widths = len(self.actions), len(self.states)
+        return self.model_dump(
+            mode="json", include={"cameras", "external_camera", "fps", "horizon", "action_names", "motion"}
+        ) | {
+            "action_width": widths[0],
+            "state_width": widths[1],
+            "gripper": self.conventions.model_dump(mode="json")["gripper"],
+            "is_libero": widths == LIBERO_WIDTHS,
+        }
 
     def normalise_actions(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Chunks [..., H, A] that start in `state` [..., S], as the expert deals in them."""

@@ -24,6 +24,10 @@ def load_stage2(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
     return header, spec, model
 
 
-def last_stage(run: Run) -> int:
-    """The stage whose weights a policy ends with."""
-    return 3 if run.artifact(3).exists() else 2
+def load_trained(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
+    """With stage 3's expert, if that has been trained."""
+    header, spec, model = load_stage2(run)
+    if run.artifact(3).exists():
+        run.require(3)
+        load_weights(model.expert, read_tensors(run.artifact(3), "pt"), run.artifact(3), assign=True)
+    return header, spec, model

@@ -62,6 +62,7 @@ class ObjectTokens(nn.Module):
         self.relation = Relation(inner, width) if config.components.relation else None
 
     def forward(self, objects: Objects) -> Block:
+        objects = objects.cleaned()
         tokens = self.injection(objects.identity, state_features(objects.state), objects.valid)
         if self.relation is None:
             return Block(tokens, objects.valid, None)

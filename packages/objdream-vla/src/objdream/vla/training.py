@@ -1,32 +1,47 @@
 """Stage 2, which trains the policy over the frozen encoder, and stage 3, which refines the expert alone (Sec. 4)."""
 
+import json
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
+from objdream.core.artifacts import Header
 from objdream.core.config import Config, Stage3Config
 from objdream.core.data.checks import all_rows
+from objdream.core.data.motion import Motion
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest
-from objdream.core.nn.device import autocast, pick_dtype
+from objdream.core.files import atomic, digest
+from objdream.core.nn.augment import draw_seeds
+from objdream.core.nn.monitor import mask_sheet
+from objdream.core.nn.plan import Footprint
+from objdream.core.nn.replay import compile_parts, is_compiled
 from objdream.core.nn.stage import Stage
 from objdream.core.phrases import PhraseBook
+from objdream.core.settings import override
 from objdream.encoder.frozen import FROZEN_MODELS
 from objdream.encoder.perception import Perception
+from objdream.vla.adapting import add_lora, merge_lora, start_from
 from objdream.vla.expert import ActionExpert, Flow
-from objdream.vla.model import Batch, ObjDream
+from objdream.vla.footprints import expert_footprint, joint_footprint
+from objdream.vla.model import REPEATED, VLM_LAYERS, Batch, ObjDream
+from objdream.vla.observations import ensure_observations
 from objdream.vla.samples import Sampler
 from objdream.vla.slots import SlotCache
 from objdream.vla.spec import PolicySpec, Range, Relative
 from objdream.vla.store import load_stage2
-from objdream.vla.vlm import Tokenizer, architecture, initial_vlm
+from objdream.vla.vlm import Instruction, Tokenizer, architecture, initial_vlm
+
+LORA_RANK = 32
 
 
 class _PolicyStage(Stage):
     perception: Perception | None = None
+    schedule: Stage3Config
 
     def pretrained(self, config: Config) -> list[str]:
         return ["vlm.model", *(FROZEN_MODELS if config.components.object_interface else ())]
@@ -39,82 +54,152 @@ class _PolicyStage(Stage):
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.config.vlm)
 
-    def load_perception(self) -> None:
-        if self.config.components.object_interface:
-            self.perception = Perception.load(self.run.artifact(1)).place(self.device, pick_dtype(self.config))
+    @cached_property
+    def instructions(self) -> Instruction:
+        return self.tokenizer([episode.instruction for episode in self.dataset])
 
-    def make_sampler(self, spec: PolicySpec) -> Sampler:
-        slots = None
-        instructions = self.tokenizer([episode.instruction for episode in self.dataset])
-        if self.perception:
-            slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, _PolicyStage.parents(self))
-        return Sampler(self.run, self.dataset, spec, instructions, slots, self.team)
-
-    def draw(self, schedule: Stage3Config, sampler: Sampler, rng: np.random.Generator) -> tuple[Batch, Flow]:
-        batch = sampler.batch(schedule.batch_size, rng, with_targets=self.number == 2)
-        return batch, Flow.draw(batch.actions, schedule.noise_draws, self.config.stage2.committed_share)
-
-
-class JointStage(_PolicyStage):
-    number = 2
-    model: ObjDream
-
-    def parents(self) -> dict[str, str]:
-        cameras = {"cameras": digest(self._cameras())}
-        return super().parents() | cameras
-
-    def prepare(self) -> None:
-        self.load_perception()
-        self.spec = self._describe()
-        self.tokenizer.check_fits(self.spec.architecture)
-        torch.manual_seed(self.config.seed)
-        self.model = ObjDream(self.config, self.spec, initial_vlm(self.config.vlm)).to(self.device)
-        self.sampler = self.make_sampler(self.spec)
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        vlm = list(self.model.backbone.parameters())
-        if self.model.dynamics is not None:
-            vlm += self.model.dynamics.final_norm.parameters()
-        pretrained = set(vlm)
-        rest = [parameter for parameter in self.model.parameters() if parameter not in pretrained]
-        return [
-            {"params": vlm, "lr": self.config.stage2.vlm_learning_rate},
-            {"params": rest, "lr": self.schedule.learning_rate},
-        ]
-
-    def losses(self, step: int, share: float, rng: np.random.Generator) -> dict[str, Tensor]:
-        schedule = self.config.stage2
-        batch, flow = self.draw(schedule, self.sampler, rng)
-        with autocast(self.config):
-            losses = self.model(batch, flow, demonstrated=share < schedule.demonstrated_share)
-        return losses | {"action": schedule.action_weight * losses["action"]}
-
-    def info(self) -> dict[str, Any]:
-        return {"spec": self.spec.model_dump(mode="json")}
-
-    def _cameras(self) -> list[str]:
+    @property
+    def cameras(self) -> list[str]:
         cameras = [self.dataset.camera(name) for name in self.config.data.cameras] or self.dataset.cameras
         if self.camera not in cameras:
             raise ObjDreamError(f"data.cameras must include {self.camera}, in which the objects were annotated")
         return list(dict.fromkeys(cameras))
 
-    def _describe(self) -> PolicySpec:
-        dataset, horizon = self.dataset, self.config.policy.horizon_at(self.dataset.fps)
+    @cached_property
+    def spec(self) -> PolicySpec:
+        """Until the encoder is loaded, its identity width is a stand-in."""
+        dataset, horizon = self.training_set, self.config.policy.horizon_at(self.dataset.fps)
         actions, states = all_rows(dataset)
+        self.tokenizer.check_fits(values := architecture(self.config.vlm))
         return PolicySpec(
-            cameras={camera: dataset[0].image_size(camera) for camera in self._cameras()},
+            cameras={camera: dataset[0].image_size(camera) for camera in self.cameras},
             external_camera=self.camera,
             fps=dataset.fps,
             conventions=dataset.conventions,
             horizon=horizon,
             actions=Range.measure(actions),
             relative=Relative.measure(dataset, horizon) if self.config.policy.relative_actions else None,
+            action_names=list(dataset.action_names),
+            motion=Motion.measure(dataset, self.config.data.deltas),
             states=Range.measure(states),
-            phrases=PhraseBook.collect((each.instruction, self.annotations[each.index].objects) for each in dataset),
-            identity_width=self.perception.encoder.identity_width if self.perception else 0,
-            architecture=architecture(self.config.vlm),
+            phrases=PhraseBook.collect(
+                (each.instruction, self.annotations[each.index].objects) for each in self.dataset
+            ),
+            identity_width=4 * self.config.encoder.width,
+            architecture=values,
             template=self.tokenizer.template(),
         )
+
+    def load_perception(self) -> None:
+        if self.config.components.object_interface:
+            self.perception = Perception.load(self.run.artifact(1)).place(self.device, self.dtype)
+
+    def begin(self, policy: ObjDream) -> None:
+        slots = None
+        if self.perception:
+            parents = _PolicyStage.parents(self)
+            slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, parents, self.team)
+        self.sampler = Sampler(self.run, self.dataset, self.spec, self.instructions, slots, self.team, self.held_out)
+        self.can_validate = bool(len(self.sampler.frames[True]))
+        if is_compiled(self.config):
+            compile_parts(policy, *REPEATED)
+
+    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], held_out: bool) -> list[Any]:
+        choice, batches = self.sampler.choose(self.batch_size, rng, held_out), []
+        shape = self.batch_size, self.spec.horizon, len(self.spec.actions)
+        flow = Flow.draw(shape, self.schedule.noise_draws, self.config.stage2.committed_share, int(draw_seeds(rng)[0]))
+        for rows in parts:
+            batch = self.sampler.batch(tree_map(lambda each: each[rows], choice), self.number == 2)  # noqa: B023
+            batches.append((batch, Flow(*(each[rows].to(self.device) for each in flow))))
+        return batches
+
+    def counts(self, batch: tuple[Batch, Flow]) -> dict[str, Tensor]:
+        return batch[0].counts(batch[1])
+
+
+class JointStage(_PolicyStage):
+    number, layers = 2, VLM_LAYERS
+    model: ObjDream
+
+    def settle(self, begun: Config | None) -> None:
+        super().settle(begun)
+        if (rank := self.config.stage2.lora_rank) is None and begun:
+            rank = begun.stage2.lora_rank or 0
+        elif rank is None:
+            rank = LORA_RANK * (self.device.type == "cuda" and not self.fitting(self._footprint(0), self.choices()))
+        self.lora_rank, self.config = rank, override(self.config, {"stage2.lora_rank": rank})
+
+    def parents(self) -> dict[str, str]:
+        parents = super().parents() | {"cameras": digest(self.cameras)}
+        return parents | ({"starting weights": digest(self.origin.weights())} if self.origin else {})
+
+    def difference(self, header: Header, number: int, parents: dict[str, str]) -> str | None:
+        if number == 2 and (rank := header.config.stage2.lora_rank or 0) != self.lora_rank:
+            return f"stage2.lora_rank={rank}"
+        return super().difference(header, number, parents)
+
+    def footprint(self) -> Footprint:
+        return self._footprint(self.lora_rank)
+
+    def _footprint(self, lora_rank: int) -> Footprint:
+        return joint_footprint(self.config, self.spec, self.instructions, self.dataset, self.dtype, lora_rank)
+
+    def advice(self) -> str:
+        if not self.fitting(self.footprint(), {}) and self.fitting(self._footprint(LORA_RANK), self.choices()):
+            return f"add --set stage2.lora_rank={LORA_RANK}"
+        return super().advice()
+
+    def prepare(self) -> None:
+        self.load_perception()
+        width = self.perception.encoder.identity_width if self.perception else 0
+        self.spec = self.spec.model_copy(update={"identity_width": width})
+        torch.manual_seed(self.config.seed)
+        vlm = initial_vlm(self.config.vlm, self.dtype if self.lora_rank else torch.float32)
+        self.model = ObjDream(self.config, self.spec, vlm)
+        if self.origin:
+            start_from(self.model, self.origin)
+        if self.lora_rank:
+            add_lora(self.model, self.lora_rank, self.dtype)
+        self.begin(self.model)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        vlm: list[nn.Parameter] = [] if self.lora_rank else list(self.model.backbone.parameters())
+        if self.model.dynamics is not None:
+            vlm += self.model.dynamics.final_norm.parameters()
+        pretrained = set(vlm)
+        rest = [each for each in self.model.parameters() if each.requires_grad and each not in pretrained]
+        return [
+            {"params": vlm, "lr": self.config.stage2.vlm_learning_rate},
+            {"params": rest, "lr": self.schedule.learning_rate},
+        ]
+
+    def losses(self, batch: tuple[Batch, Flow], share: float) -> dict[str, Tensor]:
+        losses = self.model(*batch, demonstrated=share < self.config.stage2.demonstrated_share)
+        return losses | {"action": self.config.stage2.action_weight * losses["action"]}
+
+    def picture(self, batch: tuple[Batch, Flow]) -> np.ndarray | None:
+        """Over the present view: the predicted masks of now and of the last future step, each beside the true ones."""
+        instruction, seen, _, _, targets = batch[0]
+        if self.model.dynamics is None or seen.objects is None or targets is None:
+            return None
+        context, _ = self.model.uncached_context(instruction, seen)
+        predictions, columns = self.model.dynamics.predict(self.model.object_states(context), seen.objects.valid), []
+        for step, prediction in zip((0, -1), filter(None, predictions), strict=False):
+            masks = prediction.mask_logits[:, step].sigmoid()
+            columns += [masks * seen.objects.valid[:, : masks.shape[1], None, None], targets.masks[:, step]]
+        return mask_sheet(seen.images[:, self.spec.views.index(self.camera)], columns)
+
+    def final_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return merge_lora(weights)
+
+    def info(self) -> dict[str, Any]:
+        return {"spec": self.spec.model_dump(mode="json")}
+
+    def finish(self) -> None:
+        ensure_observations(self.run, self.training_set)
+        if not (path := self.run.folder / "config.json").exists():  # by which LeRobot finds its plug-in
+            with atomic(path) as partial:
+                partial.write_text(json.dumps({"type": "objdream"}))
 
 
 class ExpertStage(_PolicyStage):
@@ -125,15 +210,20 @@ class ExpertStage(_PolicyStage):
         policy = {"policy": self.earlier(2).hash}
         return super().parents() | policy
 
+    def footprint(self) -> Footprint:
+        return expert_footprint(self.config, self.spec, self.instructions, self.dataset, self.dtype)
+
+    def choices(self) -> dict[str, Any]:
+        return super().choices() | {"checkpointing": False}
+
     def prepare(self) -> None:
         self.load_perception()
-        _, spec, self.policy = load_stage2(self.run)
-        self.policy.to(self.device).requires_grad_(False)
-        self.model = self.policy.expert.requires_grad_(True)
-        self.sampler = self.make_sampler(spec)
+        _, self.spec, self.policy = load_stage2(self.run)
+        self.model = self.policy.freeze(self.device, self.dtype, expert=False).expert.requires_grad_(True)
+        self.begin(self.policy)
 
-    def losses(self, step: int, share: float, rng: np.random.Generator) -> dict[str, Tensor]:
-        batch, flow = self.draw(self.config.stage3, self.sampler, rng)
-        with autocast(self.config):
-            context, _ = self.policy.uncached_context(batch.instruction, batch.observation)
-            return {"action": self.model.loss(context, batch.padded_actions(), batch.in_episode, flow)}
+    def losses(self, batch: tuple[Batch, Flow], share: float) -> dict[str, Tensor]:
+        samples, flow = batch
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):  # as a rollout computes it
+            context, _ = self.policy.uncached_context(samples.instruction, samples.observation)
+        return {"action": self.model.loss(context, samples.padded_actions(), samples.in_episode, flow)}

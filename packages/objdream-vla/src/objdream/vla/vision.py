@@ -6,13 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from objdream.core.nn.layers import attend, merge_heads, split_heads
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary position embedding of [..., S, d], in the rotate-half form."""
-    first, second = x.chunk(2, dim=-1)
-    return (x * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)
+from objdream.vla.layers import Qwen3VisionLayer, SmolVisionLayer
 
 
 class Qwen3Vision(nn.Module):
@@ -22,14 +16,15 @@ class Qwen3Vision(nn.Module):
         """`stock` is transformers' `Qwen3VLModel`."""
         super().__init__()
         visual, config = stock.visual, stock.config.vision_config
-        self.patch, self.merge, self.heads = config.patch_size, config.spatial_merge_size, config.num_heads
+        self.patch, self.merge = config.patch_size, config.spatial_merge_size
         self.side = image_size // self.patch
         self.tokens_per_side: int = self.side // self.merge
         self.deepstack_blocks: list[int] = list(config.deepstack_visual_indexes)
-        self.patch_embed, self.pos_embed, self.blocks = visual.patch_embed.proj, visual.pos_embed, visual.blocks
+        self.patch_embed, self.pos_embed = visual.patch_embed.proj, visual.pos_embed
+        self.blocks = nn.ModuleList(map(Qwen3VisionLayer, visual.blocks))
         self.merger, self.deepstack_mergers = visual.merger, visual.deepstack_merger_list
 
-        quarter = config.hidden_size // self.heads // 4
+        quarter = config.hidden_size // config.num_heads // 4
         places = torch.cartesian_prod(torch.arange(self.side), torch.arange(self.side)).view(1, self.side, self.side, 2)
         angles = self._merge_order(places)[0, ..., None] * 10_000 ** -(torch.arange(quarter) / quarter)
         self.register_buffer("angles", angles.flatten(1).repeat(1, 2), persistent=False)
@@ -44,13 +39,10 @@ class Qwen3Vision(nn.Module):
         position = F.interpolate(learned.float(), self.side, mode="bilinear", align_corners=True)
         x = x + self._merge_order(position.permute(0, 2, 3, 1)).to(weight.dtype)
 
-        cos, sin = self.angles.cos(), self.angles.sin()
+        rope = self.angles.cos(), self.angles.sin()
         deepstack: list[Tensor] = []
         for index, block in enumerate(self.blocks):
-            query_key, value = split_heads(block.attn.qkv(block.norm1(x)), 3 * self.heads).split(2 * self.heads, dim=1)
-            query, key = rotate(query_key, cos, sin).chunk(2, dim=1)
-            x = x + block.attn.proj(merge_heads(attend(query, key, value)))
-            x = x + block.mlp(block.norm2(x))
+            x = block(x, rope)
             if index in self.deepstack_blocks:
                 deepstack.append(self.deepstack_mergers[len(deepstack)](x).unflatten(0, (len(x), -1)))
         return self.merger(x).unflatten(0, (len(x), -1)), deepstack
@@ -71,10 +63,12 @@ class SmolVision(nn.Module):
     def __init__(self, stock: Any, image_size: int) -> None:
         """`stock` is transformers' `SmolVLMModel`."""
         super().__init__()
-        self.tower, self.connector = stock.vision_model, stock.connector
-        side, trained_side = image_size // self.tower.patch_size, self.tower.embeddings.num_patches_per_side
-        self.tokens_per_side: int = side // self.connector.scale_factor
-        nearest = torch.arange(side) * trained_side // side
+        tower, layers = stock.vision_model, nn.ModuleList(map(SmolVisionLayer, stock.vision_model.encoder.layers))
+        self.tower: Any = nn.ModuleDict(dict(tower.named_children()) | {"encoder": nn.ModuleDict({"layers": layers})})
+        self.connector = stock.connector
+        self.side, trained_side = image_size // tower.patch_size, tower.embeddings.num_patches_per_side
+        self.tokens_per_side: int = self.side // self.connector.scale_factor
+        nearest = torch.arange(self.side) * trained_side // self.side
         self.register_buffer("position_ids", (nearest[:, None] * trained_side + nearest).flatten(), persistent=False)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -83,7 +77,7 @@ class SmolVision(nn.Module):
         x = embeddings.patch_embedding(pixels.to(embeddings.patch_embedding.weight.dtype)).flatten(2).transpose(1, 2)
         x = x + embeddings.position_embedding(self.position_ids)
         for layer in self.tower.encoder.layers:
-            x = layer(x, None)
+            x = layer(x)
         return self.connector(self.tower.post_layernorm(x)), []
 
     def positions(self) -> Tensor:

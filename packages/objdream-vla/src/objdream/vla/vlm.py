@@ -34,8 +34,10 @@ def new_vlm(values: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> An
     return AutoModel.from_config(AutoConfig.for_model(**copy.deepcopy(values)), dtype=dtype)
 
 
-def initial_vlm(config: VlmConfig) -> Any:
-    return new_vlm(architecture(config)) if config.architecture else load_model(AutoModel, config.model)
+def initial_vlm(config: VlmConfig, dtype: torch.dtype = torch.float32) -> Any:
+    if config.architecture:
+        return new_vlm(architecture(config), dtype)
+    return load_model(AutoModel, config.model, dtype=dtype)
 
 
 class Template(Strict):

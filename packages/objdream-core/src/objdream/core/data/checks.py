@@ -94,12 +94,17 @@ def _glitches(values: np.ndarray) -> np.ndarray:
     return wild & ~windows.all(-1).any(0) & (wild.sum(0) <= max(GLITCH_ROWS, GLITCH_SHARE * len(values)))
 
 
+def gripper_dimensions(dataset: Dataset) -> set[int]:
+    """Of the action, as far as the format, the settings or the names say."""
+    gripper, width = dataset.conventions.gripper, dataset[0].actions.shape[1]
+    named = {at for at, name in enumerate(dataset.action_names) if "gripper" in name.casefold()}
+    return named | {each % width for each in (gripper.dimensions if gripper else ())}
+
+
 def followed_states(dataset: Dataset) -> dict[int, int]:
     """For each action dimension that is the target of a joint, the state dimension of that joint. Not for grippers."""
     actions, states = (values.astype(np.float64) for values in all_rows(dataset))
-    gripper = dataset.conventions.gripper
-    grippers = {each % actions.shape[1] for each in gripper.dimensions} if gripper else set()
-    grippers |= {at for at, name in enumerate(dataset.action_names) if "gripper" in name.casefold()}
+    grippers = gripper_dimensions(dataset)
     followed = {}
     for at, action in enumerate(actions.T):
         if at in grippers or len(np.unique(action)) <= 2:

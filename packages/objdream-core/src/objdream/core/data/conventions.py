@@ -4,6 +4,7 @@ import numpy as np
 
 from objdream.core.config import Gripper, Orientation, Strict
 
+LIBERO_WIDTHS = 7, 8  # of an action and a state
 _FLIPPED_AXES = {"upright": (), "upside_down": (0,), "mirrored": (1,), "rotated": (0, 1)}
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, RootModel
 
 from objdream.core.config import DataConfig, Gripper
 from objdream.core.data.columns import Feature, Group, choose_parts, matrix
-from objdream.core.data.conventions import Conventions
+from objdream.core.data.conventions import LIBERO_WIDTHS, Conventions
 from objdream.core.data.dataset import Dataset, Episode, FrameSource
 from objdream.core.data.faults import read_json, reading
 from objdream.core.data.pictures import ParquetPictures
@@ -206,7 +206,7 @@ class _Reader:
 def _as_libero(dataset: Dataset, config: DataConfig) -> Dataset:
     """Conversions of LIBERO share their cameras' names and their widths, and differ in what the files do not say."""
     cameras = {camera.rpartition(".")[2] for camera in dataset.cameras}
-    if cameras not in LIBERO_CAMERAS or (dataset[0].actions.shape[1], dataset[0].states.shape[1]) != (7, 8):
+    if cameras not in LIBERO_CAMERAS or (dataset[0].actions.shape[1], dataset[0].states.shape[1]) != LIBERO_WIDTHS:
         return dataset
     signed = min(episode.actions[:, -1].min() for episode in dataset) < -0.5
     conventions = Conventions(gripper=Gripper(open=-1, closed=1) if signed else Gripper(open=1, closed=0))

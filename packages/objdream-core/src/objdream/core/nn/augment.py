@@ -10,6 +10,10 @@ from torch import Tensor
 from objdream.core.config import AugmentConfig
 
 
+def draw_seeds(rng: np.random.Generator, count: int = 1) -> np.ndarray:
+    return rng.integers(2**63, size=count)
+
+
 class Augmentation(NamedTuple):
     """B draws. A single draw applies to every picture it is given, at any resolution."""
 
@@ -30,12 +34,13 @@ class Augmentation(NamedTuple):
         grid = F.affine_grid(crop, list(pictures.shape), align_corners=False)
         return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
 
-    def apply(self, images: Tensor, rng: np.random.Generator) -> Tensor:
-        """float [B, 3, H, W] in 0..1 -> the same."""
+    def apply(self, images: Tensor, seeds: np.ndarray) -> Tensor:
+        """float [B, 3, H, W] in 0..1 -> the same. Each seed gives the noise of an equal share of them."""
         brightness, contrast, saturation = self.colour.to(images.device).T[..., None, None, None]
         images = self.warp(images) * brightness
         grey = images.mean(1, keepdim=True)
         images = torch.lerp(grey.mean((2, 3), keepdim=True), torch.lerp(grey, images, saturation), contrast)
-        generator = torch.Generator(images.device).manual_seed(int(rng.integers(2**63)))
-        noise = torch.randn(images.shape, generator=generator, device=images.device)
+        noise, generator = torch.empty(images.shape, device=images.device), torch.Generator(images.device)
+        for own, seed in zip(noise.chunk(len(seeds)), seeds, strict=True):
+            own.normal_(generator=generator.manual_seed(int(seed)))
         return images.addcmul(noise, self.noise.to(images.device)[:, None, None, None]).clamp(0, 1)

@@ -7,16 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from objdream.core.files import atomic, digest, remove, require_room
+from objdream.core.nn.team import Team
 from objdream.core.progress import progress
 from objdream.core.run import Run
 
 
 def cached(
-    run: Run, name: str, key: object, rows: Mapping[str, int], pieces: Callable[[], Iterable[Mapping[str, np.ndarray]]]
+    run: Run,
+    team: Team,
+    name: str,
+    key: object,
+    rows: Mapping[str, int],
+    pieces: Callable[[], Iterable[Mapping[str, np.ndarray]]],
 ) -> dict[str, np.ndarray]:
     """Memory-mapped arrays of the given `rows`. If they are not on disk, `pieces()` yields them a few at a time."""
     folder = run.folder / "cache" / name / digest(key)
-    if not folder.exists():
+    if team.leads and not folder.exists():
         remove(folder.parent)  # what other settings made
         with atomic(folder) as partial, progress(f"Caching {name}", sum(rows.values())) as advance:
             partial.mkdir()
@@ -30,6 +36,7 @@ def cached(
                     advance(len(values))
             for array in arrays.values():
                 array.flush()
+    team.wait()
     return {field: np.load(folder / f"{field}.npy", mmap_mode="r") for field in rows}
 
 

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from objdream.core.config import Config
+from objdream.core.config import QUANTISED, Config
 from objdream.core.errors import ObjDreamError
 
 
@@ -18,7 +18,8 @@ def pick_device(config: Config) -> torch.device:
 
 
 def pick_dtype(config: Config) -> torch.dtype:
-    if config.precision != "auto":
+    """Of all that is not quantised."""
+    if config.precision not in ("auto", *QUANTISED):
         return getattr(torch, config.precision)
     # Emulated bfloat16 is about ten times slower than float32.
     if pick_device(config).type == "cuda":

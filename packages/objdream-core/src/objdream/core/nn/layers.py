@@ -28,8 +28,15 @@ def masked_mean(values: Tensor, mask: Tensor, dim: int | tuple[int, ...] | None 
     return torch.where(mask, values, 0).sum(dim) / mask.sum(dim).clamp(min=1)
 
 
+def attention_bias(sees: Tensor, dtype: torch.dtype) -> Tensor:
+    """bool [..., S] as a term of the logits. Its rows are aligned in memory, or a GPU would copy it in every layer."""
+    return F.pad(torch.where(sees, 0.0, -torch.inf).to(dtype), (0, -sees.shape[-1] % 16))[..., : sees.shape[-1]]
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """Fused attention on [B, heads, S, d], where keys and values may have fewer heads."""
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(query.dtype)
     grouped = bool(key.shape[1] != query.shape[1])
     if grouped and query.is_cuda:  # the fused kernels that take a mask do not take grouped heads in every torch
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))

@@ -1,62 +1,34 @@
 """The training loop of all three stages."""
 
-import json
+import itertools
 import math
+import signal
+import threading
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
+from objdream.core.artifacts import Header
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.pretrained import load_weights
+from objdream.core.nn.checkpoint import load_checkpoint, make_optimiser, save_checkpoint
+from objdream.core.nn.monitor import Monitor
+from objdream.core.nn.parallel import Parallel
 from objdream.core.nn.stage import Stage
 from objdream.core.progress import progress, say
-from objdream.core.run import STAGE_KINDS
+from objdream.core.streams import read_ahead
 
-BETAS, WEIGHT_DECAY, MAX_GRADIENT_NORM, FINAL_RATE_SHARE = (0.9, 0.95), 1e-8, 1.0, 0.01  # StarVLA's recipe
+MAX_GRADIENT_NORM, FINAL_RATE_SHARE = 1.0, 0.01  # StarVLA's recipe
 CHECKPOINT_INTERVAL_S, CHECKPOINT_TIME_SHARE = 30, 0.03  # as often as that, unless saving would take more than this
-LOG_STEPS = 20
-
-
-def train_stage(stage: Stage, restart: bool = False, keep_if_used: bool = False) -> dict[str, Any]:
-    """Train to the end of the stage's schedule, from where it was left.
-
-    With `keep_if_used`, a stage that a later one has started from counts as finished, whatever its schedule.
-    """
-    run, number, parents = stage.run, stage.number, stage.parents()
-    artifact, trainer = run.artifact(number), _Trainer(stage, parents)
-    for path in () if restart else (run.checkpoint(number), artifact):
-        # Weights made from an earlier stage that has since been replaced cannot be used, so nothing is lost.
-        if not path.exists() or run.is_stale(header := read_header(path)):
-            continue
-        if difference := stage.difference(header, number, parents):
-            raise ObjDreamError(
-                f"stage {number} was trained with {difference}: "
-                "add --restart to train it again from the start, or use a new --run folder"
-            )
-        trainer.tally = Tally(**header.info["training"])
-        if artifact.exists() and read_header(artifact).info["training"] == header.info["training"]:
-            if trainer.share() >= 1 or (keep_if_used and run.is_used(number)):
-                say(f"Stage {number} is already trained. `--stage {number}` with more --steps trains it further.")
-                return vars(trainer.tally) | {"artifact": artifact}
-            if path == artifact:
-                raise ObjDreamError(f"stage {number} has no checkpoint to go on from: add --restart")
-        break
-    try:
-        trainer.train()
-    except torch.OutOfMemoryError as error:
-        raise ObjDreamError(
-            f"the GPU is out of memory: lower stage{number}.batch_size, or take a smaller preset"
-        ) from error
-    info = {"training": vars(trainer.tally), **stage.info()}
-    header = Header(kind=STAGE_KINDS[number], config=stage.config, parents=parents, info=info)
-    save_artifact(artifact, header, stage.model.state_dict())
-    return vars(trainer.tally) | {"artifact": artifact}
+LEAST_TIME_SHARE = 0.1  # of a stage's hours is for steps, however long its setting up took
+LOG_STEPS, VALIDATIONS, VALIDATION_BATCHES, STEPS_BETWEEN_VALIDATIONS = 20, 20, 4, 200
 
 
 @dataclass
@@ -65,8 +37,18 @@ class Tally:
 
     steps: int = 0
     seconds: float = 0.0
+    setup_seconds: float = 0.0
+    begun: float = field(default_factory=time.time)
     first_losses: dict[str, float] | None = None
     last_losses: dict[str, float] | None = None
+    validation_losses: dict[str, float] | None = None
+
+    def share(self, stage: Stage, ahead: float = 0) -> float:
+        """How much of the schedule will be done in `ahead` more steps."""
+        if hours := stage.schedule.hours:
+            allowed = max(3600 * hours - self.setup_seconds, LEAST_TIME_SHARE * 3600 * hours)
+            return self.seconds * (1 + ahead / max(1, self.steps)) / allowed
+        return (self.steps + ahead) / stage.steps
 
 
 def rate_factor(share: float, warmup: float) -> float:
@@ -77,89 +59,153 @@ def rate_factor(share: float, warmup: float) -> float:
     return FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * cosine
 
 
-class _Trainer:
-    def __init__(self, stage: Stage, parents: dict[str, str]) -> None:
-        self.stage, self.parents, self.tally = stage, parents, Tally()
-        self.checkpoint = stage.run.checkpoint(stage.number)
-        self.log = stage.run.folder / "logs" / f"stage{stage.number}.jsonl"
+class Trainer:
+    """Every process takes each decision from the same numbers, so that none waits for another in vain."""
 
-    def share(self, ahead: float = 0) -> float:
-        """How much of the schedule will be done in `ahead` more steps."""
-        if hours := self.stage.schedule.hours:
-            return self.tally.seconds * (1 + ahead / max(1, self.tally.steps)) / (3600 * hours)
-        return (self.tally.steps + ahead) / self.stage.schedule.steps
-
-    def train(self) -> None:
-        stage, tally = self.stage, self.tally
+    def __init__(self, stage: Stage, tally: Tally) -> None:
+        started, self.stage, self.team, self.tally = time.monotonic(), stage, stage.team, tally
         torch.manual_seed(stage.config.seed)
         stage.prepare()
-        stage.run.save()
-        self.optimiser = torch.optim.AdamW(stage.parameter_groups(), betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True)
-        self.peaks = [group["lr"] for group in self.optimiser.param_groups]
-        self.log.parent.mkdir(exist_ok=True)
+        self.parallel = Parallel(stage)
+        self.optimiser = make_optimiser(stage.parameter_groups(), stage.plan.optimiser_bits)
+        self.peaks = [float(group["lr"]) for group in self.optimiser.param_groups]
+        rows = np.arange(stage.batch_size)[self.team.rank :: self.team.size]
+        self.parts = np.array_split(rows, -(-len(rows) // stage.plan.micro_batch))
         if tally.steps:
             say(f"Resuming stage {stage.number} from step {tally.steps}.")
-            self.load()
+            load_checkpoint(stage.run.checkpoint(stage.number), stage.model, self.optimiser)
         else:
-            self.log.write_text("")
+            tally.setup_seconds = self.team.gather(time.monotonic() - started)[0]
 
-        recent: deque[dict[str, float]] = deque(maxlen=LOG_STEPS)
-        due = tally.seconds + CHECKPOINT_INTERVAL_S
-        with progress(f"Stage {stage.number}", 1, self.share()) as advance:
-            while (share := self.share()) < 1:
-                started = time.monotonic()
-                recent.append(self.step())
+    def train(self) -> None:
+        stage, tally, recent = self.stage, self.tally, deque[dict[str, float]](maxlen=LOG_STEPS)
+        with ExitStack() as stack:
+            self.monitor = None
+            if self.team.leads:
+                stage.run.save()
+                monitor = Monitor(self.parallel.accelerator, stage.run, stage.number, tally.steps, tally.begun)
+                self.monitor = stack.enter_context(closing(monitor))
+            batches = stack.enter_context(closing(self.batches()))
+            advance = stack.enter_context(progress(f"Stage {stage.number}", 1, tally.share(stage)))
+            stopping = stack.enter_context(_stop_requests())
+            origin, saved_at, saving_s, validated = time.monotonic() - tally.seconds, tally.seconds, 0.0, tally.steps
+            while (share := tally.share(stage)) < 1:
+                recent.append(self.step(next(batches)))
                 tally.steps += 1
-                tally.seconds += time.monotonic() - started
-                tally.last_losses = {name: float(np.mean([each[name] for each in recent])) for name in recent[0]}
+                tally.seconds, saving_s, stop = self.agree(time.monotonic() - origin, saving_s, stopping.is_set())
+                tally.last_losses = _mean(recent)
                 tally.first_losses = tally.first_losses or tally.last_losses
-                advance(self.share() - share, f"step {tally.steps}, loss {tally.last_losses['total']:.3f}")
-                if tally.steps % LOG_STEPS == 0:
-                    with self.log.open("a") as log:
-                        print(json.dumps({"step": tally.steps, **tally.last_losses}), file=log)
-                if tally.seconds >= due or self.share() >= 1:
+                now, terms = tally.share(stage), " ".join(f"{k} {v:.3f}" for k, v in tally.last_losses.items())
+                advance(now - share, f"step {tally.steps}: {terms}")
+                if self.monitor and tally.steps % LOG_STEPS == 0:
+                    self.monitor.log(tally.steps, tally.last_losses)
+                crossed = int(now * VALIDATIONS) > int(share * VALIDATIONS)
+                if now >= 1 or (crossed and tally.steps - validated >= STEPS_BETWEEN_VALIDATIONS):
+                    validated = tally.steps
+                    self.validate()
+                if (interval := stage.config.training.checkpoint_s) is None:
+                    interval = max(CHECKPOINT_INTERVAL_S, saving_s / CHECKPOINT_TIME_SHARE)
+                if stop or now >= 1 or tally.seconds - saved_at >= interval:
                     started = time.monotonic()
                     self.save()
-                    due = tally.seconds + max(
-                        CHECKPOINT_INTERVAL_S, (time.monotonic() - started) / CHECKPOINT_TIME_SHARE
+                    saved_at, saving_s = tally.seconds, time.monotonic() - started
+                if stop:
+                    raise ObjDreamError(
+                        f"stage {stage.number} was stopped, and saved at step {tally.steps}: run it again to resume"
                     )
 
-    def step(self) -> dict[str, float]:
+    def batches(self) -> Any:
+        made = (self.draw(step) for step in itertools.count(self.tally.steps))
+        return read_ahead(made, 2) if self.stage.device.type == "cuda" else made  # a CPU has no idle cores for that
+
+    def draw(self, step: int, held_out: bool = False) -> list[Any]:
         # Everything random follows from the step's number, so a resumed run repeats one that was left alone.
-        rng = np.random.default_rng([self.stage.config.seed, self.stage.number, self.tally.steps])
-        torch.manual_seed(int(rng.integers(2**63)))
+        rng = np.random.default_rng([self.stage.config.seed, self.stage.number, step])
+        return self.stage.draw(step, rng, self.parts, held_out)
+
+    def step(self, batches: list[Any]) -> dict[str, float]:
+        factor = rate_factor(self.tally.share(self.stage, ahead=0.5), self.stage.schedule.warmup)
         for group, peak in zip(self.optimiser.param_groups, self.peaks, strict=True):
-            group["lr"] = peak * rate_factor(self.share(ahead=0.5), self.stage.schedule.warmup)
-        losses = self.stage.losses(self.tally.steps, self.share(), rng)
-        total = torch.stack(list(losses.values())).sum()
-        total.backward()
+            group["lr"] = group["lr"].fill_(peak * factor) if isinstance(group["lr"], Tensor) else peak * factor
+        losses = self.losses(batches)
         norm = torch.nn.utils.clip_grad_norm_(self.stage.model.parameters(), MAX_GRADIENT_NORM, foreach=True)
-        *values, gradient_norm = torch.stack([total, *losses.values(), norm]).tolist()
-        if not math.isfinite(values[0] + gradient_norm):
+        values = self.finite(losses | {"norm": norm.full_tensor() if isinstance(norm, DTensor) else norm})
+        del values["norm"]
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return values
+
+    def losses(self, batches: list[Any]) -> dict[str, Tensor]:
+        """Of the whole batch, over all its parts and processes, with their gradients where those are on."""
+        counted = [self.stage.counts(batch) for batch in batches]
+        counts = torch.stack([torch.stack(list(each.values())) for each in counted]).float()
+        weights, sums = counts / self.team.sum(counts.sum(0)).clamp(min=1), dict[str, Tensor]()
+        for at, batch in enumerate(batches):
+            with self.parallel.accumulating(at + 1 < len(batches)):
+                own = dict(zip(counted[at], weights[at], strict=True))
+                terms = self.parallel.objective(batch, self.tally.share(self.stage))
+                terms = {name: term * own[name] for name, term in terms.items()}
+                terms = {"total": torch.stack(list(terms.values())).sum()} | terms
+                if torch.is_grad_enabled():
+                    self.parallel.accelerator.backward(terms["total"] * self.team.size)  # gradients are averaged
+            sums = {name: sums.get(name, 0) + term.detach() for name, term in terms.items()}
+        return dict(zip(sums, self.team.sum(torch.stack(list(sums.values()))), strict=True))
+
+    def finite(self, values: dict[str, Tensor]) -> dict[str, float]:
+        numbers = torch.stack(list(values.values())).tolist()
+        if not all(map(math.isfinite, numbers)):
             raise ObjDreamError(
                 f"the loss is not finite at step {self.tally.steps}: lower stage{self.stage.number}.learning_rate"
             )
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        return dict(zip(["total", *losses], values, strict=True))
+        return dict(zip(values, numbers, strict=True))
+
+    def agree(self, *values: float) -> list[float]:
+        """The leader's times, and whether any process was asked to stop."""
+        own = [*(each * self.team.leads for each in values[:-1]), values[-1]]
+        return self.team.sum(torch.tensor(own, dtype=torch.float64)).tolist()
+
+    @torch.no_grad()
+    def validate(self) -> None:
+        """On the same held-out samples every time. Without any, the picture is of training samples."""
+        tally, held_out = self.tally, self.stage.can_validate
+        drawn = [self.draw(n, held_out=True) for n in range(VALIDATION_BATCHES)] if held_out else []
+        picture = self.parallel.objective((drawn or [self.draw(tally.steps)])[0][0], tally.share(self.stage), True)
+        tally.validation_losses = _mean([self.finite(self.losses(each)) for each in drawn]) if drawn else None
+        if self.monitor and tally.validation_losses:
+            self.monitor.log(
+                tally.steps, {f"validation/{name}": each for name, each in tally.validation_losses.items()}
+            )
+        if self.monitor and picture is not None:
+            self.monitor.show(tally.steps, picture)
 
     def save(self) -> None:
-        tensors = {f"model.{name}": tensor for name, tensor in self.stage.model.state_dict().items()}
-        for index, state in self.optimiser.state_dict()["state"].items():
-            tensors |= {f"optimiser.{index}.{name}": tensor for name, tensor in state.items()}
-        info = {"training": vars(self.tally)}
-        header = Header(kind="checkpoint", config=self.stage.config, parents=self.parents, info=info)
-        save_artifact(self.checkpoint, header, tensors)
+        stage = self.stage
+        with torch.no_grad():  # the last update came after the last loss, and may itself have ruined the weights
+            self.finite(self.losses(self.draw(self.tally.steps)))
+        header = Header(
+            kind="checkpoint", config=stage.config, parents=stage.parents(), info={"training": vars(self.tally)}
+        )
+        save_checkpoint(stage.run.checkpoint(stage.number), header, stage.model, self.optimiser, self.team)
 
-    def load(self) -> None:
-        weights: dict[str, Tensor] = {}
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, tensor in read_tensors(self.checkpoint, "pt").items():
-            owner, _, name = key.partition(".")
-            if owner == "model":
-                weights[name] = tensor
-            else:
-                index, _, name = name.partition(".")
-                state.setdefault(int(index), {})[name] = tensor.clone()
-        load_weights(self.stage.model, weights, self.checkpoint)
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
+
+def _mean(losses: Any) -> dict[str, float]:
+    return {name: float(np.mean([each[name] for each in losses])) for name in losses[0]}
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Set by a first SIGTERM or Ctrl-C. A second acts as it usually does."""
+    asked, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
+    usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT) if is_main}
+
+    def handle(number: Any, _: Any) -> None:
+        asked.set()
+        signal.signal(number, usual[number])
+
+    for number in usual:
+        signal.signal(number, handle)
+    try:
+        yield asked
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)

@@ -70,8 +70,12 @@ def load_described(kind: Any, source: str) -> Any:
 
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], source: Path, assign: bool = False) -> None:
-    """Strictly: a missing, extra or misshapen tensor is an error."""
-    expected = module.state_dict()
+    check_weights(module.state_dict(), tensors, source)
+    module.load_state_dict(tensors, assign=assign)
+
+
+def check_weights(expected: Mapping[str, Tensor], tensors: Mapping[str, Tensor], source: Path) -> None:
+    """A missing, extra or misshapen tensor is an error."""
     for name in sorted(expected.keys() | tensors.keys()):
         if name not in tensors:
             raise ObjDreamError(f"{source} lacks the tensor {name}")
@@ -79,4 +83,3 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], source: Path,
             raise ObjDreamError(f"{source} has a tensor that its model does not: {name}")
         if tensors[name].shape != expected[name].shape:
             raise ObjDreamError(f"{source}: {name} is {list(tensors[name].shape)}, not {list(expected[name].shape)}")
-    module.load_state_dict(tensors, assign=assign)

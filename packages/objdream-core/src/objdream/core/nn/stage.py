@@ -1,6 +1,8 @@
 """What the training loop needs of a stage."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -10,29 +12,40 @@ from torch import Tensor, nn
 from objdream.core.annotations import load_annotations
 from objdream.core.artifacts import Header, read_header
 from objdream.core.config import Config, StageConfig
+from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
-from objdream.core.nn.device import pick_device
+from objdream.core.nn.device import pick_device, pick_dtype
+from objdream.core.nn.plan import Footprint, Plan, candidates, device_memory
 from objdream.core.nn.pretrained import pin
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
+from objdream.core.settings import override
 
 # The sections of the config that shape each stage's model.
 MODEL_SECTIONS = {1: ("encoder",), 2: ("vlm", "policy", "components"), 3: ()}
+
+
+SAMPLES_A_PROCESS, FEWEST_STEPS, MOST_HELD_OUT = 16, 1000, 50
 
 
 class Stage(ABC):
     """Cheap to construct. `prepare` does the heavy work, once it is known that there is training to do."""
 
     number: ClassVar[int]
+    layers: ClassVar[tuple[type[nn.Module], ...]] = ()
+    """The kinds of module that are sharded and checkpointed one by one."""
     model: nn.Module
     """What the stage trains and saves. Set by `prepare`."""
+    can_validate: bool
+    """Whether any held-out episode gives samples. Set by `prepare`."""
 
-    def __init__(self, run: Run, team: Team | None = None) -> None:
-        self.team = team or Team()
+    def __init__(self, run: Run, team: Team | None = None, restart: bool = False) -> None:
+        self.team, self.restart = team or Team(), restart
         self.run = run.with_settings({key: pin(attrgetter(key)(run.config)) for key in self.pretrained(run.config)})
         self.config = self.run.config
-        self.device = pick_device(run.config)
+        """As the run's, with what that leaves unset filled in by `settle`."""
+        self.device, self.dtype = pick_device(run.config), pick_dtype(run.config)
         self.annotations = load_annotations(run.folder)
         verdicts = self.annotations.verdicts
         if not verdicts.quality.finished:
@@ -51,6 +64,23 @@ class Stage(ABC):
         if new := [why for key, why in self.dataset.faults.items() if key in verdicts.quality.episodes]:
             raise ObjDreamError(f"{new[0]}, or run `objdream annotate` to go on without it")
 
+        stored = (
+            []
+            if restart
+            else [path for path in (run.checkpoint(self.number), run.artifact(self.number)) if path.exists()]
+        )
+        self.settle(next((header.config for header in map(read_header, stored) if not run.is_stale(header)), None))
+
+    def settle(self, begun: Config | None) -> None:
+        """Choose the unset settings that must hold to the stage's end, unless it was `begun` with a choice."""
+        earlier = getattr(begun, f"stage{self.number}").batch_size if begun else None
+        self.batch_size: int = self.schedule.batch_size or earlier or SAMPLES_A_PROCESS * self.team.size
+        if self.batch_size % self.team.size:
+            raise ObjDreamError(
+                f"stage{self.number}.batch_size is {self.batch_size}, which {self.team.size} processes cannot share evenly"
+            )
+        self.config = override(self.config, {f"stage{self.number}.batch_size": self.batch_size})
+
     @abstractmethod
     def pretrained(self, config: Config) -> list[str]:
         """The settings that name the models which the stage uses. The run pins them to their present revisions."""
@@ -58,6 +88,68 @@ class Stage(ABC):
     @property
     def schedule(self) -> StageConfig:
         return getattr(self.config, f"stage{self.number}")
+
+    @cached_property
+    def steps(self) -> int:
+        by_epochs = round(self.schedule.epochs * sum(map(len, self.training_set)) / self.batch_size)
+        return self.schedule.steps or min(self.schedule.most_steps, max(FEWEST_STEPS, by_epochs))
+
+    @cached_property
+    def held_out(self) -> set[int]:
+        """The indices of the validation episodes: a spread of those with masks throughout, and one of the rest."""
+        share, held = min(self.config.training.held_out, MOST_HELD_OUT / len(self.dataset)), set[int]()
+        tracked = {episode.index: bool(self.annotations[episode.index].labelled[-1:].any()) for episode in self.dataset}
+        for kind in (True, False):
+            indices = [index for index in tracked if tracked[index] == kind]
+            count = int(share * len(indices) + 1e-9)
+            held |= {indices[(2 * n + 1) * len(indices) // (2 * count)] for n in range(count)}
+        return held
+
+    @cached_property
+    def training_set(self) -> Dataset:
+        return self.dataset.without(self.held_out)
+
+    @cached_property
+    def origin(self) -> Run | None:
+        """The run that this one starts from."""
+        return Run.open(folder) if (folder := self.config.training.start_from) else None
+
+    @abstractmethod
+    def footprint(self) -> Footprint: ...
+
+    def choices(self) -> dict[str, Any]:
+        """The fields of `Plan` that the settings or the stage fix."""
+        return self.config.training.model_dump(include=set(Plan._fields)) | self.schedule.model_dump(
+            include=set(Plan._fields)
+        )
+
+    def fitting(self, footprint: Footprint, choices: dict[str, Any]) -> Plan | None:
+        plans = candidates(self.batch_size // self.team.size, self.team.size, self.device.type == "cuda", choices)
+        room = device_memory(self.device)
+        return next((plan for plan in plans if plan.memory(footprint, self.team.size, self.dtype) <= room), None)
+
+    @cached_property
+    def plan(self) -> Plan:
+        if self.config.training.sharding and self.config.training.optimiser_bits == 8:
+            raise ObjDreamError("training.sharding cannot be combined with training.optimiser_bits=8: unset one")
+        if plan := self.fitting(self.footprint(), self.choices()):
+            return plan
+        room = f"{device_memory(self.device) / 1e9:.0f} GB"
+        raise ObjDreamError(f"stage {self.number} would not fit in this device's {room}: {self.advice()}")
+
+    def advice(self) -> str:
+        """A change of settings with which the stage would fit."""
+        if plan := self.fitting(self.footprint(), {}):
+            changes = {
+                name: value for name, value in plan._asdict().items() if self.choices().get(name) not in (None, value)
+            }
+            sections = {
+                name: "training" if hasattr(self.config.training, name) else f"stage{self.number}" for name in changes
+            }
+            return "add " + " ".join(
+                f"--set {sections[name]}.{name}={str(value).lower()}" for name, value in changes.items()
+            )
+        return "take a smaller preset, in a new --run folder"
 
     def parents(self) -> dict[str, str]:
         """The hash of everything that training cannot go on without, by a name that a message can use."""
@@ -70,6 +162,8 @@ class Stage(ABC):
             for key, value in stored:
                 if value != getattr(present, key):
                     return f"{section}.{key}={value!s:.80}"
+        if number == self.number < 3 and header.config.training.start_from != self.config.training.start_from:
+            return f"training.start_from={header.config.training.start_from}"
         return next((f"other {name}" for name in parents if header.parents.get(name) != parents[name]), None)
 
     def earlier(self, number: int) -> Header:
@@ -86,12 +180,31 @@ class Stage(ABC):
     def prepare(self) -> None: ...
 
     @abstractmethod
-    def losses(self, step: int, share: float, rng: np.random.Generator) -> dict[str, Tensor]:
+    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], held_out: bool) -> list[Any]:
+        """A batch for each of `parts`, which are rows of the step's whole batch. A row follows from `rng` alone."""
+
+    @abstractmethod
+    def losses(self, batch: Any, share: float) -> dict[str, Tensor]:
         """The weighted terms of the loss, at `share` of the way through the stage."""
+
+    @abstractmethod
+    def counts(self, batch: Any) -> dict[str, Tensor]:
+        """How many things each term is the mean of, so that parts of a batch add up to the whole."""
+
+    def picture(self, batch: Any) -> np.ndarray | None:
+        """uint8 [H, W, 3]: what the model predicts."""
+        return None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.model.parameters()), "lr": self.schedule.learning_rate}]
 
+    def final_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The artifact's tensors, from the model's."""
+        return weights
+
     def info(self) -> dict[str, Any]:
         """What the artifact carries beside its weights."""
         return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """Write what goes with the artifact, unless it is there."""

@@ -1,4 +1,4 @@
-"""The processes that torchrun or Slurm started together, or one alone. They must share the run folder."""
+"""The processes that torchrun started together, or one alone. They must share the run folder."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from objdream.core.run import Run
 
@@ -36,6 +38,18 @@ class Team:
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over the processes, in place."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def joined(self, rows: Tensor) -> Tensor:
+        """Every process's rows, for a loss that each computes whole. Their mean gradient is then that loss's."""
+        parts = [each.to(rows.device) for each in self.gather(rows.detach().cpu())]
+        parts[self.rank] = rows + (self.size - 1) * (rows - rows.detach())
+        return torch.cat(parts)
 
     def wait(self) -> None:
         self.gather(None)

@@ -3,7 +3,7 @@ preset: tiny
 annotate:
   tracked_episodes: 40
 policy:
-  horizon: 4
+  horizon: 8  # a chunk must last twice as long as the call that makes the next
 stage2:
   augmentations: 1
   # A crop moves objects in the picture, and this camera never moves.

@@ -16,6 +16,6 @@ vlm:
   after_image: <fake_token_around_image>
   action_prompt: "<end_of_utterance>\nAssistant:"
 policy: {expert_width: 256, expert_heads: 4, object_width: 256, routing_width: 64}
-stage1: {steps: 5000, batch_size: 16, learning_rate: 1.0e-3, reuse: 4}
-stage2: {steps: 20000, batch_size: 8, learning_rate: 2.0e-4, vlm_learning_rate: 2.0e-5, augmentations: 2}
-stage3: {steps: 3000, batch_size: 8, noise_draws: 8}
+stage1: {most_steps: 5000, batch_size: 16, learning_rate: 1.0e-3, reuse: 4}
+stage2: {most_steps: 20000, batch_size: 8, learning_rate: 2.0e-4, vlm_learning_rate: 2.0e-5, augmentations: 2}
+stage3: {most_steps: 3000, batch_size: 8, noise_draws: 8}

@@ -1,0 +1,66 @@
+"""A few of the training observations, kept beside a policy. Exports, quantisation and live input are checked on them."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
+from objdream.core.data.dataset import Dataset
+from objdream.core.run import Run
+from objdream.vla.spec import PolicySpec
+from objdream.vla.store import read_spec
+
+FILE, COUNT, MAX_SIDE = "observations.safetensors", 16, 384
+
+
+class Stored(NamedTuple):
+    instruction: str
+    images: dict[str, np.ndarray]
+    state: np.ndarray
+
+
+def draw_observations(dataset: Dataset, spec: PolicySpec) -> list[Stored]:
+    """From episodes all through the dataset, and from the starts of some to the ends of others."""
+    drawn = []
+    for n, at in enumerate(np.linspace(0, len(dataset) - 1, COUNT, dtype=int)):
+        episode = dataset[at]
+        row, images = len(episode) * (5 * n % COUNT) // COUNT, {}
+        for camera, (height, width) in spec.cameras.items():
+            scale = min(1, MAX_SIDE / max(height, width))
+            picture = Image.fromarray(episode.frame(camera, row))
+            images[camera] = np.asarray(picture.resize((round(scale * width), round(scale * height))))
+        drawn.append(Stored(episode.instruction, images, episode.states[row]))
+    return drawn
+
+
+def ensure_observations(run: Run, dataset: Dataset) -> None:
+    if (run.folder / FILE).exists() and not run.is_stale(read_header(run.folder / FILE)):
+        return
+    spec = read_spec(policy := read_header(run.artifact(2)))
+    instructions, images, states = zip(*draw_observations(dataset, spec), strict=True)
+    tensors = {f"images.{camera}": np.stack([each[camera] for each in images]) for camera in spec.cameras}
+    parents = {"policy": policy.hash}
+    header = Header(kind="observations", config=run.config, parents=parents, info={"instructions": instructions})
+    save_artifact(run.folder / FILE, header, tensors | {"states": np.stack(states)})
+
+
+def load_observations(run: Run, spec: PolicySpec) -> list[Stored]:
+    """From the run's file, or else from its dataset. A policy that was copied without either has none."""
+    path = run.folder / FILE
+    if not path.exists() or run.is_stale(header := read_header(path, "observations")):
+        reachable = run.datasets and all(map(Path.exists, run.datasets))
+        return draw_observations(run.open_dataset(), spec) if reachable else []
+    tensors = read_tensors(path)
+    return [
+        Stored(instruction, {camera: tensors[f"images.{camera}"][n] for camera in spec.cameras}, tensors["states"][n])
+        for n, instruction in enumerate(header.info["instructions"])
+    ]
+
+
+def made_up_observation(spec: PolicySpec) -> Stored:
+    """For warming up, and for tracing."""
+    rng = np.random.default_rng(0)
+    images = {camera: rng.integers(256, size=(*size, 3), dtype=np.uint8) for camera, size in spec.cameras.items()}
+    return Stored(next(iter(spec.phrases.entries)), images, np.array(spec.states.centre))

@@ -1,0 +1,123 @@
+"""One episode of a policy. A rollout owns its episode's state, and nothing else does."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from objdream.core.errors import ObjDreamError
+from objdream.core.nn.images import resize
+from objdream.core.phrases import MAX_PHRASE_CHARS, mention_order, slot_indices
+from objdream.vla.call import Episode, Reply, Request
+from objdream.vla.inputs import checked_images, checked_numbers
+
+if TYPE_CHECKING:
+    from objdream.vla.policy import Policy
+
+
+class Asked(NamedTuple):
+    """A call that has been checked, and has changed nothing yet."""
+
+    inputs: tuple[Request, Episode]
+    state: np.ndarray
+    phrases: list[str] | None
+    size: tuple[int, ...]  # the external frame's height and width
+
+
+class SeenObject(NamedTuple):
+    phrase: str
+    box: tuple[float, ...]  # x0, y0, x1, y1 in pixels of the external frame
+    visibility: float
+    importance: float | None  # None without the relation token
+
+
+class Rollout:
+    def __init__(self, policy: "Policy", instruction: str, phrases: Sequence[str] | None, seed: int | None) -> None:
+        if not isinstance(instruction, str):
+            raise ObjDreamError(f"the instruction must be text, and is {type(instruction).__name__}")
+        self.policy, self.instruction, self._text = policy, instruction, policy.text(instruction)
+        self.phrases = policy.spec.phrases.settled(instruction) if phrases is None else _in_order(phrases, instruction)
+        """None until the parser has seen the first frame."""
+        self._queries = None if self.phrases is None else policy.queries(tuple(self.phrases))
+        self._rng = np.random.default_rng(seed)
+        self._noise: np.ndarray | None = None
+        self._last: tuple[Reply, tuple[int, ...]] | None = None
+
+    @property
+    def is_new(self) -> bool:
+        return self._last is None
+
+    def act(self, images: Mapping[str, Any], state: Any, committed: Any = None, noise: Any = None) -> np.ndarray:
+        """The next actions, float32 [horizon, A], in the dataset's units and within its range.
+
+        `images` holds uint8 [H, W, 3] RGB by camera. `committed` [k, A] fixes the first k actions, for a chunk that
+        must join one still running. `noise` [horizon, A] replaces the random draw. A refused call changes nothing.
+        """
+        return self.policy.act([self], [images], [state], [committed], [noise])[0]
+
+    @property
+    def objects(self) -> list[SeenObject]:
+        """What the policy made of the last frame: its objects, then its grippers."""
+        if self._last is None or (slots := self._last[0].slots) is None:
+            return []
+        named, rows = self.policy.spec.phrases.with_grippers(self.phrases or ()), slots[0].cpu().numpy()
+        boxes = rows[:, :4].clip(0, 1) * np.tile(self._last[1][::-1], 2)
+        return [
+            SeenObject(phrase.text, tuple(boxes[n].tolist()), float(rows[n, 4]), _number(rows[n, 5]))
+            for phrase, n in zip(named, slot_indices(named, len(rows)), strict=True)
+        ]
+
+    def ask(self, images: Mapping[str, Any], state: Any, committed: Any, noise: Any) -> Asked:
+        policy, spec = self.policy, self.policy.spec
+        frames = checked_images(spec, images)
+        state = checked_numbers("state", state, (len(spec.states),))
+        given, is_committed = self._committed(committed, state)
+        if noise is None:  # kept until it has been used, so that a refused call draws none
+            noise = self._noise = self._rng.standard_normal(given.shape) if self._noise is None else self._noise
+        numbers = spec.states.normalise(state), checked_numbers("noise", noise, given.shape).astype(np.float32)
+
+        phrases, queries, external = self.phrases, self._queries, None
+        pictures = {camera: torch.from_numpy(frame)[None].to(policy.device) for camera, frame in frames.items()}
+        views = torch.stack([_resized(picture, policy.config.vlm.image_size) for picture in pictures.values()], dim=1)
+        if policy.perception:
+            external = _resized(pictures[spec.external_camera], policy.perception.config.image_size)
+            if phrases is None:
+                phrases = policy.parser(self.instruction, frames[spec.external_camera])
+                queries = policy.queries(tuple(phrases))
+        request = Request(views, external, *(torch.from_numpy(each)[None] for each in (*numbers, given, is_committed)))
+        episode = Episode(self._text, queries, self._last[0].memory if self._last else policy.call.empty_memory)
+        return Asked((request, episode), state, phrases, frames[spec.external_camera].shape[:2])
+
+    def take(self, asked: Asked, reply: Reply) -> np.ndarray:
+        self.phrases, self._queries = asked.phrases, asked.inputs[1].queries
+        self._last, self._noise = (reply, asked.size), None
+        return self.policy.spec.restore_actions(reply.actions[0].numpy(), asked.state)
+
+    def _committed(self, committed: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Normalised actions [horizon, A], and which of them are given."""
+        spec, count = self.policy.spec, 0 if committed is None else len(np.atleast_1d(np.asarray(committed, object)))
+        if count >= spec.horizon:
+            raise ObjDreamError(f"{count} actions are committed, which leaves none of {spec.horizon} to predict")
+        given = np.zeros((spec.horizon, len(spec.actions)), np.float32)
+        if count:
+            given[:count] = spec.normalise_actions(checked_numbers("committed", committed, given[:count].shape), state)
+        return given, np.arange(spec.horizon) < count
+
+
+def _resized(picture: Tensor, size: int) -> Tensor:
+    """Before the call proper, whose shapes must not depend on a camera's."""
+    return resize(picture, size).movedim(1, -1).contiguous()
+
+
+def _number(value: np.floating) -> float | None:
+    return None if np.isnan(value) else float(value)
+
+
+def _in_order(phrases: Sequence[str], instruction: str) -> list[str]:
+    if isinstance(phrases, str) or not all(isinstance(each, str) and each.strip() for each in phrases):
+        raise ObjDreamError(f"phrases must be a list of names, such as ['red cup', 'plate'], and is {phrases!r:.80}")
+    if any(len(phrase) > MAX_PHRASE_CHARS for phrase in phrases):
+        raise ObjDreamError(f"a phrase is over {MAX_PHRASE_CHARS} characters: name the object in a few words")
+    return [phrases[at] for at in mention_order(phrases, instruction)]
