@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := core annotate encoder vla deploy[trt] sim
+PACKAGES := core client annotate encoder vla deploy[trt] sim
 
 .PHONY: demo test install gl browser chromium
 
@@ -24,14 +24,16 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --python $(BIN)/python --group dev $(PACKAGES:%=-e 'packages/objdream-%')
 	touch $@
 
-# The original SAM2 and Grounding DINO, for the tests of their adapters. The second needs an older transformers, so it
-# lies apart. Both use the torch that is here, and neither builds its CUDA code.
+# The real programs that the adapters and plug-ins are tested on. Those that need other versions of our libraries lie
+# apart. SAM2 and Grounding DINO use the torch that is here, and neither builds its CUDA code.
 PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 .venv/peers: .venv/installed
 	$(PIP) setuptools
 	SAM2_BUILD_CUDA=0 $(PIP) --no-build-isolation sam2==1.1.0
 	$(PIP) --target .venv/dino "transformers==4.57.*" addict yapf opencv-python-headless pycocotools matplotlib
 	$(PIP) --target .venv/dino --no-deps --no-build-isolation groundingdino-py==0.4.0
+	$(PIP) --target .venv/openpi openpi-client==0.1.2
+	$(PIP) --target .venv/vla-eval vla-eval==0.8.0
 	touch $@
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)

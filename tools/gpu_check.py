@@ -1,17 +1,17 @@
-"""Every check and timing that needs a GPU, on true-size random weights: no downloads, and under ten minutes.
+"""Every check and timing that needs a GPU, on true-size random weights, with no downloads.
 
-Prints one JSON object, and exits with 1 if a check failed. It runs from a checkout, installed or not.
+Prints one JSON object, and exits with 1 if a check failed. It runs from a checkout, installed or not. Most
+checks compile, which takes minutes the first time: `--only` runs a few at a time.
 """
 
 import gc
+import itertools
 import json
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,30 +21,26 @@ sys.path += map(str, Path(__file__).resolve().parents[1].glob("packages/*/src"))
 import click
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
-from bench_inference import benchmark, compare, random_call
-from machine import hardware
+import bench_train
+from bench_inference import GPU_PATHS, benchmark, compare, random_call
+from drawn_runs import BOXES, OBJECTS, Pictures, drawn_dataset, in_memory, train_briefly
+from machine import hardware, peak_gpu_gb
 from objdream.annotate.pipeline import annotate_run
 from objdream.annotate.prompts import Prompt
 from objdream.annotate.tracker import Tracker
 from objdream.core.cli import PRESETS
 from objdream.core.config import Config
-from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.nn.device import autocast, pick_device
-from objdream.core.nn.loop import train_stage
-from objdream.core.nn.replay import CudaGraph
+from objdream.core.nn.device import pick_device
 from objdream.core.run import Run
 from objdream.core.settings import override
-from objdream.encoder.training import EncoderStage
+from objdream.core.verdicts import Quality, Review
 from objdream.vla import Policy
-from objdream.vla.expert import Flow
-from objdream.vla.training import ExpertStage, JointStage
-from random_models import INSTRUCTION, PHRASES, random_batch, random_config, random_parts
+from random_models import INSTRUCTION, random_config
 
 MAX_DIFFERENCE = 0.5  # of two bfloat16 computations, as `compare` measures it
-PAPER_GRADIENT_BYTES = 70e9  # float32 weights, gradients and activations
-BOXES = [(20, 30, 80, 90), (100, 40, 170, 100), (40, 150, 110, 220), (150, 140, 230, 230)]
+# What a 24 GB card would be given.
+LORA = {"stage2": {"lora_rank": 32, "checkpointing": True, "micro_batch": 4}, "training.optimiser_bits": 8}
 
 
 class Skipped(Exception):
@@ -56,65 +52,39 @@ def require(condition: bool, message: str) -> None:
         raise AssertionError(message)
 
 
-def peak_memory_gb() -> float | None:
-    return torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else None
+def on_gpu(config: Config) -> bool:
+    return pick_device(config).type == "cuda"
 
 
 def inference(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """The tuned path beside the reference, then replayed as CUDA graphs."""
-    result, policy = benchmark(config, calls)
+    """The default path and FP8, beside the eager and the compiled reference."""
+    paths = [name for name in GPU_PATHS if on_gpu(config) and (name != "fp8" or find_spec("torchao"))]
+    result = benchmark(config, calls, paths)
     require(result["tuned"]["difference"] < MAX_DIFFERENCE, f"tuned and reference differ: {result}")
-    result["peak_memory_gb"] = peak_memory_gb()
-    if policy.device.type == "cuda":
-        graphed = Policy(config, policy.spec, policy.model, policy.perception)
-        parts = graphed.encode, graphed.contextualise, graphed.denoise
-        graphed.encode, graphed.contextualise, graphed.denoise = (CudaGraph(each, policy.device) for each in parts)
-        paths = {"eager": policy, "graphs": graphed}
-        timed = compare(policy, {name: each.start(INSTRUCTION, PHRASES).act for name, each in paths.items()}, calls)
-        require(timed["graphs"]["difference"] < MAX_DIFFERENCE, f"CUDA graphs change the actions: {timed}")
-        result["cuda_graphs"] = timed["graphs"]
     return result
 
 
-def gradients(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """Stage 2's forward and backward pass, without the optimiser, whose state would not fit beside them."""
-    if config.preset == "paper" and torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < PAPER_GRADIENT_BYTES:
-        config = random_config("small", folder / "small")
-    spec, model, _, _ = random_parts(override(config, {"precision": "float32"}))
-    model.to(device := pick_device(config))
-    size, seconds = config.stage2.batch_size // 2, []
-    batch = tree_map_only(torch.Tensor, lambda each: each.to(device), random_batch(config, spec, size))
-    for _ in range(4):
-        started = time.perf_counter()
-        model.zero_grad()
-        with autocast(config):
-            losses = model(batch, Flow.draw(batch.actions, config.stage2.noise_draws, 0.25))
-        sum(losses.values()).backward()
-        norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()]).item()
-        seconds.append(time.perf_counter() - started)
-        require(np.isfinite(norm), "the gradient is not finite")
-    return {
-        "preset": config.preset,
-        "batch_size": size,
-        "samples_per_second": size / min(seconds),
-        "peak_memory_gb": peak_memory_gb(),
-    }
+def shapes(config: Config, folder: Path, calls: int) -> dict[str, Any]:
+    """The default path with other numbers of views, and RoboTwin's horizon."""
+    cases = {"1 view": (1, 8), "3 views": (3, 8), "horizon 50": (2, 50)}
+    results = {name: benchmark(config, calls, (), *case)["tuned"] for name, case in cases.items()}
+    require(
+        all(each["difference"] < MAX_DIFFERENCE for each in results.values()), f"tuned and reference differ: {results}"
+    )
+    return results
 
 
-@dataclass(frozen=True)
-class _Pictures:
-    length: int
-    path: Path = Path(__file__)
+def training(config: Config, folder: Path, calls: int) -> dict[str, Any]:
+    """Stage 2 beside the reference trained the StarVLA way. Where AdamW's state does not fit, both get 8 bits."""
+    return bench_train.benchmark(
+        override(config, {"stage2.lora_rank": 0}), folder / "training", 10, calls // 3 + 2, [2]
+    )
 
-    def check(self) -> None:
-        """Nothing can be missing."""
 
-    def read(self, start: int) -> Iterator[np.ndarray]:
-        for t in range(start, self.length):
-            frame = np.full((256, 256, 3), 40 + 37 * t % 180, np.uint8)
-            for n, (x0, y0, x1, y1) in enumerate(BOXES):
-                frame[y0:y1, x0 + t % 16 : x1 + t % 16] = np.roll([250, 60 * n, 0], n)
-            yield frame
+def lora(config: Config, folder: Path, calls: int) -> dict[str, Any]:
+    """Stage 2 as a 24 GB card runs it."""
+    settings = LORA if on_gpu(config) else LORA | {"training.optimiser_bits": 32}
+    return bench_train.benchmark(override(config, settings), folder / "lora", 10, calls // 3 + 2, [2], baseline=False)
 
 
 def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
@@ -130,7 +100,7 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     tracker.look.function = lambda batch: looks.append(len(batch)) or look(batch)
 
     def episode(length: int) -> int:
-        return sum(bool(masks.any()) for masks in tracker.track(_Pictures(length).read(0), prompts))
+        return sum(bool(masks.any()) for masks in tracker.track(Pictures(length).read(0), prompts))
 
     episode(3)  # compiles
     looks.clear()
@@ -147,33 +117,46 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     }
 
 
-class _DrawnRun(Run):
-    """Its dataset is drawn in memory, so that no video library is needed."""
-
-    def open_dataset(self) -> Dataset:
-        values = np.random.default_rng(0).standard_normal((2, 2, 6, 7)).astype(np.float32)
-        episodes = [Episode(n, INSTRUCTION, *each, {"front": _Pictures(6)}) for n, each in enumerate(values)]
-        return Dataset(self.folder, "drawn", 10, episodes)
-
-
 def pipeline(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """Annotation, the three stages, resuming and a rollout, at no more than the `small` preset's size."""
     if config.preset == "paper":
         config = random_config("small", folder / "small")
-    run = _DrawnRun(folder / "run", config)
-    names = {PHRASES[0]: "object", PHRASES[1]: "object", "robot gripper": "robot"}
-    objects = [{"phrase": name, "role": names[name], "box": box} for name, box in zip(names, BOXES, strict=False)]
+    run = in_memory(folder / "run", config, drawn_dataset(2, length=6))
+    objects = [{"phrase": each.text, "role": each.role, "box": box} for each, box in zip(OBJECTS, BOXES, strict=False)]
     (folder / "boxes.json").write_text(json.dumps({"episodes": {0: objects}}))
     annotate_run(run, folder / "boxes.json")
-    result = {"preset": config.preset}
-    for stage in (EncoderStage, JointStage, ExpertStage):
-        for steps in (1, calls):
-            summary = train_stage(stage(run.with_settings({f"stage{stage.number}.steps": steps})))
-        result[f"stage{stage.number}_steps_per_second"] = summary["steps"] / summary["seconds"]
-    policy = Policy.from_run(run)
-    actions = policy.start(INSTRUCTION).act(**random_call(policy, np.random.default_rng(0)))
-    require(actions.shape == (policy.horizon, 7), f"the actions have shape {actions.shape}")
-    return result
+    # Random weights track nothing well, and training would ignore every mask.
+    keys = [track.key for tracks in Quality.load(run.folder).episodes.values() for track in tracks]
+    Review(accepted=keys).save(run.folder)
+    for number, steps in itertools.product((1, 2, 3), (1, 3)):
+        train_briefly(run, number, steps=steps)
+
+    policy, eager, rng = Policy.from_run(run), Policy.eager(run), np.random.default_rng(0)
+    batch, differences = [policy.start(INSTRUCTION) for _ in range(3)], []
+    singles = [eager.start(INSTRUCTION) for _ in batch]
+    for _ in range(3):
+        asked = [random_call(policy, rng) for _ in batch]
+        images, states, noise = zip(*(each.values() for each in asked), strict=True)
+        expected = [rollout.act(**call) for rollout, call in zip(singles, asked, strict=True)]
+        differences.append(float(np.abs(policy.act(batch, images, states, noise=noise) - expected).max()))
+    require(max(differences) < 0.1, f"batched calls on the fast path differ from eager ones by {max(differences)}")
+    return {"preset": config.preset, "largest_action_difference": max(differences)}
+
+
+def onnx(config: Config, folder: Path, calls: int) -> dict[str, Any]:
+    """Exports the policy that `pipeline` trained, and runs it through ONNX Runtime, on the GPU if that can."""
+    from objdream.deploy.backends import load_onnx
+    from objdream.deploy.exporting import export_onnx
+
+    return _beside_torch(Run.open(folder / "run"), export_onnx, load_onnx, calls)
+
+
+def _beside_torch(run: Run, export: Any, load: Any, calls: int) -> dict[str, Any]:
+    errors, policies = export(run)["error"], {"torch": Policy.from_run(run), "exported": Policy.eager(run)}
+    load(run, policies["exported"])
+    policies["exported"].speed_up()
+    timed = compare(policies["torch"], {name: each.start(INSTRUCTION).act for name, each in policies.items()}, calls)
+    return {"error": errors, **timed}
 
 
 def tensorrt(config: Config, folder: Path, calls: int) -> dict[str, Any]:
@@ -187,15 +170,10 @@ def tensorrt(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     from objdream.deploy.backends import load_trt
     from objdream.deploy.exporting import export_trt
 
-    run = Run.open(folder / "run")
-    errors = export_trt(run)["error"]
-    policies = {"torch": Policy.from_run(run), "trt": Policy.from_run(run)}
-    load_trt(run, policies["trt"])
-    paths = {name: policy.start(INSTRUCTION).act for name, policy in policies.items()}
-    return {"error": errors, **compare(policies["torch"], paths, calls)}
+    return _beside_torch(Run.open(folder / "run"), export_trt, load_trt, calls)
 
 
-CHECKS = {check.__name__: check for check in (inference, gradients, tracking, pipeline, tensorrt)}
+CHECKS = {check.__name__: check for check in (inference, shapes, training, lora, tracking, pipeline, onnx, tensorrt)}
 
 
 @click.command(help=__doc__)
@@ -221,9 +199,7 @@ def main(preset: str, calls: int, only: tuple[str, ...], cpu: bool) -> None:
             report[name]["seconds"] = time.monotonic() - started
             click.echo(f"{name}: {report[name]}", err=True)
             gc.collect()
-            if not cpu:
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats()
+            peak_gpu_gb()
     print(json.dumps(report, indent=2))
     sys.exit(any(report[name]["status"] == "failed" for name in only or CHECKS))
 

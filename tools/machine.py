@@ -29,6 +29,16 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
+def peak_gpu_gb() -> float | None:
+    """What torch has held of a GPU's memory since this was last asked."""
+    if not torch.cuda.is_available():
+        return None
+    peak = torch.cuda.max_memory_reserved() / 1e9
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
 def show(result: dict[str, Any], as_json: bool) -> None:
     print(json.dumps(result, indent=None if as_json else 2, default=str))
 

@@ -13,11 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, Qwen2VLImageProcessor, Sam2VideoModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from objdream.core.config import ROBOT_SLOTS, Config
 from objdream.core.nn.images import imagenet_normalise, resize
 from objdream.core.nn.layers import fourier
 from objdream.core.nn.pretrained import load_model
+from objdream.core.nn.replay import compile_parts
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.targets import Targets
 from objdream.vla import Policy
@@ -25,6 +27,7 @@ from objdream.vla.expert import TIME_OCTAVES, Flow
 from objdream.vla.model import STATE_OCTAVES, Batch
 from objdream.vla.spec import PolicySpec
 from objdream.vla.tokens import OCTAVES, PROSPECTIVE, Objects, state_features
+from objdream.vla.vlm import Instruction
 
 
 def routed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
@@ -72,58 +75,70 @@ class Reference:
         return tokens, [*nu, True, *[True] * len(top), *[False] * spare], list(gates.values())
 
     def context(self, ids: list[int], images: Tensor, state: Tensor, objects: Objects | None) -> dict[str, Any]:
-        """C_t for one sample: `layers`, a list of [S, D], and `keys` [S], false at invalid slots.
-
-        Without objects, transformers' own attention and mask run.
-        """
-        template, device = self.spec.template, images.device
-        per_image = self.model.backbone.vision.tokens_per_side**2
-        view = template.before_image + [self.vlm.config.image_token_id] * per_image + template.after_image
-        inserted = self.model.state_token(fourier(state, STATE_OCTAVES))[None]
-        valid, gates = [], []
+        """C_t for one sample: `layers`, a list of [S, D], and `keys` [S], false at invalid slots."""
+        inserted, valid, gates = self.model.state_token(fourier(state, STATE_OCTAVES))[None], [], []
         if objects is not None:
             block, valid, gates = self.object_block(objects)
             inserted = torch.cat([inserted, block])
-        ids = ids + view * len(images)
-        j = len(ids) + 1  # the position of the first object token
-        ids = torch.tensor([ids + [0] * len(inserted) + template.action_prompt], device=device)
-        keys = torch.ones(ids.shape[1], dtype=torch.bool, device=device)
-        keys[j : j + len(valid)] = torch.tensor(valid, dtype=torch.bool)
+        given = (torch.tensor([each], device=images.device) for each in (ids, [True] * len(ids), [True, *valid]))
+        ids, real, valid = given
+        layers, keys, o = self.hidden_states(Instruction(ids, real), images[None], inserted[None], valid, objects)
+        return {"layers": [layer[0] for layer in layers], "keys": keys[0], "o": o[0], "gates": gates}
 
-        allowed = torch.ones(len(keys), len(keys), dtype=torch.bool, device=device).tril()
-        allowed[j : j + len(valid), j : j + len(valid)] = True
-        mask = torch.where(allowed & keys | torch.eye(len(keys), dtype=torch.bool, device=device), 0, -torch.inf)
+    def hidden_states(
+        self, instruction: Instruction, images: Tensor, inserted: Tensor, valid: Tensor, objects: Objects | None
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The stock VLM on a batch: each layer's output, which keys count, and the object tokens' final states.
+
+        `inserted` [B, 1 + K, D] and `valid` are the state token and block. Without objects, transformers' own attention
+        and mask run.
+        """
+        template, (ids, real), count = self.spec.template, instruction, inserted.shape[1]
+        per_image = self.model.backbone.vision.tokens_per_side**2
+        views = (
+            template.before_image + [self.vlm.config.image_token_id] * per_image + template.after_image
+        ) * images.shape[1]
+        j = ids.shape[1] + len(views) + 1  # the position of the first object token
+        ids = torch.cat([ids, ids.new_tensor(views + [0] * count + template.action_prompt).expand(len(ids), -1)], 1)
+        keys = F.pad(real, (0, ids.shape[1] - real.shape[1]), value=True)
+        padding = {} if real.all() else {"attention_mask": keys.long()}
+        keys[:, j - 1 : j - 1 + count] = valid
+
+        eye = torch.eye(ids.shape[1], dtype=torch.bool, device=ids.device)
+        allowed = torch.ones_like(eye).tril()
+        allowed[j : j - 1 + count, j : j - 1 + count] = True
+        mask = torch.where(allowed & keys[:, None] | eye, 0, -torch.inf)[:, None]
 
         def insert(_: Any, __: Any, embedded: Tensor) -> Tensor:
-            return torch.cat([embedded[:, : j - 1], inserted[None].to(embedded), embedded[:, j + len(valid) :]], 1)
-
-        def route(attention: Any, _: Any, arguments: dict[str, Any]) -> None:
-            h_bar = arguments["hidden_states"][0]
-            bias = mask.expand(self.model.backbone.heads, -1, -1).clone()
-            if objects is not None and self.config.components.routing:
-                router = self.model.routers[attention.layer_idx]
-                b = F.cosine_similarity(router.u(h_bar)[:, None], router.a(objects.identity[0].to(h_bar)), dim=-1)
-                eta = self.config.policy.eta_max * router.gate(h_bar).sigmoid()
-                bias[:, :, j : j + b.shape[1]] += eta.T[:, :, None] * b * objects.valid[0]
-            attention.routing_and_mask = bias
+            return torch.cat([embedded[:, : j - 1], inserted.to(embedded), embedded[:, j - 1 + count :]], 1)
 
         # A layer's output, after DeepStack, is what the next layer or the final norm is given.
-        layers: list[Tensor] = []
+        given: list[Tensor] = []
+
+        def route(layer: Any, arguments: tuple[Tensor, ...]) -> None:
+            bias = mask.expand(-1, self.model.backbone.heads, -1, -1).clone()
+            if objects is not None and self.config.components.routing:
+                router, h_bar = self.model.routers[len(given)], layer.input_layernorm(arguments[0])
+                b = F.cosine_similarity(router.u(h_bar)[:, :, None], router.a(objects.identity.to(h_bar))[:, None], -1)
+                eta = self.config.policy.eta_max * router.gate(h_bar).sigmoid()
+                bias[..., j : j + b.shape[2]] += eta.mT[..., None] * (b * objects.valid[:, None])[:, None]
+            layer.self_attn.routing_and_mask = bias
+            given.append(arguments[0])
+
         with ExitStack() as hooks:
-            for reader in [*self.text.layers[1:], self.text.norm]:
-                hooks.enter_context(reader.register_forward_pre_hook(lambda _, given: layers.append(given[0][0])))
             hooks.enter_context(self.text.embed_tokens.register_forward_hook(insert))
             for layer in self.text.layers:
-                hooks.enter_context(layer.self_attn.register_forward_pre_hook(route, with_kwargs=True))
+                hooks.enter_context(layer.register_forward_pre_hook(route))
+            hooks.enter_context(self.text.norm.register_forward_pre_hook(lambda _, last: given.append(last[0])))
             self.text.config._attn_implementation = "sdpa" if objects is None else "routed"
-            final = self.vlm(input_ids=ids, use_cache=False, **self._pixels(images, ids)).last_hidden_state[0]
-        return {"layers": layers, "keys": keys, "o": final[j : j + self.config.encoder.slots], "gates": gates}
+            final = self.vlm(input_ids=ids, use_cache=False, **padding, **self._pixels(images, ids)).last_hidden_state
+        return given[1:], keys, final[:, j : j + self.config.encoder.slots]
 
     def _pixels(self, images: Tensor, ids: Tensor) -> dict[str, Tensor]:
         if not self.is_qwen:
-            return {"pixel_values": (2 * images - 1)[None]}
-        inputs = self.processor(list(images), do_resize=False, do_rescale=False, return_tensors="pt").to(images.device)
-        return {**inputs, "mm_token_type_ids": (ids == self.vlm.config.image_token_id).int()}
+            return {"pixel_values": 2 * images - 1}
+        inputs = self.processor(list(images.flatten(0, 1)), do_resize=False, do_rescale=False, return_tensors="pt")
+        return {**inputs.to(images.device), "mm_token_type_ids": (ids == self.vlm.config.image_token_id).int()}
 
     def velocity(self, context: dict[str, Any], noisy: Tensor, tau: Tensor, committed: Tensor) -> Tensor:
         """v_theta(A_tau, tau; C_t): [H, A]."""
@@ -132,17 +147,21 @@ class Reference:
         time = expert.time_in(fourier(tau[None], TIME_OCTAVES)).to(expert.dtype)
         sees = F.pad(context["keys"], (0, len(x)), value=True)
         for block, layer in zip(expert.blocks, context["layers"], strict=True):
-            scale, shift = block.modulation(time).chunk(2)
-            q, k, v = block.query_key_value(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift).chunk(3, dim=1)
-            context_k, context_v = block.context_key_value(F.layer_norm(layer, layer.shape[-1:])).chunk(2, dim=1)
-            q, k, v = (
-                each.unflatten(1, (block.heads, -1)).transpose(0, 1)
-                for each in (q, torch.cat([context_k, k]), torch.cat([context_v, v]))
-            )
-            weights = (q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])).masked_fill(~sees, -torch.inf).softmax(-1)
-            x = x + block.out((weights @ v).transpose(0, 1).flatten(1))
-            x = x + block.mlp(F.layer_norm(x, x.shape[-1:]))
+            x = self.expert_block(block, x, time, layer, sees)
         return expert.action_out(x.float())
+
+    @staticmethod
+    def expert_block(block: Any, x: Tensor, time: Tensor, layer: Tensor, sees: Tensor) -> Tensor:
+        scale, shift = block.modulation(time).chunk(2)
+        q, k, v = block.query_key_value(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift).chunk(3, dim=1)
+        context_k, context_v = block.context_key_value(F.layer_norm(layer, layer.shape[-1:])).chunk(2, dim=1)
+        q, k, v = (
+            each.unflatten(1, (block.heads, -1)).transpose(0, 1)
+            for each in (q, torch.cat([context_k, k]), torch.cat([context_v, v]))
+        )
+        weights = (q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])).masked_fill(~sees, -torch.inf).softmax(-1)
+        x = x + block.out((weights @ v).transpose(0, 1).flatten(1))
+        return x + block.mlp(F.layer_norm(x, x.shape[-1:]))
 
     def actions(self, context: dict[str, Any], noise: Tensor) -> Tensor:
         steps, actions = self.config.policy.flow_steps, noise
@@ -199,16 +218,30 @@ def sample_of(objects: Objects | None, n: int) -> Objects | None:
     return Objects(objects.identity[n : n + 1], state, objects.valid[n : n + 1])
 
 
+class StockHiera(torch.nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.hiera = hiera = load_model(Sam2VideoModel, config.encoder.backbone).vision_encoder.backbone
+        # Stages that the encoder does not read would only slow the baseline.
+        hiera.blocks = hiera.blocks[: hiera.stage_ends[config.encoder.backbone_stages - 1] + 1]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return self.hiera(imagenet_normalise(images).to(self.hiera.dtype)).intermediate_hidden_states
+
+
 class ReferencePolicy:
     """O_t = E(I_t, P_0) on the whole window, then C_t, then the flow, at every call."""
 
     def __init__(self, policy: Policy, vlm: Any) -> None:
         self.policy, self.reference = policy, Reference(policy.config, policy.spec, policy.model, vlm.to(policy.device))
         vlm.get_decoder().norm.to(policy.dtype)
-        hiera = load_model(Sam2VideoModel, policy.config.encoder.backbone, dtype=policy.dtype).vision_encoder.backbone
-        # Stages that the encoder does not read would only slow the baseline.
-        hiera.blocks = hiera.blocks[: hiera.stage_ends[policy.config.encoder.backbone_stages - 1] + 1]
-        self.hiera = hiera.to(policy.device)
+        self.hiera = StockHiera(policy.config).to(policy.device, policy.dtype)
+
+    def compile(self) -> None:
+        """All that torch.compile can take of it: the stock layers, SAM2's backbone and the expert's blocks."""
+        compile_parts(self.reference.vlm, GradientCheckpointingLayer)
+        compile_parts(self.hiera, StockHiera)
+        self.reference.expert_block = torch.compile(self.reference.expert_block, dynamic=False)
 
     def start(self, instruction: str, phrases: list[str]) -> None:
         policy = self.policy
@@ -224,7 +257,7 @@ class ReferencePolicy:
         image = resize(pictures[spec.external_camera], policy.config.encoder.image_size) / 255
         self.window = [*self.window, image][-policy.config.encoder.window :]
 
-        stages = self.hiera(imagenet_normalise(torch.cat(self.window))).intermediate_hidden_states
+        stages = self.hiera(torch.cat(self.window))
         queries = Queries(*(part.expand(len(self.window), *part.shape[1:]) for part in self.queries))
         frames = perception.encoder.spatial([stage.float() for stage in stages], queries)
         present = torch.ones(1, len(self.window), dtype=torch.bool, device=policy.device)

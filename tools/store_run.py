@@ -51,7 +51,7 @@ def main(archive: Path) -> None:
         for words in "annotate dataset --boxes boxes.json --config settings.json", "train":
             subprocess.run([sys.executable, "-m", "objdream.core", *words.split()], check=True)
         episode = open_dataset("dataset")[0]
-        rollout = Policy.load("run").start(episode.instruction, seed=0)
+        rollout = Policy.load("run", "torch", "cpu", "float32").start(episode.instruction, seed=0)
         actions = [rollout.act({"front": episode.frames("front")[t]}, episode.states[t]) for t in range(3)]
         np.savez("expected.npz", actions=actions, masks=load_annotations("run")[1].masks)
         record_file = Path("run/run.json")

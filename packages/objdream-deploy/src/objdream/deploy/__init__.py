@@ -1,1 +1,1 @@
-"""Exporting the encoder and the action expert, and running the exports."""
+"""Exporting a policy, running the exports, and serving."""

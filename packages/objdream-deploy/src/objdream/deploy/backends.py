@@ -1,4 +1,4 @@
-"""Running a policy's encoder and expert from their exports, around the PyTorch backbone."""
+"""Running parts of a policy from their exports, which must first repeat what PyTorch computed."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.errors import ObjDreamError
-from objdream.core.run import STAGE_KINDS, Run
-from objdream.deploy.graphs import GRAPHS, Call, Graph, largest_error
+from objdream.core.run import Run
+from objdream.deploy.graphs import GRAPHS, USUAL, Graph, Runner, attach, largest_error, modules_of, release
 from objdream.deploy.onnx_format import OnnxSession
 from objdream.deploy.trt_format import TrtEngine
 from objdream.vla import Policy
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
 
     @staticmethod
     def save(folder: Path, graph: Graph, run: Run, library: str) -> None:
-        header = Header(kind="export sample", config=run.config, parents=weights_of(run), info={"library": library})
+        header = Header(kind="export sample", config=run.config, parents=run.weights(), info={"library": library})
         save_artifact(folder / f"{graph.name}.safetensors", header, graph.inputs | graph.outputs)
 
     @classmethod
@@ -37,23 +37,21 @@ class Sample(NamedTuple):
         if not path.exists():
             raise ObjDreamError(f"{run.folder} has no {folder.name} export: {fix}")
         header, tensors = read_header(path, "export sample"), read_tensors(path, "pt")
-        if header.parents != weights_of(run):
+        if header.parents != run.weights():
             raise ObjDreamError(f"{folder} was exported from weights that have since been replaced: {fix}")
         parts = GRAPHS[name].INPUTS, GRAPHS[name].OUTPUTS
-        inputs, outputs = ({key: tensors[key] for key in keys} for keys in parts)
+        inputs, outputs = ({key: tensors[key] for key in keys if key in tensors} for keys in parts)
         return cls(inputs, outputs, header.info["library"])
-
-
-def weights_of(run: Run) -> dict[str, str]:
-    return {kind: read_header(run.artifact(n)).hash for n, kind in STAGE_KINDS.items() if run.artifact(n).exists()}
 
 
 def export_folder(run: Run, backend: str) -> Path:
     return run.folder / "export" / backend
 
 
-def checked_error(backend: str, name: str, call: Call, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> float:
-    if (error := largest_error(call, inputs, outputs)) > TOLERANCES[backend]:
+def checked_error(
+    backend: str, name: str, runner: Runner, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+) -> float:
+    if (error := largest_error(runner, inputs, outputs)) > TOLERANCES[backend]:
         raise ObjDreamError(
             f"the {backend} {name} differs from PyTorch by {error:.2g}, over the limit of {TOLERANCES[backend]}: "
             "export again, or use the torch back end"
@@ -62,28 +60,25 @@ def checked_error(backend: str, name: str, call: Call, inputs: dict[str, Tensor]
 
 
 def load_onnx(run: Run, policy: Policy) -> None:
-    _attach(run, policy, "onnx", lambda stem, _: OnnxSession(stem.with_suffix(".onnx")))
+    _load(run, policy, "onnx", lambda stem, s: OnnxSession(stem.with_suffix(".onnx"), s.outputs, policy.device))
 
 
 def load_trt(run: Run, policy: Policy) -> None:
     if policy.device.type != "cuda":
         raise ObjDreamError("TensorRT engines run only on an NVIDIA GPU: use the onnx or torch back end here")
     with torch.cuda.device(policy.device):
-        _attach(
+        _load(
             run, policy, "trt", lambda stem, s: TrtEngine(stem.with_suffix(".engine"), s.library, s.inputs, s.outputs)
         )
 
 
-def _attach(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, Sample], Call]) -> None:
-    def load(name: str) -> Call:
-        folder = export_folder(run, backend)
-        sample = Sample.load(folder, name, run)
-        call = open_graph(folder / name, sample)
-        inputs = {key: tensor.to(policy.device) for key, tensor in sample.inputs.items()}
-        checked_error(backend, name, call, inputs, sample.outputs)
-        return call
-
-    if policy.perception:
-        policy.encode = load("encoder")
-    expert = load("expert")
-    policy.denoise = lambda *inputs: expert(*inputs)[0]
+def _load(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, Sample], Runner]) -> None:
+    folder = export_folder(run, backend)
+    for name in modules_of(policy):
+        if name in USUAL or (folder / f"{name}.safetensors").exists():
+            sample = Sample.load(folder, name, run)
+            release(policy, name)
+            runner = open_graph(folder / name, sample)
+            inputs = {key: tensor.to(policy.device) for key, tensor in sample.inputs.items()}
+            checked_error(backend, name, runner, inputs, sample.outputs)
+            attach(policy, name, runner)

@@ -1,40 +1,42 @@
 """Exporting a run's policy, and checking the result against PyTorch."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from objdream.core.files import atomic
 from objdream.core.progress import progress
 from objdream.core.run import Run
 from objdream.deploy.backends import Sample, checked_error, export_folder
-from objdream.deploy.graphs import Graph, record_graphs
+from objdream.deploy.graphs import USUAL, Graph, record_graphs
 from objdream.deploy.onnx_format import OnnxSession, write_onnx
 from objdream.deploy.trt_format import TrtEngine, build_engine, can_run, choose_library
 from objdream.vla import Policy
+from objdream.vla.observations import Stored, load_observations, made_up_observation
 
 
-def export_onnx(run: Run) -> dict[str, Any]:
-    """float32, for the CPU."""
-    policy = Policy.from_run(run.with_settings({"device": "cpu", "precision": "float32"}))
-    graphs, errors = record_graphs(policy, _first_frames(run, policy)), {}
+def export_onnx(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
+    """float32, which ONNX Runtime supports in full on both the CPU and CUDA."""
+    policy = Policy.eager(run.with_settings({"device": "cpu", "precision": "float32"}))
+    graphs, errors = record_graphs(policy, names, _observation(run, policy)), {}
     with atomic(export_folder(run, "onnx")) as folder, progress("Exporting to ONNX", len(graphs)) as advance:
         for graph in graphs:
             Sample.save(folder, graph, run, "onnxruntime")
             write_onnx(graph, path := folder / f"{graph.name}.onnx")
-            errors[graph.name] = checked_error("onnx", graph.name, OnnxSession(path), graph.inputs, graph.outputs)
+            session = OnnxSession(path, graph.outputs, policy.device)
+            errors[graph.name] = checked_error("onnx", graph.name, session, graph.inputs, graph.outputs)
             advance()
     return {"folder": export_folder(run, "onnx"), "precision": "float32", "error": errors}
 
 
-def export_trt(run: Run) -> dict[str, Any]:
+def export_trt(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
     """bfloat16, since float16 overflows in models of this kind."""
-    policy = Policy.from_run(run.with_settings({"precision": "bfloat16"}))
+    policy = Policy.eager(run.with_settings({"precision": "bfloat16"}))
     library = choose_library()
-    graphs, errors = record_graphs(policy, _first_frames(run, policy)), {}
+    graphs, errors = record_graphs(policy, names, _observation(run, policy)), {}
     runnable = policy.device.type == "cuda" and can_run(library, policy.device)
     gpu = torch.cuda.device(policy.device if policy.device.type == "cuda" else -1)  # -1 selects nothing
     with gpu, atomic(export_folder(run, "trt")) as folder, progress("Building engines", len(graphs)) as advance:
@@ -59,9 +61,5 @@ def write_engine(graph: Graph, path: Path, library: str) -> None:
         build_engine(onnx_file, path, library)
 
 
-def _first_frames(run: Run, policy: Policy) -> dict[str, np.ndarray] | None:
-    """Real pictures to check on. A run that was copied to a robot has no dataset, and gets noise."""
-    if not (run.datasets and all(path.exists() for path in run.datasets)):
-        return None
-    episode = run.open_dataset()[0]
-    return {camera: episode.frame(camera, 0) for camera in policy.cameras}
+def _observation(run: Run, policy: Policy) -> Stored:
+    return next(iter(load_observations(run, policy.spec)), None) or made_up_observation(policy.spec)

@@ -35,6 +35,8 @@ def collect(options: Options, world: str, folder: Path, episodes: int, seed: int
 @click.option("--episodes", type=click.IntRange(1), default=50, show_default=True, help="Episodes to run.")
 @_seed
 @click.option("--backend", type=click.Choice(["torch", "onnx", "trt"]), default="torch", show_default=True)
+@click.option("--server", metavar="URL", help="Evaluate a running server, in place of the run's policy.")
+@click.option("--delay", type=click.IntRange(0), help="Execute asynchronously, with each chunk so many steps late.")
 @click.option("--replan", type=click.IntRange(1), help="Actions to run from each chunk.  [default: half of it]")
 @click.option(
     "--control",
@@ -42,14 +44,38 @@ def collect(options: Options, world: str, folder: Path, episodes: int, seed: int
     help="Show the policy black pictures, or tell it to move another object. The score should collapse.",
 )
 def evaluate(
-    options: Options, world: str, episodes: int, seed: int, backend: str, replan: int | None, control: str | None
+    options: Options,
+    world: str,
+    episodes: int,
+    seed: int,
+    backend: str,
+    server: str | None,
+    delay: int | None,
+    replan: int | None,
+    control: str | None,
 ) -> Result:
     """Measure closed-loop success, and write a report with videos.
 
     \b
-    Example:
+    Examples:
       objdream eval tabletop --backend onnx --episodes 100
+      objdream eval tabletop --server ws://127.0.0.1:8000 --delay 3
     """
+    if replan and delay is not None:
+        raise click.UsageError("give --replan or --delay, not both: asynchronous execution replans as chunks arrive")
+    if server and (backend != "torch" or options.overrides()):
+        raise click.UsageError("a server has its own back end and settings: give those to `objdream serve`")
+    from objdream.client import Client
+    from objdream.core.plugins import load_plugin
     from objdream.sim.evaluation import Protocol, evaluate_tabletop
 
-    return evaluate_tabletop(options.open_trained_run(), Protocol(episodes, seed, backend, replan, control))
+    if server:
+        with Client(server) as client:
+            return evaluate_tabletop(
+                client, options.folder, Protocol(episodes, seed, "server", "auto", replan, delay, control)
+            )
+    run = options.open_trained_run()
+    policy = load_plugin("policies", "objdream").from_run(run, backend)
+    return evaluate_tabletop(
+        policy, run.folder, Protocol(episodes, seed, backend, run.config.precision, replan, delay, control)
+    )

@@ -1,0 +1,90 @@
+"""Reading a request, in the dataset's own names or those of openpi's LIBERO and ALOHA clients."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objdream.client.wire import Unreadable
+from objdream.core.config import Gripper
+from objdream.core.data.checks import has_proportions
+from objdream.core.data.conventions import LIBERO_WIDTHS
+from objdream.core.errors import ObjDreamError
+from objdream.vla.spec import PolicySpec
+
+STATE_KEYS = ("state", "observation.state", "observation/state")
+LIBERO_IMAGE, LIBERO_WRIST = "observation/image", "observation/wrist_image"
+LIBERO_GRIPPER = Gripper(open=-1, closed=1)
+# What the other names stand for: the external camera, or the only other one that has this in its name.
+ALIASES = {
+    LIBERO_IMAGE: None,
+    LIBERO_WRIST: "",
+    "cam_high": None,
+    "cam_left_wrist": "left",
+    "cam_right_wrist": "right",
+    "cam_low": "low",
+}
+
+
+class Observation(NamedTuple):
+    images: dict[str, Any]
+    state: Any
+    is_libero: bool  # from LIBERO's simulator, which wants its own gripper values back
+
+
+def field(request: Mapping[Any, Any], *keys: str) -> Any:
+    """The first of `keys` that has a value."""
+    for key in keys:
+        if isinstance(value := request.get(key), Unreadable):
+            raise ObjDreamError(f"{key} {value.reason}")
+        if value is not None:
+            return value
+    return None
+
+
+class Dialects:
+    def __init__(self, spec: PolicySpec) -> None:
+        self.spec, ends = spec, [camera.rpartition(".")[2] for camera in spec.cameras]
+        self.names = {
+            camera: [camera] + [end] * (ends.count(end) == 1) for camera, end in zip(spec.cameras, ends, strict=True)
+        }
+        others = [camera for camera in spec.cameras if camera != spec.external_camera]
+        for alias, word in ALIASES.items():
+            matches = [spec.external_camera] if word is None else [each for each in others if word in each.casefold()]
+            if len(matches) == 1 and alias not in ends:
+                self.names[matches[0]].append(alias)
+
+    def read(self, request: Mapping[Any, Any]) -> Observation:
+        nested = {} if (nested := field(request, "images")) is None else nested
+        if not isinstance(nested, dict):
+            raise ObjDreamError(f"images must map camera names to frames: {', '.join(self.names)}")
+        # Other robots' clients borrow these keys. Only LIBERO's own turns its frames, which mirrors them.
+        given, widths = {**request, **nested}, (len(self.spec.actions), len(self.spec.states))
+        is_libero, images = LIBERO_IMAGE in given and widths == LIBERO_WIDTHS, {}
+        for camera, names in self.names.items():
+            if (frame := field(given, *names)) is None:
+                got = [key for key, value in given.items() if isinstance(value, np.ndarray) and value.ndim > 2]
+                raise ObjDreamError(
+                    f"camera {camera!r} is missing: got {', '.join(f'{each!r:.60}' for each in got[:10]) or 'none'}"
+                )
+            if isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.size:
+                frame = np.moveaxis(frame, 0, 2) if frame.shape[0] == 3 != frame.shape[2] else frame
+                frame = _without_bars(frame, self.spec.cameras[camera])[:, :: -1 if is_libero else 1]
+            images[camera] = frame
+        if (state := field(request, *STATE_KEYS)) is None:
+            raise ObjDreamError(f"state is missing: send its {widths[1]} numbers")
+        return Observation(images, state, is_libero)
+
+    def actions(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
+        return self.spec.conventions.with_gripper(actions, LIBERO_GRIPPER) if observation.is_libero else actions
+
+
+def _without_bars(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A view of `size`'s proportions that openpi has padded with black, or else the frame as it is."""
+    if has_proportions(frame.shape, size):
+        return frame
+    scale = max(size[0] / frame.shape[0], size[1] / frame.shape[1])
+    height, width = (max(1, int(side / scale)) for side in size)
+    top, left = (frame.shape[0] - height) // 2, (frame.shape[1] - width) // 2
+    bars = frame[:top], frame[top + height :], frame[:, :left], frame[:, left + width :]
+    return frame if any(bar.any() for bar in bars) else frame[top : top + height, left : left + width]

@@ -1,0 +1,120 @@
+"""What the server does with a request. A session is one connection's episodes, which no other can reach."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, Field, StrictInt, StrictStr
+
+from objdream.core.errors import ObjDreamError
+from objdream.core.phrases import MAX_PHRASE_CHARS
+from objdream.core.progress import say
+from objdream.core.settings import validate
+from objdream.deploy.dialects import Dialects, field
+from objdream.deploy.mismatch import Familiarity
+from objdream.vla import Policy, Rollout
+from objdream.vla.inputs import checked_images, checked_numbers
+from objdream.vla.observations import Stored
+
+MAX_PROMPT_CHARS = 2000
+MAX_EPISODES = 64  # that one connection interleaves. The one that has waited longest is forgotten
+REMEMBERED_PARSES = 1024
+
+
+class _Fields(BaseModel):
+    """A request's own words. Clients send other keys too, which are ignored."""
+
+    prompt: Annotated[str, Field(max_length=MAX_PROMPT_CHARS)] | None = None
+    episode_id: Annotated[StrictStr, Field(max_length=MAX_PHRASE_CHARS)] | StrictInt | None = None
+    phrases: Annotated[list[str], Field(max_length=64)] | None = None
+    seed: Annotated[StrictInt, Field(ge=0)] | None = None
+    explain: bool | None = None
+
+
+class Service:
+    """What all sessions share. The policy has one thread, and the parser another, so that it holds up no other robot."""
+
+    def __init__(
+        self, policy: Policy, observations: Sequence[Stored], prompt: str | None = None, trust_pictures: bool = False
+    ) -> None:
+        self.policy, self.trust_pictures, known = policy, trust_pictures, list(policy.spec.phrases.entries)
+        self.default_prompt = prompt or (observations[0].instruction if len(known) == 1 and observations else None)
+        self.dialects, self.familiarity = Dialects(policy.spec), Familiarity(policy.spec, observations)
+        self.inference, self.parsing = ThreadPoolExecutor(1, "inference"), ThreadPoolExecutor(1, "parsing")
+        self.parsed = lru_cache(REMEMBERED_PARSES)(lambda prompt: self.parsing.submit(self._parse, prompt, None))
+
+    async def phrases(self, prompt: str, first_frame: np.ndarray | None) -> list[str] | None:
+        """With no episode there is no first frame, and a prompt is parsed from its words alone, once."""
+        book = self.policy.spec.phrases
+        known = book.commonest(prompt) if first_frame is None else book.settled(prompt)
+        if known is not None or self.policy.perception is None:
+            return known
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(self.inference, self.policy.text, prompt)  # refuses a blank or long one at once
+        future = self.parsed(prompt) if first_frame is None else self.parsing.submit(self._parse, prompt, first_frame)
+        if isinstance(found := await asyncio.shield(asyncio.wrap_future(future)), str):
+            raise ObjDreamError(found)
+        return found
+
+    def _parse(self, prompt: str, frame: np.ndarray | None) -> list[str] | str:
+        """The phrases, or why there are none, which is remembered as well."""
+        try:
+            return self.policy.parser(prompt, frame)
+        except ObjDreamError as error:
+            return str(error)
+
+
+class Session:
+    def __init__(self, service: Service) -> None:
+        self.service, self.said = service, set[str]()
+        self.episodes: OrderedDict[str | int | None, tuple[object, Rollout]] = OrderedDict()
+
+    async def reply(self, request: Any) -> dict[str, Any]:
+        service, spec = self.service, self.service.policy.spec
+        if not isinstance(request, Mapping):
+            raise ObjDreamError("a request must be a map, with images, state and prompt")
+        fields = validate(_Fields, {name: field(request, name) for name in _Fields.model_fields}, "the request")
+        if not (prompt := fields.prompt or service.default_prompt):
+            raise ObjDreamError("prompt is missing: send one, or serve with --prompt")
+        observation = service.dialects.read(request)
+        images = checked_images(spec, observation.images)
+        state = checked_numbers("state", observation.state, (len(spec.states),))
+        committed, noise, warnings = (
+            field(request, "committed"),
+            field(request, "noise"),
+            service.familiarity.check_state(state),
+        )
+
+        task, rollout, phrases = (prompt, fields.phrases), None, fields.phrases
+        if fields.episode_id in self.episodes and self.episodes[fields.episode_id][0] == task:
+            rollout = self.episodes[fields.episode_id][1]
+        else:
+            warnings += service.familiarity.check_pictures(images, refuse=not service.trust_pictures)
+            if phrases is None:
+                phrases = await service.phrases(
+                    prompt, None if fields.episode_id is None else images[spec.external_camera]
+                )
+
+        def act() -> tuple[Rollout, dict[str, Any]]:
+            started, own = time.perf_counter(), rollout or service.policy.start(prompt, phrases, fields.seed)
+            reply: dict[str, Any] = {
+                "actions": service.dialects.actions(own.act(images, state, committed, noise), observation)
+            }
+            reply |= {"objects": [each._asdict() for each in own.objects]} if fields.explain else {}
+            return own, reply | {"policy_timing": {"infer_ms": 1000 * (time.perf_counter() - started)}}
+
+        rollout, reply = await asyncio.get_running_loop().run_in_executor(service.inference, act)
+        if fields.episode_id is not None:
+            self.episodes[fields.episode_id] = task, rollout
+            self.episodes.move_to_end(fields.episode_id)
+            if len(self.episodes) > MAX_EPISODES:
+                self.episodes.popitem(last=False)
+        for warning in set(warnings) - self.said:  # stock clients show none, so the server's own log must
+            say(f"Warning: {warning}.")
+            self.said.add(warning)
+        return reply | ({"warnings": warnings} if warnings else {})
