@@ -1,14 +1,21 @@
 """What tests of several packages share."""
 
+import asyncio
 import io
 import json
+import os
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from click.testing import CliRunner
 from PIL import Image
 
@@ -30,6 +37,7 @@ FAST = [
         "stage3.batch_size=6",
     )
 ]
+PROGRAM = str(Path(sys.executable).with_name("objdream"))
 TORCHRUN = [
     sys.executable,
     "-m",
@@ -60,6 +68,32 @@ def refusal(*words):
     message = result.stderr.splitlines()[-1]
     assert message.startswith("Error: ")
     return message
+
+
+@contextmanager
+def served(policy, observations=(), port=0, api_key=None, **options):
+    """A server in a thread, on a free port of loopback."""
+    from objdream.deploy.server import Server
+    from objdream.deploy.sessions import Service
+
+    server, loop = Server(port=port, api_key=api_key), asyncio.new_event_loop()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(loop.run_until_complete, server.run(lambda: Service(policy, observations, **options)))
+        while not (server.url or running.done()):
+            time.sleep(0.01)
+        try:
+            yield server
+        finally:
+            loop.call_soon_threadsafe(server.stopping.set)
+            running.result()
+    assert not server.counts["failed"]
+
+
+def peer(name):
+    """The environment in which a real outside package runs, with its own versions of ours."""
+    if not (folder := Path(sys.prefix) / name).is_dir():
+        pytest.skip(f"{name} is not installed: `make .venv/peers` does that")
+    return os.environ | {"PYTHONPATH": str(folder), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 
 
 def numbered_frame(number):

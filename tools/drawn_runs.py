@@ -75,11 +75,18 @@ def annotated_run(folder: Path, config: Config, episodes: int) -> Run:
             folder / "data", robot, (Demonstration(INSTRUCTION, images, each.states, each.actions) for each in dataset)
         )
         run = Run(folder / "run", config).with_datasets([folder / "data"])
-    masks = [masks_at(t)[: len(OBJECTS)] for t in range(LENGTH)]
-    annotation = Annotation.from_masks(OBJECTS, CAMERAS[0], (SIDE, SIDE), np.ones((LENGTH, len(OBJECTS)), bool), masks)
-    for episode in run.open_dataset():
+    return annotate_boxes(run)
+
+
+def annotate_boxes(run: Run) -> Run:
+    """With the sliding boxes as its masks. All its episodes must be of one length."""
+    dataset = run.open_dataset()
+    length, camera = len(dataset[0]), dataset.cameras[0]
+    masks, labelled = [masks_at(t)[: len(OBJECTS)] for t in range(length)], np.ones((length, len(OBJECTS)), bool)
+    annotation = Annotation.from_masks(OBJECTS, camera, (SIDE, SIDE), labelled, masks)
+    for episode in dataset:
         annotation.save(
-            annotation_path(run.folder, episode.index), config, {"episode": episode.fingerprint(CAMERAS[0])}
+            annotation_path(run.folder, episode.index), run.config, {"episode": episode.fingerprint(camera)}
         )
     return run
 

@@ -29,6 +29,26 @@ def test_onnx_runtime_gives_pytorchs_actions_through_an_episode(exported, tablet
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("objects", [True, False])
+def test_a_whole_export_needs_none_of_pytorchs_large_weights(run_copy, tabletop, objects):
+    if not objects:
+        objdream("train", "--steps", 1, "--restart", "--set=components.object_interface=false", "--run", run_copy)
+    exported = objdream("export", "--all", "--run", run_copy)["onnx"]["error"]
+    assert set(exported) == {"backbone", "expert", *["encoder", "reference"] * objects}
+    episode, policies = (
+        open_dataset(tabletop)[1],
+        [Policy.load(run_copy, each, "cpu", "float32") for each in ("torch", "onnx")],
+    )
+    assert all(each.is_meta for each in policies[1].model.backbone.parameters())
+    rollouts = [[each.start(text, ["ball"], seed=0) for text in ("lift the ball", "go")] for each in policies]
+    for t in range(3):
+        images = {camera: episode.frame(camera, t) for camera in episode.cameras}
+        expected, actual = (each[0].policy.act(each, [images] * 2, episode.states[t : t + 2]) for each in rollouts)
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+    with pytest.raises(ObjDreamError, match="this export has its own"):
+        Policy.load(run_copy, "onnx", precision="int8")
+
+
 def test_an_export_that_is_absent_stale_or_wrong_is_refused(exported, trained_run, tmp_path):
     with pytest.raises(ObjDreamError, match="no onnx export: run `objdream export --onnx`"):
         Policy.load(trained_run, "onnx")
@@ -46,9 +66,13 @@ def test_engines_for_the_rtx_4090_build_without_a_gpu(run_copy):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
     if torch.cuda.is_available():
         pytest.skip("tools/gpu_check.py covers machines with a GPU")
-    assert objdream("export", "--trt", "--run", run_copy)["trt"]["built_for"] == "RTX 4090"
+    assert objdream("export", "--trt", "--all", "--run", run_copy)["trt"]["built_for"] == "RTX 4090"
     policy = Policy.load(run_copy)
-    for name, module in {"encoder": policy.perception.step, "expert": policy.model.expert}.items():
+    for name, module in {
+        "encoder": policy.perception.step,
+        "expert": policy.model.expert,
+        "backbone": policy.model.backbone,
+    }.items():
         # Large enough to hold the weights, at two bytes each.
         assert (run_copy / f"export/trt/{name}.engine").stat().st_size > 1.5 * sum(
             p.numel() for p in module.parameters()

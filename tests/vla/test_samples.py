@@ -1,14 +1,25 @@
 """Batches from a dataset whose actions, states and frames all hold their row's number."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
+from drawn_runs import Pictures
 from objdream.core.annotations import Annotation, annotation_path
+from objdream.core.data.checks import all_rows
+from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.nn.stages import train_stages
+from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase
 from objdream.core.run import Run
+from objdream.core.settings import preset_config
 from objdream.encoder.training import EncoderStage
+from objdream.vla.samples import Sampler
+from objdream.vla.spec import Range, Relative
 from objdream.vla.training import JointStage
+from objdream.vla.vlm import Tokenizer
+from random_models import INSTRUCTION, random_spec
 from tests.support import write_lerobot
 
 LENGTHS = {0: 9, 1: 3, 5: 12}
@@ -54,3 +65,24 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     assert np.array_equal(window[:, -1:], row) and ((window < 0) | (window >= STARTS[row])).all()
     assert ((first == STARTS[row[:, 0]]) | alone & (first == row[:, 0])).all()
     assert (first != STARTS[row[:, 0]]).any() and np.isin(first, stage.sampler.slots.starts).all()
+
+
+def test_idle_frames_are_not_drawn_and_relative_actions_come_back_absolute(tmp_path):
+    rng, episodes = np.random.default_rng(0), []
+    for index in range(3):
+        joints = np.r_[np.zeros((10, 2)), np.cumsum(rng.uniform(0.5, 1, (20, 2)), 0)].astype(np.float32) + 10 * index
+        episodes.append(Episode(index, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(29)}))
+    dataset, config = Dataset(Path("drawn"), "drawn", 10, episodes), preset_config("tiny")
+    relative = Relative.measure(dataset, 4)
+    spec = random_spec(config, 8, views=1, horizon=4).model_copy(
+        update={
+            "relative": relative,
+            "actions": Range.measure(all_rows(dataset)[0]),
+            "states": Range.measure(all_rows(dataset)[1]),
+        }
+    )
+    sampler = Sampler(Run(tmp_path, config), dataset, spec, Tokenizer(config.vlm)([INSTRUCTION] * 3), None, Team())
+    batch = sampler.batch(choice := sampler.choose(200, rng))
+    assert (choice.frame % 29).min() == 9 and max(relative.offsets.maximum) <= 4
+    restored = spec.restore_actions(batch.actions.numpy(), sampler.states[choice.frame])
+    np.testing.assert_allclose(restored[:, 0], sampler.actions[choice.frame], atol=1e-3)

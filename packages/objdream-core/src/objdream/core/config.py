@@ -285,7 +285,7 @@ class Config(Strict):
     precision: Literal["auto", "float32", "bfloat16", "fp8", "int8"] = "auto"
     """`auto` is bfloat16 where the processor has instructions for it. `fp8` and `int8` are for a trained policy."""
     compile: bool | None = None
-    """Whether to use torch.compile. On for a GPU, if unset. On a CPU it needs a C++ compiler."""
+    """Whether to use torch.compile. If unset, on for a GPU and for int8. On a CPU it needs a C++ compiler."""
     data: DataConfig = DataConfig()
     annotate: AnnotateConfig = AnnotateConfig()
     encoder: EncoderConfig = EncoderConfig()

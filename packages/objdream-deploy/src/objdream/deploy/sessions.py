@@ -37,7 +37,7 @@ class _Fields(BaseModel):
 
 
 class Service:
-    """What all sessions share. The policy has one thread, and the parser another, so that it holds up no other robot."""
+    """What all sessions share. The policy has one thread, and the parser another, to hold up no other robot."""
 
     def __init__(
         self, policy: Policy, observations: Sequence[Stored], prompt: str | None = None, trust_pictures: bool = False

@@ -20,7 +20,10 @@ def checked_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np.
     for camera, (height, width) in spec.cameras.items():
         if camera not in images:
             raise ObjDreamError(f"camera {camera!r} is missing: got {', '.join(map(repr, images)) or 'none'}")
-        frame = np.asarray(images[camera])
+        try:
+            frame = np.asarray(images[camera])
+        except ValueError:
+            raise ObjDreamError(f"{camera} must be uint8 [H, W, 3] in RGB, and has rows of unequal length") from None
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
             raise ObjDreamError(f"{camera} must be uint8 [H, W, 3] in RGB, and is {frame.dtype} {list(frame.shape)}")
         if max(frame.shape) > MAX_IMAGE_SIDE:
@@ -38,11 +41,11 @@ def checked_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np.
 
 def checked_numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
     try:
-        array = np.asarray(values, dtype=np.float64)
+        array = np.asarray(values).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError):
         raise ObjDreamError(f"{name} must be an array of numbers") from None
     if array.shape != shape:
         raise ObjDreamError(f"{name} must have shape {list(shape)}, and has {list(array.shape)}")
-    if not np.isfinite(array).all():
+    if not (np.abs(array) <= np.finfo(np.float32).max).all():
         raise ObjDreamError(f"{name} holds NaN or infinity")
     return array

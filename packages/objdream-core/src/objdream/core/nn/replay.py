@@ -20,7 +20,9 @@ Second = TypeVar("Second")
 
 
 def is_compiled(config: Config) -> bool:
-    return pick_device(config).type == "cuda" if config.compile is None else config.compile
+    if config.compile is not None:
+        return config.compile
+    return pick_device(config).type == "cuda" or config.precision == "int8"  # which is slow until it is fused
 
 
 def compile_parts(model: nn.Module, *kinds: type[nn.Module]) -> None:

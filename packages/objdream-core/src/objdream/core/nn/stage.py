@@ -77,7 +77,7 @@ class Stage(ABC):
         self.batch_size: int = self.schedule.batch_size or earlier or SAMPLES_A_PROCESS * self.team.size
         if self.batch_size % self.team.size:
             raise ObjDreamError(
-                f"stage{self.number}.batch_size is {self.batch_size}, which {self.team.size} processes cannot share evenly"
+                f"{self.team.size} processes cannot share stage{self.number}.batch_size={self.batch_size} evenly"
             )
         self.config = override(self.config, {f"stage{self.number}.batch_size": self.batch_size})
 

@@ -28,9 +28,7 @@ def train_stages(stages: list[Stage]) -> dict[str, dict[str, Any]]:
         stage = stages.pop(0)
         tally, is_finished = _progress(stage, keep_if_used)
         if is_finished:
-            say(
-                f"Stage {stage.number} is already trained. `--stage {stage.number}` with more --steps trains it further."
-            )
+            say(f"Stage {stage.number} is already trained. `--stage {stage.number}` with more --steps goes on.")
         else:
             if not is_checked:
                 preflight([stage, *stages])
@@ -62,17 +60,14 @@ def preflight(stages: Sequence[Stage]) -> None:
         length = f"{stage.schedule.hours:.3g} hours" if stage.schedule.hours else f"{stage.steps} steps"
         memory = plan.memory(footprint, size, stage.dtype) / 1e9
         lora = f"LoRA of rank {rank}, " if (rank := getattr(stage.schedule, "lora_rank", 0)) else ""
-        say(
-            f"Stage {stage.number}: {length} of {stage.batch_size} samples; {lora}{plan.describe(size)}; about {memory:.1f} GB."
-        )
+        ways = f"{lora}{plan.describe(size)}; about {memory:.1f} GB"
+        say(f"Stage {stage.number}: {length} of {stage.batch_size} samples; {ways}.")
         stored[run.checkpoint(stage.number)] = footprint.trained * (4 + 2 * plan.optimiser_bits / 8)
         stored[run.artifact(stage.number)] = footprint.artifact_bytes
     advice = "make room, or lower data.cache_gb or stage2.augmentations, or set stage2.lora_rank=32"
     if first.team.leads:
         needed = require_disk(run.folder, stored, max(list(stored.values())[1:]), advice)
-        say(
-            f"{len(first.training_set)} episodes to train on and {len(first.held_out)} held out; about {needed / 1e9:.1f} GB of disk."
-        )
+        say(f"{len(first.held_out)} of {len(first.dataset)} episodes are held out. Disk: {needed / 1e9:.1f} GB more.")
 
 
 def _progress(stage: Stage, keep_if_used: bool) -> tuple[Tally, bool]:

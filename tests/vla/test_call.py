@@ -1,0 +1,107 @@
+"""The whole call as one graph, in batches, compiled and quantised."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from objdream.core import ObjDreamError, open_dataset
+from objdream.core.run import Run
+from objdream.vla import Policy, quantising
+from objdream.vla.observations import load_observations
+from tests.support import refusal
+
+
+@pytest.fixture(scope="module")
+def calls(tabletop):
+    """The first few of each episode."""
+    return [
+        [({camera: each.frame(camera, t) for camera in each.cameras}, each.states[t]) for t in range(4)]
+        for each in open_dataset(tabletop)
+    ]
+
+
+def load(run, precision="float32"):
+    return Policy.load(run, device="cpu", precision=precision)
+
+
+def test_a_call_is_one_static_graph_whatever_the_instruction_or_camera_size(trained_run, calls):
+    policy, plain, graphs = load(trained_run), load(trained_run), []
+    torch._dynamo.reset()
+    counting = lambda graph, inputs: graphs.append(inputs) or graph  # noqa: E731
+    policy.call.run = torch.compile(policy.call.forward, fullgraph=True, dynamic=False, backend=counting)
+    for instruction, phrases, zoom in ("go", ["cube"], 1), ("go " * 60, ["a", "b", "c"], 2):
+        ours, theirs = (each.start(instruction, phrases, seed=0) for each in (policy, plain))
+        for t, (images, state) in enumerate(calls[0]):
+            call = {camera: frame.repeat(zoom, 0).repeat(zoom, 1) for camera, frame in images.items()}, state
+            committed = np.zeros((t % 3, 4))
+            np.testing.assert_allclose(ours.act(*call, committed), theirs.act(*call, committed), atol=1e-5)
+    assert len(graphs) == 2  # an episode's first call, which also finds the identities, and every other
+
+
+@pytest.mark.parametrize("starting", [True, False])
+@torch.no_grad()
+def test_a_call_never_reads_a_value_on_the_host(trained_run, calls, starting):
+    policy = load(trained_run)
+    inputs = policy.start("go", ["cube"]).ask(*calls[0][0], None, None).inputs
+    # On this device tensors have no values, so that reading one raises.
+    policy.call.device = policy.model.to("meta").expert.position.device
+    policy.perception.to("meta")
+    reply = policy.call.forward(*tree_map_only(torch.Tensor, lambda each: each.to("meta"), inputs), starting)
+    assert reply.actions.shape == (1, 4, 4) and all(each.is_meta for each in tree_leaves(reply))
+
+
+def test_a_batch_gives_what_its_episodes_give_alone_wherever_each_has_got_to(trained_run, calls):
+    policy = load(trained_run)
+    tasks = [("go", ["cube"]), ("put the ball on the tray", ["ball", "tray"]), ("lift it all", [])]
+    together, alone = ([policy.start(*task, seed=n) for n, task in enumerate(tasks)] for _ in range(2))
+    for t in range(3):
+        images, states = zip(*(own[t] for own in calls[: t + 1]), strict=True)
+        expected = [rollout.act(*call) for rollout, *call in zip(alone, images, states, strict=False)]
+        np.testing.assert_allclose(policy.act(together[: t + 1], images, states), expected, atol=1e-5)
+    with pytest.raises(ObjDreamError, match="each once"):
+        policy.act(together[:1] * 2, images[:2], states[:2])
+    with pytest.raises(ObjDreamError, match="NaN"):
+        policy.act(together, images, [*states[:2], [np.nan] * 4])
+    np.testing.assert_allclose(together[0].act(*calls[0][3]), alone[0].act(*calls[0][3]), atol=1e-5)
+
+
+def test_a_rollout_says_what_it_sees(trained_run, calls):
+    rollout = load(trained_run).start("put the cube on the tray", ["tray", "cube"])
+    assert rollout.objects == []
+    images, state = calls[0][0]
+    rollout.act(images, state)
+    small = rollout.objects
+    assert [each.phrase for each in small] == ["cube", "tray", "robot gripper"]
+    assert all(0 <= each.visibility <= 1 and 0 < each.importance < 1 for each in small)
+    rollout = rollout.policy.start(rollout.instruction, rollout.phrases)
+    rollout.act({camera: frame.repeat(2, 0).repeat(2, 1) for camera, frame in images.items()}, state)
+    np.testing.assert_allclose(
+        [each.box for each in rollout.objects], [2 * np.array(each.box) for each in small], atol=8
+    )
+
+
+def test_int8_is_accepted_only_while_it_keeps_the_actions(run_copy, calls, monkeypatch):
+    def quantised():
+        policy = Policy.eager(Run.open(run_copy, {"precision": "int8", "compile": False}))
+        policy.speed_up(observations)
+        return policy
+
+    exact = load(run_copy, "auto")
+    observations = load_observations(Run.open(run_copy), exact.spec)
+    policy = quantised()
+    assert policy.model.backbone.layers[0].mlp.fused.weight.qdata.dtype == torch.int8
+    ours, theirs = (each.start("go", ["cube"], seed=0).act(*calls[1][2]) for each in (policy, exact))
+    assert 0 < policy.quantisation_error < 0.02 and (np.abs(ours - theirs) < 0.02 * np.array([0.08] * 3 + [1])).all()
+    monkeypatch.setattr(quantising, "TOLERANCE", policy.quantisation_error / 2)
+    with pytest.raises(ObjDreamError, match="moves this policy's actions by"):
+        quantised()
+    observations = []
+    with pytest.raises(ObjDreamError, match="stored observations"):
+        quantised()
+
+
+def test_a_precision_is_refused_where_it_cannot_run(run_copy):
+    with pytest.raises(ObjDreamError, match="needs an Ada or Hopper GPU"):
+        load(run_copy, "fp8")
+    assert "for running a trained policy" in refusal("train", "--run", run_copy, "--set=precision=int8")

@@ -1,0 +1,60 @@
+"""Has LeRobot's real rollout command drive a mock arm at 30 Hz from a briefly trained `tiny` run. PYTHON is LeRobot's:
+
+\b
+  python3.12 -m venv lerobot
+  lerobot/bin/pip install "lerobot[core_scripts]" packages/objdream-client packages/lerobot_policy_objdream
+  python tools/check_lerobot.py lerobot/bin/python
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+
+from drawn_runs import CAMERAS, annotate_boxes, train_briefly
+from machine import hardware, json_option, show
+from objdream.core.run import Run
+from objdream.sim.recorder import Demonstration, Robot, record
+from random_models import INSTRUCTION, random_config
+
+FPS, LENGTH, JOINTS = 30, 60, [f"joint{n}.pos" for n in range(6)]
+
+
+@click.command(help=__doc__)
+@click.argument("python", type=click.Path(exists=True))
+@click.option("--seconds", type=click.FloatRange(1), default=20, show_default=True)
+@json_option
+def main(python: str, seconds: float, as_json: bool) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, cameras = Path(scratch), [f"observation.images.{name}" for name in CAMERAS]
+        joints = (10 * np.arange(6) + 4 * np.sin(np.arange(LENGTH + 1)[:, None] / 5 + np.arange(6))).astype(np.float32)
+        images = [dict.fromkeys(cameras, np.full((480, 640, 3), 100, np.uint8))] * LENGTH
+        shown = Demonstration(INSTRUCTION, images, joints[:-1], joints[1:])
+        record(folder / "data", Robot("mock_arm", FPS, cameras, (480, 640), JOINTS, JOINTS), [shown])
+        run = annotate_boxes(Run(folder / "run", random_config("tiny", folder)).with_datasets([folder / "data"]))
+        train_briefly(run, 1, 2)
+        words = [f"--policy.path={run.folder}", f"--policy.program={Path(sys.executable).with_name('objdream')}"]
+        words += ["--robot.type=mock_arm", f"--robot.calibration_dir={folder}", f"--task={INSTRUCTION}", f"--fps={FPS}"]
+        words += [f"--duration={seconds}", "--return_to_initial_position=false", "--play_sounds=false"]
+        done = subprocess.run(
+            [python, Path(__file__).with_name("mock_arm.py"), *words], stdout=subprocess.PIPE, check=True
+        )
+    sent = json.loads(done.stdout.splitlines()[-1])
+    gaps, steps = 1000 * np.diff(sent["times"]), np.abs(np.diff([10 * np.arange(6), *sent["actions"]], axis=0))
+    result = {
+        "hardware": hardware(torch.device("cpu")),
+        "steps": len(steps),
+        "hz": 1000 / gaps.mean(),
+        "longest_gap_ms": gaps.max(),
+    }
+    largest = (steps / np.abs(np.diff(joints, axis=0)).max(0)).max()
+    show(result | {"stalls": sent["stalls"], "largest_step_over_trainings": largest, "travelled": steps.sum()}, as_json)
+
+
+if __name__ == "__main__":
+    main()
