@@ -4,6 +4,7 @@ A call goes from uint8 frames in host memory to actions in host memory, in the m
 """
 
 import copy
+import gc
 import tempfile
 import time
 import timeit
@@ -17,6 +18,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from machine import hardware, json_option, peak_gpu_gb, show
+from objdream.core import ObjDreamError
 from objdream.core.cli import PRESETS
 from objdream.core.config import Config
 from objdream.core.settings import override
@@ -86,6 +88,7 @@ def arithmetic(policy: Policy) -> dict[str, float]:
 
 
 def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, horizon: int = 8) -> dict[str, Any]:
+    gc.collect()
     spec, model, perception, vlm = random_parts(config, views, horizon)
     eager, rng = Policy(config, spec, model, perception), np.random.default_rng(1)
     observations = [
@@ -109,11 +112,14 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
     policy = tuned()
     memory, acts = peak_gpu_gb(), {"reference": reference(False).act, "tuned": policy.start(INSTRUCTION, PHRASES).act}
     acts["first_call"] = lambda **call: policy.start(INSTRUCTION, PHRASES).act(**call)
+    refused = {}
     for name in paths:
         settings = {"compile": True} if name == "tuned_compiled" else {"precision": name}
-        acts[name] = (
-            reference(True).act if name == "reference_compiled" else tuned(**settings).start(INSTRUCTION, PHRASES).act
-        )
+        try:
+            made = reference(True) if name == "reference_compiled" else tuned(**settings).start(INSTRUCTION, PHRASES)
+            acts[name] = made.act
+        except ObjDreamError as error:
+            refused[name] = str(error)
     timed = compare(eager, acts, calls)
     del timed["first_call"]["difference"]  # it has no history, so it should differ
     for each in timed.values():
@@ -126,6 +132,7 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
         "parameters": sum(each.numel() for module in (model, perception.step) for each in module.parameters()),
         "calls": calls,
         **timed,
+        **refused,
         **counted,
         "share_of_matrix_rate": counted["floor_ms"] / median,
         "peak_gpu_gb": memory,

@@ -18,6 +18,7 @@ from objdream.core.data.dataset import Episode
 from objdream.core.nn.augment import Augmentation
 from objdream.core.nn.images import resize_each
 from objdream.core.nn.layers import fourier
+from objdream.core.nn.plan import Footprint
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.targets import Targets, resized_masks, slot_targets
 from objdream.encoder.training import EncoderStage
@@ -143,6 +144,11 @@ def stock_policy(stage: Any) -> ObjDream:
 
 
 class ReferenceJointStage(JointStage):
+    def footprint(self) -> Footprint:
+        """It keeps more of each sample, and has no checkpointing."""
+        sample = (own := super().footprint()).sample_bytes * 1.5
+        return own._replace(sample_bytes=sample, checkpointed_bytes=sample)
+
     def prepare(self) -> None:
         super().prepare()
         del self.model

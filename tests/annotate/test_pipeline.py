@@ -8,6 +8,7 @@ import time
 import weakref
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -67,6 +68,23 @@ def test_a_deleted_episode_leaves_the_run(tmp_path):
     (dataset / "data/chunk-000/episode_000002.parquet").unlink()
     assert objdream("annotate", "--run", run)["frames_tracked"] == 0
     assert list(load_annotations(run)) == [0]
+
+
+def test_a_users_boxes_never_pass_to_another_recording_and_outlast_a_broken_file(tmp_path):
+    dataset, run = write_lerobot(tmp_path / "data", "v3.0", {0: 2, 2: 3}), tmp_path / "run"
+    rows = pq.read_table(first := dataset / "data/chunk-000/file-000.parquet")
+    pq.write_table(rows[:2], first)
+    pq.write_table(rows[2:], second := first.with_name("file-001.parquet"))
+    boxes = {index: [{"phrase": f"cup {index}", "box": [1, 1, 30, 30]}] for index in (0, 2)}
+    (tmp_path / "boxes.json").write_text(json.dumps({"episodes": boxes}))
+    objdream("annotate", dataset, "--boxes", tmp_path / "boxes.json", "--preset=tiny", "--run", run, *FAST)
+    for content in b"broken", second.read_bytes():
+        second.write_bytes(content)
+        objdream("annotate", "--run", run)
+    assert load_annotations(run)[2].phrases == ["cup 2"]
+    shutil.rmtree(dataset)
+    write_lerobot(dataset, "v3.0", {0: 3})
+    assert "episode 0 is not the recording that it was" in refusal("annotate", "--run", run)
 
 
 def test_an_unreadable_episode_or_blank_instruction_does_not_cost_the_others(tmp_path):
@@ -198,6 +216,7 @@ def test_given_phrases_replace_the_parser_and_a_missing_detector_is_an_error(tab
     words = ["annotate", tabletop, "--preset=tiny", "--run", tmp_path, "--phrases", "Cube, plate", *FAST]
     words += [f"--set=annotate.detector={detector}", "--set=annotate.parser=/absent", "--set=annotate.tracker_size=64"]
     assert {"cube", "plate"} < set(objdream(*words, "--set=annotate.detector_threshold=0")["phrases"])
+    assert "cube" in objdream("annotate", "--run", tmp_path, "--set=annotate.detector_threshold=1e-9")["phrases"]
     assert "could not get model /absent" in refusal(*words, "--set=annotate.detector=/absent")
 
 

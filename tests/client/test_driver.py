@@ -1,4 +1,5 @@
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ class Ramp:
     """A policy that moves its joint on by `slope` a step, from where it is or has been committed to."""
 
     def __init__(self, horizon, slope=1.0, motion=MOTION):
-        self.policy = SimpleNamespace(description={"horizon": horizon, "fps": 10, "motion": motion})
+        self.policy = SimpleNamespace(description={"horizon": horizon, "fps": 100, "motion": motion})
         self.horizon, self.slope, self.asked, self.free = horizon, slope, [], threading.Event()
         self.free.set()
 
@@ -74,6 +75,15 @@ def test_it_holds_still_while_the_policy_is_silent_and_drops_the_stale_chunk():
         assert driver.step({"t": 0}, [4])[0] == 5
 
 
+def test_a_fast_loop_is_slowed_and_a_policy_that_is_always_late_is_named():
+    started = time.monotonic()
+    with Driver(Ramp(4), timeout=60) as driver:
+        drive(driver, 12)
+    assert time.monotonic() - started > 0.09
+    with Driver(Ramp(4), timeout=0) as driver, pytest.raises(TimeoutError, match="too slow"):
+        drive(driver, 1000)
+
+
 def test_it_does_not_guess_how_to_hold_an_unknown_dimension():
     with (
         Driver(Ramp(2, motion=MOTION | {"kinds": ["target", "unknown"]}), simulated_delay=5) as driver,
@@ -96,11 +106,19 @@ def test_the_kinds_of_action_are_told_from_the_recorded_motion(tabletop):
         and 0 < motion.leads[0][2] < motion.leads[0][3] < 1
     )
     assert Motion.measure(dataset, deltas=[1]).kinds == ["target", "delta"]
+    rows = np.c_[joint, np.sin(joint)]  # a base whose state reports the velocity that it was given
+    mobile = Dataset(Path(), "", 10, [Episode(0, "", rows[1:], rows[:-1], {})], action_names=["arm.pos", "x.vel"])
+    assert Motion.measure(mobile).kinds == ["target", "delta"]
 
 
 @pytest.mark.parametrize("name", ["piper_real_v30", "g1_real_v21", "gr1_sim_v20"])
-def test_no_joint_of_a_real_arm_is_taken_for_a_delta(shared_data, name):
-    assert "delta" not in Motion.measure(open_dataset(shared_data / name)).kinds
+def test_every_joint_of_an_arm_is_a_target_with_a_limited_first_step(shared_data, name):
+    motion = Motion.measure(open_dataset(shared_data / name))
+    assert set(motion.kinds) == {"target"} and len(motion.leads) == len(motion.kinds)
+
+
+def test_liberos_rotations_are_never_repeated(shared_data):
+    assert "target" not in Motion.measure(open_dataset(shared_data / "libero_scripted_v21")).kinds[:6]
 
 
 @given(arrays(floating_dtypes(sizes=(16, 32, 64)) | integer_dtypes(), array_shapes(min_dims=0, min_side=0)))

@@ -197,3 +197,14 @@ def test_unclear_columns_and_cameras_are_listed_and_can_be_chosen(shared_data):
     with pytest.raises(ObjDreamError, match=r"several cameras.*video.base_view_2"):
         dataset.external_camera()
     assert dataset.external_camera("base_view") == "video.base_view"
+
+
+def test_a_declared_picture_column_that_is_absent_is_left_out(tmp_path):
+    root = write_lerobot(tmp_path, "v2.1", {0: 3}, images=True)
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"]["observation.images.side"] = {"dtype": "image"}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    assert (
+        open_dataset(root).cameras == ["observation.images.top"]
+        and "side is declared" in open_dataset(root).problems[0]
+    )

@@ -127,7 +127,8 @@ def test_flat_keys_short_names_and_channels_first_all_mean_the_same(client, requ
 
 def with_robot(spec, cameras, actions, states, **more):
     ranges = {
-        name: Range.measure(np.array([[-1] * n, [1] * n])) for name, n in {"actions": actions, "states": states}.items()
+        name: Range.measure(np.array([[-0.04] * n, [0.04] * n]))
+        for name, n in {"actions": actions, "states": states}.items()
     }
     return spec.model_copy(update={"cameras": cameras, "external_camera": next(iter(cameras)), **ranges, **more})
 
@@ -149,6 +150,18 @@ def test_liberos_turned_frames_and_gripper_are_mapped(policy):
         [0.5, -1],
         [0.5, 1],
     ]
+    assert dialects.committed([[0.5] * 6 + [-1]], seen)[0, -1] == 1
+
+    arm = Dialects(dialects.spec.model_copy(update={"states": Range.measure(np.array([[-2] * 8, [2] * 8]))}))
+    borrowed = {"observation/image": upright[0], "observation/wrist_image": upright[1], "state": np.zeros(8)}
+    assert np.array_equal(list(arm.read(borrowed).images.values()), upright)
+
+
+def test_frames_as_the_dataset_stored_them_are_put_right(policy, requests):
+    spec = policy.spec.model_copy(update={"conventions": Conventions(orientation="rotated", bgr=True)})
+    stored = {camera: frame[::-1, ::-1, ::-1] for camera, frame in requests[0]["images"].items()}
+    seen = Dialects(spec).read(requests[0] | {"images": stored}, as_recorded=True)
+    assert np.array_equal(seen.images[FRONT], requests[0]["images"][FRONT])
 
 
 def test_alohas_padded_frames_are_cut_back_to_the_camera(policy):

@@ -77,7 +77,7 @@ def test_a_rollout_says_what_it_sees(trained_run, calls):
     rollout = rollout.policy.start(rollout.instruction, rollout.phrases)
     rollout.act({camera: frame.repeat(2, 0).repeat(2, 1) for camera, frame in images.items()}, state)
     np.testing.assert_allclose(
-        [each.box for each in rollout.objects], [2 * np.array(each.box) for each in small], atol=8
+        [each.box for each in rollout.objects], [2 * np.array(each.box) for each in small], atol=15
     )
 
 

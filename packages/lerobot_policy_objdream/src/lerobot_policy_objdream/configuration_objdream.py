@@ -15,6 +15,8 @@ class ObjdreamConfig(PreTrainedConfig):
     """The address of a running server. Without it, one is started for the run folder."""
     program: str = "objdream"
     """The command that starts it."""
+    timeout: float = 2.0
+    """A chunk that takes longer, in seconds, is dropped as out of date."""
     device: str | None = "cpu"
     """Of LeRobot's side. The server picks its own."""
     push_to_hub: bool = False

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -19,7 +20,9 @@ class ObjdreamPolicy(PreTrainedPolicy):
     def __init__(self, config: ObjdreamConfig, **_: Any) -> None:
         super().__init__(config)
         self.client = Client.open(config.server or config.pretrained_path, config.program)
-        config.action_feature_names = self.client.description["action_names"] or None
+        config.action_feature_names = names = self.client.description["action_names"]
+        if not (names and all(name.endswith((".pos", ".vel")) for name in names)):
+            logging.warning("The dataset does not name its joints as a LeRobot robot does: they are matched by order.")
         self.driver: Driver | None = None
         self.task: str | None = None
 
@@ -47,7 +50,7 @@ class ObjdreamPolicy(PreTrainedPolicy):
         task = batch["task"] if isinstance(batch["task"], str) else batch["task"][0]
         if self.driver is None or task != self.task:
             self.reset()
-            self.driver, self.task = Driver(self.client.start(task)), task
+            self.driver, self.task = Driver(self.client.start(task, as_recorded=True), self.config.timeout), task
         return self.driver
 
     def forward(self, batch: dict[str, Tensor]) -> NoReturn:

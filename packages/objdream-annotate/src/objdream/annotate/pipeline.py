@@ -33,8 +33,13 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     if dataset.doubts:
         raise ObjDreamError(dataset.doubts[0])
     boxes = read_boxes(boxes_file) if boxes_file else None
-    if not (boxes_file or phrases):
-        boxes = _earlier_prompts(run, dataset)
+    earlier = read_boxes(path) if (path := run.folder / PROMPTS_FILE).exists() else None
+    recordings = {each.index: digest(len(each) + run.config.data.action_shift, each.instruction) for each in dataset}
+    if earlier:
+        changed = {index for index, own in recordings.items() if earlier.recordings.get(index, own) != own}
+        _refuse_renumbered(run, changed, is_users=not (boxes_file or phrases or earlier.detected_with))
+        if not (boxes_file or phrases):
+            boxes, phrases = _still_valid(earlier, changed, run, dataset), earlier.phrases
     camera = dataset.external_camera(run.config.data.camera or (boxes.camera if boxes else None))
     dataset = checked(dataset)
     given = check_boxes(boxes, boxes_file or run.folder / PROMPTS_FILE, dataset, camera) if boxes else {}
@@ -60,10 +65,13 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
             from_user = boxes_file or (boxes and not boxes.detected_with)
             # An episode that cannot be read today keeps its boxes for when it can.
             waiting = {
-                index: own for index, own in (boxes.episodes if boxes else {}).items() if index in dataset.faults
+                index: own for index, own in (boxes.episodes if boxes else {}).items() if _may_return(index, dataset)
             }
             finding = None if from_user else _finding(run, dataset)
-            _begin(run, BoxesFile(camera=camera, episodes=waiting | prompts, detected_with=finding))
+            kept = {"phrases": list(phrases), "recordings": (earlier.recordings if earlier else {}) | recordings}
+            _begin(
+                run, BoxesFile(camera=camera, episodes=waiting | prompts, detected_with=finding).model_copy(update=kept)
+            )
         frames = propagate(jobs, plans, camera, run.config)
         scores = _score(jobs, plans, camera)
         dataset = dataset.with_faults(jobs.faults)
@@ -94,17 +102,27 @@ def _finding(run: Run, dataset: Dataset) -> str:
     return digest(camera, config.parser, config.detector, config.detector_threshold, *turned)
 
 
-def _earlier_prompts(run: Run, dataset: Dataset) -> BoxesFile | None:
+def _may_return(index: int, dataset: Dataset) -> bool:
+    """Whether an episode that is not here may only be unreadable. A file that holds many cannot say which."""
+    return any(key == index or isinstance(key, str) for key in dataset.faults)
+
+
+def _refuse_renumbered(run: Run, changed: set[int], is_users: bool) -> None:
+    """Deleting an episode can renumber the rest, and what a user said of one must not pass to another."""
+    review = Review.load(run.folder)
+    reviewed = changed & {*review.excluded, *(box.episode for box in review.boxes)}
+    if reviewed or (changed and is_users):
+        fix = f"take it out of {run.folder / Review.FILE}" if reviewed else "give --boxes or --phrases again"
+        raise ObjDreamError(f"episode {min(reviewed or changed)} is not the recording that it was: {fix}")
+
+
+def _still_valid(boxes: BoxesFile, changed: set[int], run: Run, dataset: Dataset) -> BoxesFile | None:
     """The last annotation's, for the episodes that remain. Detected ones lapse with their settings; a user's never."""
-    if not (path := run.folder / PROMPTS_FILE).exists():
-        return None
-    boxes = read_boxes(path)
     if boxes.detected_with and boxes.detected_with != _finding(run, dataset):
         return None
-    known = {episode.index for episode in dataset} | dataset.faults.keys()
-    return boxes.model_copy(
-        update={"episodes": {index: own for index, own in boxes.episodes.items() if index in known}}
-    )
+    known = {episode.index for episode in dataset} - changed
+    kept = {n: own for n, own in boxes.episodes.items() if n in known or (n not in changed and _may_return(n, dataset))}
+    return boxes.model_copy(update={"episodes": kept})
 
 
 def _begin(run: Run, prompts: BoxesFile) -> None:
@@ -128,7 +146,7 @@ def _score(jobs: Jobs, plans: dict[Episode, Plan], camera: str) -> dict[int, lis
 
 def _finish(run: Run, dataset: Dataset, scores: dict[int, list[TrackQuality]]) -> None:
     for index, path in Annotations(run.folder).paths.items():
-        if index not in scores and all(isinstance(key, int) and key != index for key in dataset.faults):
+        if index not in scores and not _may_return(index, dataset):
             path.unlink()  # its episode has left the dataset
     faults = {index: why for index, why in dataset.faults.items() if isinstance(index, int)}
     Quality(episodes=scores, faults=faults).save(run.folder)

@@ -40,6 +40,10 @@ class BoxesFile(Strict):
     episodes: Annotated[dict[NonNegativeInt, list[Prompt]], Field(min_length=1)]
     detected_with: str | None = None
     """In a run's own copy: a hash of the settings with which the detector found these."""
+    phrases: list[str] = Field(default_factory=list)
+    """In a run's own copy: those of `--phrases`."""
+    recordings: dict[NonNegativeInt, str] = Field(default_factory=dict)
+    """In a run's own copy: a hash of each episode's length and instruction, by which renumbering is noticed."""
 
 
 def read_boxes(path: Path) -> BoxesFile:

@@ -91,11 +91,15 @@ class Client:
     def horizon(self) -> int:
         return self.description["horizon"]
 
-    def start(self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None) -> RemoteRollout:
-        """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable."""
-        return RemoteRollout(
-            self, {"episode_id": next(self._episodes), "prompt": instruction, "phrases": phrases, "seed": seed}
-        )
+    def start(
+        self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None, as_recorded: bool = False
+    ) -> RemoteRollout:
+        """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable.
+
+        Frames must be upright RGB, or else `as_recorded`: turned and coloured as the dataset stored them.
+        """
+        fields = {"prompt": instruction, "phrases": phrases, "seed": seed, "as_recorded": as_recorded}
+        return RemoteRollout(self, {"episode_id": next(self._episodes), **fields})
 
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """One request and its reply, as the protocol has them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections import deque
@@ -12,6 +13,10 @@ from typing import Any, Mapping
 import numpy as np
 
 REMEMBERED_DELAYS = 10
+FASTEST = 1.1  # of the policy's rate. A loop that runs faster would move the robot faster than it was shown
+DROPS_IN_A_ROW = 3
+
+log = logging.getLogger("objdream.client")
 
 
 @dataclass
@@ -48,15 +53,17 @@ class Driver:
         self._worker = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
         self._last: np.ndarray | None = None
+        self._due, self._drops = 0.0, 0
 
     def step(self, images: Mapping[str, Any], state: Any) -> np.ndarray:
-        """The action [A] for this control step. Only the first call waits for the policy."""
+        """The action [A] for this control step. It waits for the policy only at first, and else only if it is early."""
         state = np.array(state, float)
         if self._last is None:
             started = time.monotonic()
             self._plan = self._limited(self.rollout.act(images, state), state)
             measured = math.ceil((time.monotonic() - started) * self.fps)
             self._delays.append(measured if self.simulated_delay is None else self.simulated_delay)
+        self._keep_pace()
         self._collect(state)
         delay = min(max(self._delays), self.horizon // 2)  # training gives at most half a chunk
         if self._pending is None and len(self._plan) <= self.horizon - max(delay, self.horizon // 4, 1):
@@ -81,17 +88,28 @@ class Driver:
             )
         return np.where(self._kinds == "delta", np.float32(0), self._last)
 
+    def _keep_pace(self) -> None:
+        if self.simulated_delay is None:
+            now, period = time.monotonic(), 1 / (FASTEST * self.fps)
+            time.sleep(max(0, self._due - now))
+            self._due = max(self._due, now - period / 2) + period  # a late step may be made up for by the next
+
     def _collect(self, state: np.ndarray) -> None:
         pending, simulated = self._pending, self.simulated_delay
         if pending is None or not (pending.chunk.done() if simulated is None else pending.steps >= simulated):
             return
         self._pending = None
         self._delays.append(pending.steps)
-        if isinstance(pending.chunk.exception(), TimeoutError):
+        chunk = None if isinstance(pending.chunk.exception(), TimeoutError) else pending.chunk.result()
+        if chunk is not None and (simulated is not None or time.monotonic() - pending.asked <= self.timeout):
+            self._plan, self._drops = self._limited(chunk[pending.used :], state), 0
             return
-        chunk = pending.chunk.result()
-        if simulated is not None or time.monotonic() - pending.asked <= self.timeout:
-            self._plan = self._limited(chunk[pending.used :], state)
+        self._drops += 1
+        log.warning("A chunk took over %g s, and is dropped as out of date.", self.timeout)
+        if self._drops >= DROPS_IN_A_ROW:
+            raise TimeoutError(
+                f"{self._drops} chunks in a row took over {self.timeout:g} s: the policy is too slow here"
+            )
 
     def _limited(self, chunk: np.ndarray, state: np.ndarray) -> deque[np.ndarray]:
         """With no step larger than training had. An episode's first is measured from the `state`."""

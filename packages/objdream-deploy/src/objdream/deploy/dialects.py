@@ -8,8 +8,9 @@ import numpy as np
 from objdream.client.wire import Unreadable
 from objdream.core.config import Gripper
 from objdream.core.data.checks import has_proportions
-from objdream.core.data.conventions import LIBERO_WIDTHS
+from objdream.core.data.conventions import Conventions
 from objdream.core.errors import ObjDreamError
+from objdream.vla.inputs import checked_numbers, count_rows
 from objdream.vla.spec import PolicySpec
 
 STATE_KEYS = ("state", "observation.state", "observation/state")
@@ -54,13 +55,14 @@ class Dialects:
             if len(matches) == 1 and alias not in ends:
                 self.names[matches[0]].append(alias)
 
-    def read(self, request: Mapping[Any, Any]) -> Observation:
+    def read(self, request: Mapping[Any, Any], as_recorded: bool = False) -> Observation:
+        """Frames are upright RGB, unless they are `as_recorded`: as the dataset stored them."""
         nested = {} if (nested := field(request, "images")) is None else nested
         if not isinstance(nested, dict):
             raise ObjDreamError(f"images must map camera names to frames: {', '.join(self.names)}")
         # Other robots' clients borrow these keys. Only LIBERO's own turns its frames, which mirrors them.
-        given, widths = {**request, **nested}, (len(self.spec.actions), len(self.spec.states))
-        is_libero, images = LIBERO_IMAGE in given and widths == LIBERO_WIDTHS, {}
+        given = {**request, **nested}
+        is_libero, images = LIBERO_IMAGE in given and self.spec.is_libero, {}
         for camera, names in self.names.items():
             if (frame := field(given, *names)) is None:
                 got = [key for key, value in given.items() if isinstance(value, np.ndarray) and value.ndim > 2]
@@ -70,10 +72,18 @@ class Dialects:
             if isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.size:
                 frame = np.moveaxis(frame, 0, 2) if frame.shape[0] == 3 != frame.shape[2] else frame
                 frame = _without_bars(frame, self.spec.cameras[camera])[:, :: -1 if is_libero else 1]
+                frame = self.spec.conventions.as_seen(frame) if as_recorded else frame
             images[camera] = frame
         if (state := field(request, *STATE_KEYS)) is None:
-            raise ObjDreamError(f"state is missing: send its {widths[1]} numbers")
+            raise ObjDreamError(f"state is missing: send its {len(self.spec.states)} numbers")
         return Observation(images, state, is_libero)
+
+    def committed(self, actions: Any, observation: Observation) -> Any:
+        """The inverse of `actions`."""
+        if actions is None or not observation.is_libero or not (own := self.spec.conventions.gripper):
+            return actions
+        actions = checked_numbers("committed", actions, (count_rows(actions), len(self.spec.actions)))
+        return Conventions(gripper=LIBERO_GRIPPER).with_gripper(actions, own)
 
     def actions(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
         return self.spec.conventions.with_gripper(actions, LIBERO_GRIPPER) if observation.is_libero else actions

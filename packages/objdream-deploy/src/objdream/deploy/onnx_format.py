@@ -19,7 +19,8 @@ OPSET = 22  # the first whose convolutions take bfloat16
 
 def write_onnx(graph: Graph, path: Path) -> None:
     """Weights go into a second file beside `path`, since protobuf holds at most 2 GB."""
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         torch.onnx.export(
             graph.module,

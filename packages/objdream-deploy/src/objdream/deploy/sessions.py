@@ -5,7 +5,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -34,6 +33,7 @@ class _Fields(BaseModel):
     phrases: Annotated[list[str], Field(max_length=64)] | None = None
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
     explain: bool | None = None
+    as_recorded: bool | None = None
 
 
 class Service:
@@ -46,7 +46,7 @@ class Service:
         self.default_prompt = prompt or (observations[0].instruction if len(known) == 1 and observations else None)
         self.dialects, self.familiarity = Dialects(policy.spec), Familiarity(policy.spec, observations)
         self.inference, self.parsing = ThreadPoolExecutor(1, "inference"), ThreadPoolExecutor(1, "parsing")
-        self.parsed = lru_cache(REMEMBERED_PARSES)(lambda prompt: self.parsing.submit(self._parse, prompt, None))
+        self.parsed: OrderedDict[str, list[str] | str] = OrderedDict()
 
     async def phrases(self, prompt: str, first_frame: np.ndarray | None) -> list[str] | None:
         """With no episode there is no first frame, and a prompt is parsed from its words alone, once."""
@@ -55,18 +55,27 @@ class Service:
         if known is not None or self.policy.perception is None:
             return known
         loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self.inference, self.policy.text, prompt)  # refuses a blank or long one at once
-        future = self.parsed(prompt) if first_frame is None else self.parsing.submit(self._parse, prompt, first_frame)
-        if isinstance(found := await asyncio.shield(asyncio.wrap_future(future)), str):
+        if first_frame is not None or (found := self.parsed.get(prompt)) is None:
+            await loop.run_in_executor(self.inference, self.policy.text, prompt)  # refuses a blank or long one at once
+            found = await loop.run_in_executor(self.parsing, self._parse, prompt, first_frame)
+        if isinstance(found, str):
             raise ObjDreamError(found)
         return found
 
     def _parse(self, prompt: str, frame: np.ndarray | None) -> list[str] | str:
-        """The phrases, or why there are none, which is remembered as well."""
+        """The phrases, or why there are none, which is remembered as well. A failure to load the parser is not."""
+        if frame is None and prompt in self.parsed:  # by a request that was ahead of this one
+            return self.parsed[prompt]
+        parser = self.policy.parser
         try:
-            return self.policy.parser(prompt, frame)
+            found: list[str] | str = parser(prompt, frame)
         except ObjDreamError as error:
-            return str(error)
+            found = str(error)
+        if frame is None:
+            self.parsed[prompt] = found
+            if len(self.parsed) > REMEMBERED_PARSES:
+                self.parsed.popitem(last=False)
+        return found
 
 
 class Session:
@@ -81,11 +90,11 @@ class Session:
         fields = validate(_Fields, {name: field(request, name) for name in _Fields.model_fields}, "the request")
         if not (prompt := fields.prompt or service.default_prompt):
             raise ObjDreamError("prompt is missing: send one, or serve with --prompt")
-        observation = service.dialects.read(request)
+        observation = service.dialects.read(request, bool(fields.as_recorded))
         images = checked_images(spec, observation.images)
         state = checked_numbers("state", observation.state, (len(spec.states),))
         committed, noise, warnings = (
-            field(request, "committed"),
+            service.dialects.committed(field(request, "committed"), observation),
             field(request, "noise"),
             service.familiarity.check_state(state),
         )

@@ -1,6 +1,6 @@
 """Checking what a robot sends against what the policy was trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ def checked_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np.
             )
         checked[camera] = frame.copy()  # torch takes neither read-only nor flipped arrays
     return checked
+
+
+def count_rows(values: Any) -> int:
+    """1 for what has none, so that `checked_numbers` says what is wrong with it."""
+    return len(values) if isinstance(values, Sized) and getattr(values, "ndim", 1) else 1
 
 
 def checked_numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A trained policy: loading it, making it fast, and running the calls of its rollouts."""
 
+import gc
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from objdream.core.config import LOCAL_SETTINGS, QUANTISED, Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.replay import compile_parts, is_compiled
+from objdream.core.nn.replay import allow_variants, compile_parts, is_compiled
 from objdream.core.plugins import load_plugin
 from objdream.core.run import Run
 from objdream.encoder.frozen import Patches
@@ -30,7 +31,7 @@ from objdream.vla.store import load_trained
 from objdream.vla.vlm import Instruction, Tokenizer
 
 MAX_BATCH = 32
-REMEMBERED_PROMPTS = 16  # 21 MB each at the paper's size
+REMEMBERED_PROMPTS = 64  # 21 MB each at the paper's size. No rollout holds its own, so that this bounds them all
 
 
 class Policy:
@@ -69,6 +70,8 @@ class Policy:
 
     @classmethod
     def eager(cls, run: Run) -> Self:
+        if pick_device(run.config).type == "cuda":
+            gc.collect()  # a policy that was dropped still holds its memory, since it refers to itself
         header, spec, model = load_trained(run)
         perception = Perception.load(run.artifact(1)) if header.config.components.object_interface else None
         here = {name: getattr(run.config, name) for name in LOCAL_SETTINGS}
@@ -146,6 +149,7 @@ class Policy:
             rows = rows + rows[:1] * (2 ** (count - 1).bit_length() - count)
         request, episode = rows[0] if len(rows) == 1 else tree_map(_joined, *rows)
         with self._turn:
+            allow_variants()
             actions, *rest = self.call.run(request, episode, starting)
             # Copied, since a graph or a back end writes its next outputs into the same memory.
             kept = [tree_map_only(Tensor, lambda each: each[n : n + 1].clone(), rest) for n in range(count)]  # noqa: B023

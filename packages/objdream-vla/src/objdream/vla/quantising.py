@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 from torchao import quantization
-from torchao.quantization.utils import should_reduce_range
+from torchao.utils import should_reduce_range
 
 from objdream.core.errors import ObjDreamError
 from objdream.vla.model import VLM_LAYERS

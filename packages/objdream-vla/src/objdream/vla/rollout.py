@@ -11,7 +11,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.nn.images import resize
 from objdream.core.phrases import MAX_PHRASE_CHARS, mention_order, slot_indices
 from objdream.vla.call import Episode, Reply, Request
-from objdream.vla.inputs import checked_images, checked_numbers
+from objdream.vla.inputs import checked_images, checked_numbers, count_rows
 
 if TYPE_CHECKING:
     from objdream.vla.policy import Policy
@@ -37,7 +37,8 @@ class Rollout:
     def __init__(self, policy: "Policy", instruction: str, phrases: Sequence[str] | None, seed: int | None) -> None:
         if not isinstance(instruction, str):
             raise ObjDreamError(f"the instruction must be text, and is {type(instruction).__name__}")
-        self.policy, self.instruction, self._text = policy, instruction, policy.text(instruction)
+        self.policy, self.instruction = policy, instruction
+        policy.text(instruction)  # is checked and computed now, and not while a robot waits
         self.phrases = policy.spec.phrases.settled(instruction) if phrases is None else _in_order(phrases, instruction)
         """None until the parser has seen the first frame."""
         self._queries = None if self.phrases is None else policy.queries(tuple(self.phrases))
@@ -87,7 +88,9 @@ class Rollout:
                 phrases = policy.parser(self.instruction, frames[spec.external_camera])
                 queries = policy.queries(tuple(phrases))
         request = Request(views, external, *(torch.from_numpy(each)[None] for each in (*numbers, given, is_committed)))
-        episode = Episode(self._text, queries, self._last[0].memory if self._last else policy.call.empty_memory)
+        episode = Episode(
+            policy.text(self.instruction), queries, self._last[0].memory if self._last else policy.call.empty_memory
+        )
         return Asked((request, episode), state, phrases, frames[spec.external_camera].shape[:2])
 
     def take(self, asked: Asked, reply: Reply) -> np.ndarray:
@@ -97,7 +100,7 @@ class Rollout:
 
     def _committed(self, committed: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Normalised actions [horizon, A], and which of them are given."""
-        spec, count = self.policy.spec, 0 if committed is None else len(np.atleast_1d(np.asarray(committed, object)))
+        spec, count = self.policy.spec, 0 if committed is None else count_rows(committed)
         if count >= spec.horizon:
             raise ObjDreamError(f"{count} actions are committed, which leaves none of {spec.horizon} to predict")
         given = np.zeros((spec.horizon, len(spec.actions)), np.float32)

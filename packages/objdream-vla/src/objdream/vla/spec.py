@@ -8,7 +8,7 @@ from pydantic import Field
 
 from objdream.core.config import Strict
 from objdream.core.data.checks import all_rows, followed_states
-from objdream.core.data.conventions import LIBERO_WIDTHS, Conventions
+from objdream.core.data.conventions import Conventions, is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
 from objdream.core.errors import ObjDreamError
@@ -106,6 +106,10 @@ class PolicySpec(Strict):
     def views(self) -> Sequence[str]:
         return list(self.cameras)
 
+    @property
+    def is_libero(self) -> bool:
+        return is_libero(len(self.actions), self.states.minimum, self.states.maximum)
+
     def description(self) -> dict[str, Any]:
         """What a robot's side needs to know, in plain values."""
         widths = len(self.actions), len(self.states)
@@ -115,7 +119,7 @@ class PolicySpec(Strict):
             "action_width": widths[0],
             "state_width": widths[1],
             "gripper": self.conventions.model_dump(mode="json")["gripper"],
-            "is_libero": widths == LIBERO_WIDTHS,
+            "is_libero": self.is_libero,
         }
 
     def normalise_actions(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:

@@ -1,16 +1,25 @@
 """How a dataset's pictures and gripper are stored. It travels with the policy, for simulators and servers to apply."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from objdream.core.config import Gripper, Orientation, Strict
 
-LIBERO_WIDTHS = 7, 8  # of an action and a state
+LIBERO_FINGER_M = 0.05
 _FLIPPED_AXES = {"upright": (), "upside_down": (0,), "mirrored": (1,), "rotated": (0, 1)}
 
 
 def upright(frame: np.ndarray, orientation: Orientation) -> np.ndarray:
     """The true view of [H, W, 3] pixels that lie in `orientation`."""
     return np.ascontiguousarray(np.flip(frame, _FLIPPED_AXES[orientation]))
+
+
+def is_libero(action_width: int, lowest: Sequence[float], highest: Sequence[float]) -> bool:
+    """From the range of the state. Real arms have these widths too, but not LIBERO's two fingers at the end."""
+    if (action_width, len(lowest)) != (7, 8):
+        return False
+    return bool(np.abs([lowest[6:], highest[6:]]).max() < LIBERO_FINGER_M and lowest[7] < 0 < highest[6])
 
 
 class Conventions(Strict):

@@ -14,7 +14,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, RootModel
 
 from objdream.core.config import DataConfig, Gripper
 from objdream.core.data.columns import Feature, Group, choose_parts, matrix
-from objdream.core.data.conventions import LIBERO_WIDTHS, Conventions
+from objdream.core.data.conventions import Conventions
 from objdream.core.data.dataset import Dataset, Episode, FrameSource
 from objdream.core.data.faults import read_json, reading
 from objdream.core.data.pictures import ParquetPictures
@@ -69,6 +69,7 @@ class _Reader:
         self.placements = self._placements() if self.is_v3 else {}
         self.faults: dict[int | str, str] = {}
         self.problems: list[str] = []
+        self.columns: dict[Path, list[str]] = {}
         self.conventions = Conventions()
 
     def read(self) -> Dataset:
@@ -104,7 +105,7 @@ class _Reader:
 
         def read(file: Path) -> pa.Table | None:
             try:
-                return _parquet(file, needed, lambda name: name == "frame_index")
+                return _parquet(file, needed, lambda name: name == "frame_index", self.columns.setdefault(file, []))
             except ObjDreamError as error:
                 number = file.stem.removeprefix("episode_")
                 self.faults[int(number) if number.isdecimal() else str(file)] = str(error)
@@ -169,7 +170,7 @@ class _Reader:
             if present := {index: source for index, source in sources.items() if source and source.path.is_file()}:
                 cameras[camera] = present
                 for index in sources.keys() - present.keys():
-                    lacking = source.path if (source := sources[index]) else f"episode {index}'s place in meta/episodes"
+                    lacking = source.path if (source := sources[index]) else f"episode {index}'s entry for it"
                     self.faults[index] = f"{lacking} is missing, though other episodes have camera {camera}"
             else:
                 self.problems.append(f"camera {camera} is declared but has no files, and is left out")
@@ -183,7 +184,7 @@ class _Reader:
 
     def _source(self, camera: str, episode: Episode, file: Path) -> FrameSource | None:
         if self.info.features[camera].dtype == "image":
-            return ParquetPictures(file, camera, episode.index)
+            return ParquetPictures(file, camera, episode.index) if camera in self.columns[file] else None
         fields: dict[str, Any] = {
             "episode_index": episode.index,
             "episode_chunk": episode.index // self.info.chunks_size,
@@ -206,7 +207,7 @@ class _Reader:
 def _as_libero(dataset: Dataset, config: DataConfig) -> Dataset:
     """Conversions of LIBERO share their cameras' names and their widths, and differ in what the files do not say."""
     cameras = {camera.rpartition(".")[2] for camera in dataset.cameras}
-    if cameras not in LIBERO_CAMERAS or (dataset[0].actions.shape[1], dataset[0].states.shape[1]) != LIBERO_WIDTHS:
+    if cameras not in LIBERO_CAMERAS or (dataset[0].actions.shape[1], dataset[0].states.shape[1]) != (7, 8):
         return dataset
     signed = min(episode.actions[:, -1].min() for episode in dataset) < -0.5
     conventions = Conventions(gripper=Gripper(open=-1, closed=1) if signed else Gripper(open=1, closed=0))
@@ -228,10 +229,12 @@ def _parquet_files(folder: Path) -> list[Path]:
     return sorted(folder.rglob("[!.]*.parquet"), key=str)
 
 
-def _parquet(path: Path, needed: Sequence[str], is_wanted: Callable[[str], bool]) -> pa.Table:
-    """The `needed` columns, and the wanted ones that the file has."""
+def _parquet(
+    path: Path, needed: Sequence[str], is_wanted: Callable[[str], bool], names: list[str] | None = None
+) -> pa.Table:
+    """The `needed` columns, and the wanted ones that the file has. Fills `names` with all that it has."""
     with reading(path, "cannot be read as parquet", pa.ArrowException), pq.ParquetFile(path) as file:
-        names = file.schema_arrow.names
+        (names := [] if names is None else names).extend(file.schema_arrow.names)
         if missing := [name for name in needed if name not in names]:
             raise ObjDreamError(f"{path} has no column {missing[0]!r}")
         return file.read([name for name in names if name in needed or is_wanted(name)], use_threads=False)

@@ -1,5 +1,6 @@
 """How a dataset's robot moved, from which a client keeps it from jerking and knows how to hold it still."""
 
+import re
 from collections.abc import Collection
 from typing import Literal, Self
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from objdream.core.config import Strict
 from objdream.core.data.checks import all_rows, followed_states, gripper_dimensions
+from objdream.core.data.conventions import is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
 
-MOVES, SETS = 0.6, 0.8  # the correlation with a state's change, and with a state, that settles an action's kind
+MOVES = 0.6  # the correlation with a state's change from which an action counts as a movement
 
 Kind = Literal["target", "delta", "unknown"]
 
@@ -37,14 +39,24 @@ class Motion(Strict):
             _best_correlation(actions, states),
         )
 
+        names = [*dataset.action_names, *[""] * width]
+        moving = {at for at in range(width) if re.search(r"(\b|_)(vel|velocity|delta)(\b|_)", names[at].casefold())}
+        moving |= set(range(6)) if is_libero(width, states.min(0), states.max(0)) else set()
+        # Where actions and states list the same joints, those that hardly moved are targets as the others are.
+        if width == states.shape[1] and any(at == joint and at not in moving for at, joint in followed.items()):
+            followed = {at: at for at in range(width)} | followed
+
         def kind(at: int, values: np.ndarray) -> Kind:
             if deltas is not None:
                 return "delta" if at in deltas else "target"
+            if at in moving:
+                return "delta"
             if at in followed or at in grippers:
                 return "target"
             if moves[at] > max(MOVES, sets[at]) and values.min() <= 0 <= values.max():
                 return "delta"
-            return "target" if sets[at] > SETS or len(np.unique(values)) <= 2 else "unknown"
+            is_switch = at == width - 1 and len(np.unique(values)) == 2  # where a gripper usually is
+            return "target" if is_switch or not np.ptp(values) else "unknown"
 
         kinds = [kind(at, values) for at, values in enumerate(actions.T)]
         changes = [actions[rows + 1] - actions[rows], actions[starts] * (np.array(kinds) == "delta")]

@@ -9,9 +9,10 @@ from objdream.core.errors import ObjDreamError
 
 
 def pick_device(config: Config) -> torch.device:
-    if config.device == "auto":
-        return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-    device = torch.device(config.device)
+    name = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise ObjDreamError(f"device is {name}, which several processes cannot share: use auto")
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ObjDreamError(f"device is {config.device}, but torch sees {torch.cuda.device_count()} GPUs: use auto")
     return device

@@ -132,7 +132,8 @@ class Trainer:
         values = self.finite(losses | {"norm": norm.full_tensor() if isinstance(norm, DTensor) else norm})
         del values["norm"]
         self.optimiser.step()
-        self.optimiser.zero_grad()
+        # DDP's gradients are views of its buckets. Dropped, they would be allocated a second time.
+        self.optimiser.zero_grad(set_to_none=self.team.size == 1 or self.parallel.is_sharded)
         return values
 
     def losses(self, batches: list[Any]) -> dict[str, Tensor]:

@@ -25,6 +25,11 @@ def is_compiled(config: Config) -> bool:
     return pick_device(config).type == "cuda" or config.precision == "int8"  # which is slow until it is fused
 
 
+def allow_variants() -> None:
+    """In this thread: torch keeps its settings for each."""
+    torch._dynamo.config.recompile_limit = max(VARIANTS, torch._dynamo.config.recompile_limit)
+
+
 def compile_parts(model: nn.Module, *kinds: type[nn.Module]) -> None:
     """Layers of one kind share their compiled code, so a deep model compiles as quickly as a shallow one."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
@@ -32,7 +37,7 @@ def compile_parts(model: nn.Module, *kinds: type[nn.Module]) -> None:
     if cache_dir() == default_cache_dir():  # which is a temporary folder, and lost at a restart
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(home / "objdream" / "compiled")
-    torch._dynamo.config.recompile_limit = max(VARIANTS, torch._dynamo.config.recompile_limit)
+    allow_variants()
     for module in model.modules():
         if isinstance(module, kinds):
             module.forward = torch.compile(module.forward, dynamic=False)  # hooks, such as FSDP's, stay outside
@@ -44,6 +49,8 @@ class CudaGraph:
 
     def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
         self.function, self.device = function, device
+        # The recordings share their memory. torch's own stream for recording belongs to the first GPU that it met.
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self.recordings: dict[tuple[Any, ...], tuple[torch.cuda.CUDAGraph, list[Any], Any]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
@@ -61,9 +68,10 @@ class CudaGraph:
 
     def _record(self, inputs: Any) -> tuple[torch.cuda.CUDAGraph, list[Any], Any]:
         inputs = tree_map_only(torch.Tensor, lambda each: each.to(self.device, copy=True), inputs)
+        allow_variants()
         self.function(*inputs)  # libraries compile, and allocate their work space, on first use
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
             outputs = self.function(*inputs)
         return graph, tree_leaves(inputs), outputs
 

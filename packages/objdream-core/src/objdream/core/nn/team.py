@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from objdream.core.nn.device import pick_device
 from objdream.core.run import Run
 
 PATIENCE = timedelta(days=7)  # one process's share of a dataset can take far longer than another's
@@ -22,7 +23,7 @@ Item = TypeVar("Item")
 class Team:
     rank: int = 0
     size: int = 1
-    group: Any = None
+    group: Any = None  # for what is on the host
 
     @property
     def leads(self) -> bool:
@@ -42,7 +43,7 @@ class Team:
     def sum(self, values: Tensor) -> Tensor:
         """Over the processes, in place."""
         if self.size > 1:
-            dist.all_reduce(values)
+            dist.all_reduce(values, group=self.group if values.is_cpu else None)
         return values
 
     def joined(self, rows: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ def working_on(run: Run) -> Iterator[Team]:
     with ExitStack() as stack:
         team = Team()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            dist.init_process_group(timeout=PATIENCE)
+            dist.init_process_group("nccl" if pick_device(run.config).type == "cuda" else "gloo", timeout=PATIENCE)
             stack.callback(dist.destroy_process_group)
             team = Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
         if team.leads:
