@@ -15,9 +15,10 @@ from objdream.core.errors import ObjDreamError
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a temporary path for a file or folder, which takes the place of `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    remove(partial)
+    # In a folder of its own, which also catches what a killed writer leaves beside its file.
+    remove(holder := path.with_name(f".{path.name}.partial"))
+    holder.mkdir(parents=True)
+    partial = holder / path.name
     try:
         yield partial
         if partial.is_dir():
@@ -27,7 +28,7 @@ def atomic(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(path)
     finally:
-        remove(partial)
+        remove(holder)
 
 
 def remove(path: Path) -> None:

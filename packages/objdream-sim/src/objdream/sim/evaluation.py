@@ -59,6 +59,7 @@ def evaluate_tabletop(policy: Any, run: Path, protocol: Protocol) -> dict[str, A
     ways += [None if protocol.delay is None else f"delay{protocol.delay}", f"seed{protocol.seed}"]
     folder, started, outcomes = run / "eval" / "-".join(filter(None, ["tabletop", *ways])), time.monotonic(), []
     with tabletop.Tabletop() as world, atomic(folder) as partial, progress("Evaluating", protocol.episodes) as advance:
+        partial.mkdir()
         for number in range(protocol.episodes):
             outcomes.append(_episode(world, policy, protocol, replan, number, partial))
             advance(note=f"{sum(each.success for each in outcomes)} of {len(outcomes)} succeeded")

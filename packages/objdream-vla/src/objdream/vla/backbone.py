@@ -28,9 +28,9 @@ class Prefix(NamedTuple):
 
 
 class Sight(NamedTuple):
-    """The views' part of the sequence, each between its framing tokens."""
+    """What the image tower makes of the views."""
 
-    tokens: Tensor  # [B, P, D]
+    tokens: Tensor  # [B * V, P, D]
     deepstack: list[Tensor]  # what is added to those after each of the first layers
 
 
@@ -90,11 +90,7 @@ class Backbone(nn.Module):
 
     def see(self, images: Tensor) -> Sight:
         """From [B, V, 3, H, W] in 0..1."""
-        patches, deepstack = self.vision(2 * images.flatten(0, 1) - 1)
-        before, after, _ = self.embed_tokens(self.template_ids).split(self.template_lengths)
-        framed = [before.expand(len(patches), -1, -1), patches.to(before.dtype), after.expand(len(patches), -1, -1)]
-        views = torch.cat(framed, dim=1).view(len(images), -1, self.width)
-        return Sight(views, [F.pad(each, (0, 0, len(before), len(after))).view_as(views) for each in deepstack])
+        return Sight(*self.vision(2 * images.flatten(0, 1) - 1))
 
     def forward(
         self,
@@ -105,10 +101,9 @@ class Backbone(nn.Module):
         routes: list[tuple[Router, Tensor]],
     ) -> Context:
         """`tokens` [B, 1 + K, D] and `valid` are the state token and block. `routes` has each layer's, or is empty."""
-        length, prompt = text.mask.shape[1], self.embed_tokens(self.template_ids).split(self.template_lengths)[2]
-        parts = [sight.tokens, tokens.to(prompt.dtype), prompt.expand(len(tokens), -1, -1)]
-        x = torch.cat(parts if isinstance(text, Prefix) else [self.embed_tokens(text.ids), *parts], dim=1)
-        mask = torch.cat([text.mask, F.pad(valid, (self.block_start - 1, len(prompt)), value=True)], dim=1)
+        x, deepstack = self._embed(None if isinstance(text, Prefix) else text.ids, sight, tokens)
+        length, own = text.mask.shape[1], F.pad(valid, (self.block_start - 1, self.template_lengths[2]), value=True)
+        mask = torch.cat([text.mask, own], dim=1)
         done, start = mask.shape[1] - x.shape[1], length + self.block_start
         positions = torch.cat([_counted(text.mask), text.mask.sum(1)[:, None, None] + self.offsets], dim=2)
         rope = self._rope(positions[:, :, done:])
@@ -118,13 +113,25 @@ class Backbone(nn.Module):
         for index, layer in enumerate(self.layers):
             past = (text.keys[:, index], text.values[:, index]) if isinstance(text, Prefix) else None
             x, _, _ = layer(x, rope, bias, past, Route(*routes[index], mask.shape[1] - start) if routes else None)
-            if index < len(sight.deepstack):
-                x = x + F.pad(sight.deepstack[index], (0, 0, length - done, mask.shape[1] - start + 1))
+            if index < len(deepstack):
+                x = x + deepstack[index]
             outputs.append(x)
         layers = torch.stack(outputs)
         return Context(
             torch.cat([text.layers.transpose(0, 1), layers], 2) if isinstance(text, Prefix) else layers, mask
         )
+
+    def _embed(self, ids: Tensor | None, sight: Sight, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The sequence [B, S, D], less the instruction if there are no `ids`, and DeepStack's additions in its shape."""
+        template = self.template_ids.expand(len(tokens), -1)
+        # One look-up, since each makes a gradient as large as the whole table.
+        embedded = self.embed_tokens(template if ids is None else torch.cat([ids, template], dim=1))
+        words, before, after, prompt = embedded.split([embedded.shape[1] - template.shape[1], *self.template_lengths], 1)
+        views = sight.tokens.to(embedded.dtype).unflatten(0, (len(tokens), -1)).unbind(1)
+        framed = [part for view in views for part in (before, view, after)]
+        x = torch.cat([words, *framed, tokens.to(embedded.dtype), prompt], dim=1)
+        deepstack = [F.pad(each, (0, 0, *self.template_lengths[:2])).view(len(x), -1, self.width) for each in sight.deepstack]
+        return x, [F.pad(each, (0, 0, words.shape[1], tokens.shape[1] + prompt.shape[1])) for each in deepstack]
 
     def _rope(self, positions: Tensor) -> Rope:
         """[B, 3, S] -> cosines and sines [B, 1, S, head width]."""
