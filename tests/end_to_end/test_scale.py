@@ -155,7 +155,11 @@ def test_lora_trains_over_another_policy_and_merges_into_a_plain_one(annotated_r
 @pytest.fixture(scope="module")
 def other_robot(trained_run, tmp_path_factory):
     """With 7 actions, 8 states and a horizon of 5, started from the tabletop's 4, 4 and 4."""
-    settings = {"data.camera": "front", "policy.horizon": 5, "training": {"held_out": 0.25, "start_from": str(trained_run)}}
+    settings = {
+        "data.camera": "front",
+        "policy.horizon": 5,
+        "training": {"held_out": 0.25, "start_from": str(trained_run)},
+    }
     run = drawn_run(tmp_path_factory.mktemp("other"), override(Run.open(trained_run).config, settings), 4)
     run.save()
     with pytest.MonkeyPatch.context() as patch:

@@ -126,11 +126,15 @@ class Backbone(nn.Module):
         template = self.template_ids.expand(len(tokens), -1)
         # One look-up, since each makes a gradient as large as the whole table.
         embedded = self.embed_tokens(template if ids is None else torch.cat([ids, template], dim=1))
-        words, before, after, prompt = embedded.split([embedded.shape[1] - template.shape[1], *self.template_lengths], 1)
+        words, before, after, prompt = embedded.split(
+            [embedded.shape[1] - template.shape[1], *self.template_lengths], 1
+        )
         views = sight.tokens.to(embedded.dtype).unflatten(0, (len(tokens), -1)).unbind(1)
         framed = [part for view in views for part in (before, view, after)]
         x = torch.cat([words, *framed, tokens.to(embedded.dtype), prompt], dim=1)
-        deepstack = [F.pad(each, (0, 0, *self.template_lengths[:2])).view(len(x), -1, self.width) for each in sight.deepstack]
+        deepstack = [
+            F.pad(each, (0, 0, *self.template_lengths[:2])).view(len(x), -1, self.width) for each in sight.deepstack
+        ]
         return x, [F.pad(each, (0, 0, words.shape[1], tokens.shape[1] + prompt.shape[1])) for each in deepstack]
 
     def _rope(self, positions: Tensor) -> Rope:

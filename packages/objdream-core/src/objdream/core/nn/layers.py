@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+LONG = 64  # queries
+
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.SiLU(), nn.Linear(hidden, outputs))
@@ -48,6 +50,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
                 query.float(), key.float(), value.float(), mask, enable_gqa=grouped
             )
         return attended.to(query.dtype)
+    is_plain = mask is None and not grouped and query.shape[2] >= LONG and not torch.compiler.is_exporting()
+    if is_plain and query.is_cpu and query.dtype == torch.bfloat16:  # twice as fast as the CPU's fused kernel
+        return ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
     return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
 
 

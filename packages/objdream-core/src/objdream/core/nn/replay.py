@@ -14,6 +14,7 @@ from objdream.core.config import Config
 from objdream.core.nn.device import pick_device
 
 VARIANTS = 128  # of one function, by shapes, precision and mode. torch runs it uncompiled after its own limit of 8
+OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}  # a CPU's own tanh takes longer than the products around it
 
 First = TypeVar("First")
 Second = TypeVar("Second")
@@ -40,7 +41,9 @@ def compile_parts(model: nn.Module, *kinds: type[nn.Module]) -> None:
     allow_variants()
     for module in model.modules():
         if isinstance(module, kinds):
-            module.forward = torch.compile(module.forward, dynamic=False)  # hooks, such as FSDP's, stay outside
+            module.forward = torch.compile(
+                module.forward, dynamic=False, options=OPTIONS
+            )  # hooks, such as FSDP's, stay outside
 
 
 class CudaGraph:

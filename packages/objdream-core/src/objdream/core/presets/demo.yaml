@@ -5,6 +5,11 @@ annotate:
 policy:
   horizon: 8  # a chunk must last twice as long as the call that makes the next
 stage2:
+  steps: 5000
+  noise_draws: 8
+  committed_share: 0.5
   augmentations: 1
   # A crop moves objects in the picture, and this camera never moves.
   augment: {crop: 0.02}
+stage3:
+  steps: 500
