@@ -5,6 +5,7 @@ must equal, bit for bit, the one that the same step got when its client was alon
 """
 
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -34,6 +35,42 @@ def episode(seed: int) -> list[dict[str, Any]]:
         | {"state": rng.uniform(-1, 1, 8), "prompt": INSTRUCTION, "seed": seed}
         for _ in range(EPISODE_STEPS)
     ]
+
+
+# The least that any server of this protocol does: it unpacks, works in a thread, and packs.
+BARE_SERVER = """
+import asyncio, time, numpy, torch
+from websockets.asyncio.server import serve
+from objdream.client.wire import pack, unpack
+
+weights, rows = torch.randn(30, 1024, 1024), torch.randn(32, 1024)
+
+def work():
+    started, _ = time.perf_counter(), [rows @ each for each in weights]
+    return {"actions": numpy.zeros((8, 7)), "policy_timing": {"infer_ms": 1000 * (time.perf_counter() - started)}}
+
+async def talk(connection):
+    await connection.send(pack({}))
+    async for message in connection:
+        unpack(message)
+        await connection.send(pack(await asyncio.to_thread(work)))
+
+async def main():
+    async with serve(talk, "127.0.0.1", 0, compression=None, max_size=None) as server:
+        print(server.sockets[0].getsockname()[1], flush=True)
+        await asyncio.Future()
+
+asyncio.run(main())
+"""
+
+
+def bare_overhead(calls: int) -> dict[str, float]:
+    with subprocess.Popen([sys.executable, "-c", BARE_SERVER], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            with Client(f"127.0.0.1:{int(server.stdout.readline())}") as client:
+                return overhead(client, calls, False)
+        finally:
+            server.terminate()
 
 
 def overhead(client: Client, calls: int, with_ids: bool) -> dict[str, float]:
@@ -97,6 +134,7 @@ def main(calls: int, requests: int, as_json: bool) -> None:
             run.folder, "--trust-pictures", program=str(Path(sys.executable).with_name("objdream"))
         ) as client:
             timed = {"in_an_episode": overhead(client, calls, True), "without_ids": overhead(client, calls, False)}
+            timed["bare_server"] = bare_overhead(calls)
             show({"hardware": hardware(torch.device("cpu")), **timed, "soak": soak(client, requests)}, as_json)
 
 

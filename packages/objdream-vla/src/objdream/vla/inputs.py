@@ -35,7 +35,7 @@ def checked_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np.
                 f"{camera} is {frame.shape[1]} x {frame.shape[0]}, and was {width} x {height} in training: "
                 "send the same view, neither cropped nor padded"
             )
-        checked[camera] = frame.copy()  # torch takes neither read-only nor flipped arrays
+        checked[camera] = frame
     return checked
 
 

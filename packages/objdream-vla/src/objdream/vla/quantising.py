@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 TOLERANCE = 0.02  # of each action dimension's range
 FP8_CAPABILITY = (8, 9)
+INT8_TOKENS = 100  # with fewer in a call, the text layers are slower in int8: torchao sums their weights every time
 
 
 def quantise(policy: "Policy", observations: Sequence[Stored]) -> float:
@@ -43,7 +44,9 @@ def quantise(policy: "Policy", observations: Sequence[Stored]) -> float:
     recipe.set_inductor_config = False
 
     before = _actions(policy, observations)
-    for layer in (each for each in policy.model.modules() if isinstance(each, VLM_LAYERS)):
+    backbone = policy.model.backbone
+    part = backbone if precision == "fp8" or backbone.offsets.shape[1] >= INT8_TOKENS else backbone.vision
+    for layer in (each for each in part.modules() if isinstance(each, VLM_LAYERS)):
         quantization.quantize_(layer, recipe, lambda module, _: isinstance(module, nn.Linear))
     spans = np.subtract(policy.spec.actions.maximum, policy.spec.actions.minimum)
     error = float((np.abs(_actions(policy, observations) - before) / np.where(spans > 0, spans, 1)).max())

@@ -80,7 +80,8 @@ class Rollout:
         numbers = spec.states.normalise(state), checked_numbers("noise", noise, given.shape).astype(np.float32)
 
         phrases, queries, external = self.phrases, self._queries, None
-        pictures = {camera: torch.from_numpy(frame)[None].to(policy.device) for camera, frame in frames.items()}
+        # Copied, since torch takes neither read-only nor flipped arrays.
+        pictures = {camera: torch.from_numpy(frame.copy())[None].to(policy.device) for camera, frame in frames.items()}
         views = torch.stack([_resized(picture, policy.config.vlm.image_size) for picture in pictures.values()], dim=1)
         if policy.perception:
             external = _resized(pictures[spec.external_camera], policy.perception.config.image_size)

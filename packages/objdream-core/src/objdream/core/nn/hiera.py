@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from objdream.core.nn.images import imagenet_normalise
+from objdream.core.nn.layers import attend
 
 
 class Hiera(nn.Module):
@@ -51,7 +52,7 @@ def _block(block: Any, x: Tensor) -> Tensor:
         bias = block.attn.qkv.bias[block.dim_out :]
         key_value = _pad(key_value - bias, window) + bias
     key, value = _windows(key_value, window, 2 * heads).chunk(2, dim=1)
-    attended = F.scaled_dot_product_attention(_windows(_pad(query, query_window), query_window, heads), key, value)
+    attended = attend(_windows(_pad(query, query_window), query_window, heads), key, value)
 
     across = key_value.shape[1] // window
     attended = attended.transpose(1, 2).reshape(-1, across, across, query_window, query_window, block.dim_out)
