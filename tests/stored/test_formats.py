@@ -8,6 +8,7 @@ import pytest
 
 from objdream.core import load_annotations, open_dataset
 from objdream.core.artifacts import FORMAT_VERSION
+from objdream.core.run import Run
 from objdream.vla import Policy
 from tests.support import objdream
 
@@ -23,6 +24,7 @@ def test_a_stored_run_gives_its_masks_and_actions_and_trains_on(version, tmp_pat
     actions = [rollout.act({"front": episode.frames("front")[t]}, episode.states[t]) for t in range(3)]
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-3)
 
+    assert Run.open("run").config.training.held_out == (0 if version == 1 else 0.05)
     assert [stage["steps"] for stage in objdream("train").values()] == [2, 2, 2]
     for stage in (3, 2, 1):
         before = objdream("inspect", f"run/checkpoints/stage{stage}.safetensors")["info"]["training"]
