@@ -5,6 +5,7 @@ When the format version changes: python tools/store_run.py tests/stored/vN.tar.x
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -58,7 +59,7 @@ def main(archive: Path) -> None:
         record_file.write_text(record_file.read_text().replace(f"{Path.cwd()}/", ""))
         with tarfile.open(archive, "w:xz") as file:
             for name in "dataset", "run", "expected.npz":
-                file.add(name, filter=lambda each: None if each.name == "run/cache" else each)
+                file.add(name, filter=lambda each: None if re.search("cache|tfevents", each.name) else each)
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ class Backbone(nn.Module):
         )
 
     def _embed(self, ids: Tensor | None, sight: Sight, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The sequence [B, S, D], less the instruction if there are no `ids`, and DeepStack's additions in its shape."""
+        """The sequence [B, S, D], less the instruction if there are no `ids`, and DeepStack's additions to it."""
         template = self.template_ids.expand(len(tokens), -1)
         # One look-up, since each makes a gradient as large as the whole table.
         embedded = self.embed_tokens(template if ids is None else torch.cat([ids, template], dim=1))

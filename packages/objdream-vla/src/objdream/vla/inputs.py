@@ -41,7 +41,7 @@ def checked_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np.
 
 def count_rows(values: Any) -> int:
     """1 for what has none, so that `checked_numbers` says what is wrong with it."""
-    return len(values) if isinstance(values, Sized) and getattr(values, "ndim", 1) else 1
+    return len(values) if isinstance(values, Sized) and getattr(values, "ndim", 1) > 0 else 1
 
 
 def checked_numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
