@@ -86,6 +86,7 @@ def served(policy, observations=(), port=0, api_key=None, **options):
         finally:
             loop.call_soon_threadsafe(server.stopping.set)
             running.result()
+            loop.run_until_complete(asyncio.sleep(0.05))  # for handshakes that were cut off to end
     assert not server.counts["failed"]
 
 

@@ -92,11 +92,13 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     tracker, prompts = Tracker(config), [[Prompt(phrase="box", box=box)] for box in BOXES]
     # Random weights find nothing, so these are told that the object is there, and fills most of its window.
     decoder, look, looks = tracker.model.model.mask_decoder, tracker.look.function, []
-    side = config.annotate.tracker_size // 4
-    square = torch.nn.functional.pad(torch.ones(3, side // 2, side // 2), [side // 4] * 4, value=-1).to(tracker.device)
-    decoder.register_forward_hook(
-        lambda _, __, out: (out[0] * 0 + square[: out[0].shape[2]], *out[1:3], out[3] * 0 + 1)
-    )
+
+    def found(_: object, __: object, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        masks, quality, tokens, presence = outputs[:4]
+        off_centre = torch.linspace(-1, 1, masks.shape[-1], device=masks.device).abs()
+        return masks * 0 + 0.5 - torch.maximum(off_centre, off_centre[:, None]), quality, tokens, presence * 0 + 1
+
+    decoder.register_forward_hook(found)
     tracker.look.function = lambda batch: looks.append(len(batch)) or look(batch)
 
     def episode(length: int) -> int:

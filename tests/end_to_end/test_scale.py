@@ -190,7 +190,7 @@ def test_held_out_episodes_are_validated_on_and_never_trained_on(other_robot):
     drawn = [set(sampler.episode_of[sampler.choose(300, rng, held_out).frame]) for held_out in (False, True)]
     assert drawn == [{0, 1, 3}, {2}]
     for number in 1, 2:
-        tags = EventAccumulator(str(run / f"logs/stage{number}")).Reload().Tags()
+        tags = EventAccumulator(str(run / f"logs/stage{number}/objdream")).Reload().Tags()
         assert "validation/total" in tags["scalars"] and tags["images"] == ["predictions"]
     assert len(list(run.glob("logs/wandb/offline-run-*/files/media/images/*"))) == 2
 

@@ -92,6 +92,6 @@ def test_the_interval_is_wilsons():
 def test_text_in_the_report_stays_text(tmp_path):
     summary = dict.fromkeys(["success_rate", "successes", "episodes", "seed", "backend", "replan", "control"], 0)
     outcome = {"episode": 0, "task": "<script>", "instruction": "<b>", "success": True, "steps": 1, "video": "a.mp4"}
-    write_report(tmp_path / "report.html", summary | {"interval_95": (0, 1)}, [outcome])
+    write_report(tmp_path / "report.html", summary | {"interval_95": (0, 1), "replan": 2}, [outcome])
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page

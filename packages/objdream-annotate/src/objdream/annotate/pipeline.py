@@ -34,7 +34,8 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
         raise ObjDreamError(dataset.doubts[0])
     boxes = read_boxes(boxes_file) if boxes_file else None
     earlier = read_boxes(path) if (path := run.folder / PROMPTS_FILE).exists() else None
-    recordings = {each.index: digest(len(each) + run.config.data.action_shift, each.instruction) for each in dataset}
+    shift, named = run.config.data.action_shift, (each for each in dataset if each.instruction.strip())
+    recordings = {each.index: digest(len(each) + shift, each.instruction) for each in named}
     if earlier:
         changed = {index for index, own in recordings.items() if earlier.recordings.get(index, own) != own}
         _refuse_renumbered(run, changed, is_users=not (boxes_file or phrases or earlier.detected_with))

@@ -36,9 +36,9 @@ class Monitor:
             partial.write_text(
                 "".join(each for each in lines if each.endswith("\n") and json.loads(each)["step"] <= step)
             )
-        wandb = {"project": "objdream", "name": f"{run.folder.resolve().name} {name}", "dir": self.path.parent}
+        wandb = {"name": f"{run.folder.resolve().name} {name}", "dir": self.path.parent}
         wandb |= {"id": digest(name, begun), "resume": "allow", "config": run.config.model_dump(mode="json")}
-        accelerator.init_trackers(name, init_kwargs={"tensorboard": {"purge_step": step + 1}, "wandb": wandb})
+        accelerator.init_trackers("objdream", init_kwargs={"tensorboard": {"purge_step": step + 1}, "wandb": wandb})
 
     def log(self, step: int, values: dict[str, float]) -> None:
         with self.path.open("a") as file:

@@ -34,7 +34,7 @@ class Parallel:
             cpu=device.type == "cpu" and team.size > 1,
             device_placement=False,
             log_with=list(stage.config.training.loggers),
-            project_dir=stage.run.folder / "logs",
+            project_dir=stage.run.folder / "logs" / f"stage{stage.number}",
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
         )
         self.objective: Any = _Objective(stage)
