@@ -233,7 +233,7 @@ def _parquet(
     path: Path, needed: Sequence[str], is_wanted: Callable[[str], bool], names: list[str] | None = None
 ) -> pa.Table:
     """The `needed` columns, and the wanted ones that the file has. Fills `names` with all that it has."""
-    with reading(path, "cannot be read as parquet", pa.ArrowException), pq.ParquetFile(path) as file:
+    with reading(path, "cannot be read as parquet", pa.ArrowException), pq.ParquetFile(path, pre_buffer=False) as file:
         (names := [] if names is None else names).extend(file.schema_arrow.names)
         if missing := [name for name in needed if name not in names]:
             raise ObjDreamError(f"{path} has no column {missing[0]!r}")
