@@ -1,5 +1,6 @@
 """FP8 for Ada and Hopper GPUs, and int8 for CPUs, through torchao. Either must first keep the policy's actions."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,7 @@ def quantise(policy: "Policy", observations: Sequence[Stored]) -> float:
     else:
         recipe = quantization.Int8DynamicActivationInt8WeightConfig(reduce_range=should_reduce_range(device))
     recipe.set_inductor_config = False
+    warnings.filterwarnings("ignore", ".* does not implement _stable_hash_for_caching")  # torch's advice to torchao
 
     before = _actions(policy, observations)
     backbone = policy.model.backbone
