@@ -109,6 +109,10 @@ def test_the_kinds_of_action_are_told_from_the_recorded_motion(tabletop):
     rows = np.c_[joint, np.sin(joint)]  # a base whose state reports the velocity that it was given
     mobile = Dataset(Path(), "", 10, [Episode(0, "", rows[1:], rows[:-1], {})], action_names=["arm.pos", "x.vel"])
     assert Motion.measure(mobile).kinds == ["target", "delta"]
+    moves, opening = rng.normal(size=(51, 2)), np.sin(joint / 5)  # only the unnamed gripper follows its state
+    states = np.c_[np.cumsum(moves, 0), opening]
+    reaching = Dataset(Path(), "", 10, [Episode(0, "", np.c_[moves, opening][1:], states[:-1], {})])
+    assert Motion.measure(reaching).kinds == ["delta", "delta", "target"]
 
 
 @pytest.mark.parametrize("name", ["piper_real_v30", "g1_real_v21", "gr1_sim_v20"])

@@ -42,8 +42,9 @@ class Motion(Strict):
         names = [*dataset.action_names, *[""] * width]
         moving = {at for at in range(width) if re.search(r"(\b|_)(vel|velocity|delta)(\b|_)", names[at].casefold())}
         moving |= set(range(6)) if is_libero(width, states.min(0), states.max(0)) else set()
-        # Where actions and states list the same joints, those that hardly moved are targets as the others are.
-        if width == states.shape[1] and any(at == joint and at not in moving for at, joint in followed.items()):
+        # Where actions and states list the same joints, those that hardly moved are targets as most of the others are.
+        paired = sum(at == joint and at not in moving for at, joint in followed.items())
+        if width == states.shape[1] and 2 * paired > np.count_nonzero(np.ptp(actions, axis=0)):
             followed = {at: at for at in range(width)} | followed
 
         def kind(at: int, values: np.ndarray) -> Kind:
