@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -45,6 +46,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Turn robot demonstrations into an object-centric vision-language-action policy."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # transformers imports torchao, at which torch warns of torchao's internals.
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in str(record.msg))
 
 
 @dataclass(frozen=True)
