@@ -8,6 +8,7 @@ That client needs numpy 1, so it lies apart:
 
 import json
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,11 @@ import click
 from openpi_client.image_tools import resize_with_pad
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
-from objdream.sim.evaluation import Protocol, evaluate_tabletop
+from objdream.sim.cli import WORLDS
+from objdream.sim.episode import Protocol
+from objdream.sim.evaluation import evaluate
+from objdream.sim.worker import Hosting
+from objdream.sim.world import Selection
 
 
 @click.command(help=__doc__)
@@ -27,20 +32,20 @@ def main(port: int, episodes: int, seed: int) -> None:
     client = WebsocketClientPolicy("127.0.0.1", port)
 
     def start(prompt: str, seed: int) -> SimpleNamespace:
-        def act(images: dict[str, Any], state: Any) -> Any:
+        def act(images: dict[str, Any], state: Any, committed: None) -> Any:
             resized = {
                 camera: resize_with_pad(frame, 224, 224) for camera, frame in images.items()
             }  # as its examples do
             return client.infer({"images": resized, "state": state, "prompt": prompt})["actions"]
 
-        return SimpleNamespace(act=act)
+        return SimpleNamespace(act=act, details=[])
 
-    described = client.get_server_metadata()
-    policy = SimpleNamespace(
-        description=described, cameras=described["cameras"], horizon=described["horizon"], start=start
-    )
+    policy = nullcontext(SimpleNamespace(description=client.get_server_metadata(), start=start))
+    protocol = Protocol("tabletop", seed, "server", "auto", None, None, None)
     with tempfile.TemporaryDirectory() as folder:
-        result = evaluate_tabletop(policy, Path(folder), Protocol(episodes, seed, "server", "auto", None, None, None))
+        result = evaluate(
+            WORLDS["tabletop"], Selection(episodes, seed), protocol, lambda: policy, Path(folder), Hosting(1)
+        )
     print(json.dumps({key: result[key] for key in ("success_rate", "interval_95", "episodes")}))
 
 

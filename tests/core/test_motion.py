@@ -26,18 +26,27 @@ def dataset(actions, states):
 def test_a_wait_is_counted_through_jitter(wait, seed):
     joints = np.concatenate([np.zeros((wait, 3)), WAVES[1:]]) * [1, 1, 0]  # the last joint is never used
     joints += np.random.default_rng(seed).normal(0, 1e-3, joints.shape)
-    assert idle_frames(dataset(joints, np.roll(joints, 1, 0) * (np.arange(len(joints)) > 0)[:, None])).tolist() == [
-        wait
-    ]
+    [idle] = idle_frames(dataset(joints, np.roll(joints, 1, 0) * (np.arange(len(joints)) > 0)[:, None]), 1)
+    assert np.array_equal(idle, np.arange(len(joints)) < wait)
+
+
+@given(st.integers(1, 40), st.integers(5, 30), st.booleans())
+def test_only_a_long_pause_in_the_middle_is_passed_over(pause, start, deltas):
+    moves = np.insert(np.random.default_rng(0).uniform(1, 2, (40, 2)), [start] * pause + [40] * 15, 0, axis=0)
+    joints = np.cumsum(moves, 0)
+    [idle] = idle_frames(made := dataset(moves if deltas else joints, joints - moves), pause_s=1)
+    rows = np.arange(len(moves))
+    assert np.array_equal(idle, (start <= rows) & (rows < start + pause) & (pause > 10))
+    assert ("stand still for over 1 s" in " ".join(motion_problems(made, 1))) == (pause > 10)
 
 
 def test_the_piper_recording_waits_54_frames(shared_data):
-    assert idle_frames(open_dataset(shared_data / "piper_real_v30")).tolist() == [54]
+    assert idle_frames(open_dataset(shared_data / "piper_real_v30"), 1)[0].argmin() == 54
 
 
 def test_actions_that_copy_the_state_are_flagged_and_can_be_shifted(tmp_path):
-    assert "merely copy the state" in motion_problems(dataset(WAVES, WAVES[:, ::-1]))[0]
-    assert motion_problems(dataset(WAVES[1:], WAVES[:-1])) == []
+    assert "merely copy the state" in motion_problems(dataset(WAVES, WAVES[:, ::-1]), 1)[0]
+    assert motion_problems(dataset(WAVES[1:], WAVES[:-1]), 1) == []
     [episode] = open_dataset(write_lerobot(tmp_path, "v2.1", {0: 6}), action_shift=1)
     assert episode.actions[:, 0].tolist() == [1, 2, 3, 4, 5]
     assert (
@@ -51,7 +60,7 @@ def test_a_glitch_moves_no_limit_and_a_rare_closing_is_no_glitch():
     actions[77, 0], actions[300:310, 2] = 1e6, 1
     cleaned, _ = all_rows(dataset(actions, actions))
     assert cleaned[:, 0].max() <= 1 and (cleaned != actions).sum() == 1
-    assert "dimensions [0] have a few outliers" in " ".join(motion_problems(dataset(actions, actions)))
+    assert "dimensions [0] have a few outliers" in " ".join(motion_problems(dataset(actions, actions), 1))
 
 
 def test_joint_targets_are_told_from_deltas_and_grippers():

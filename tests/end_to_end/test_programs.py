@@ -6,7 +6,7 @@ from pathlib import Path
 from objdream.core import open_dataset
 from objdream.core.run import Run
 from objdream.vla import Policy
-from tests.support import FAST, objdream
+from tests.support import FAST, objdream, refusal
 
 TOOLS = Path(__file__).parents[2] / "tools"
 
@@ -21,6 +21,32 @@ def test_the_demo_runs_every_command(tmp_path):
     steps = [f"--set=stage{number}.steps=2" for number in (1, 2, 3)]
     result = objdream("demo", "--demonstrations", 2, "--episodes", 1, "--run", tmp_path, *FAST, *steps)
     assert result["episodes"] == 1 and "onnx back end" in Path(result["report"]).read_text()
+
+
+def test_an_ablation_differs_from_the_full_model_only_in_its_switch(run_copy, monkeypatch):
+    def in_process(*words, processes=1):
+        return objdream(*words)
+
+    monkeypatch.setattr("objdream.core.reproducing.objdream", in_process)
+    monkeypatch.setattr("objdream.core.reproducing.write_recipe", lambda *_: run_copy / "nothing.yaml")
+    monkeypatch.setattr(Policy, "parser", lambda *_: ["thing"])
+    (run_copy / "nothing.yaml").write_text("stage3: {steps: 20}")
+    dataset = Run.open(run_copy).datasets[0]
+    words = "reproduce", "ablations", dataset, "--tabletop", "--row", "no-routing", "--episodes", 1, "--run", run_copy
+    scores = objdream(*words)["scores"]["no-routing"]
+    assert (scores["No shift"]["episodes"], scores["Seven shifts"]["episodes"]) == (1, 7)
+    full, row = Run.open(run_copy), Run.open(run_copy / "ablations/no-routing")
+    assert row.config == full.with_settings({"components.routing": False}).config
+    assert row.weights()["encoder"] == full.weights()["encoder"] and row.weights()["policy"] != full.weights()["policy"]
+
+
+def test_a_reproduction_first_says_what_it_takes(tmp_path):
+    plans = {name: objdream("reproduce", name, "--plan") for name in ("libero", "robotwin", "ablations")}
+    assert plans["libero"]["not given by the paper"]["stage2.steps"] == 80_000 and len(plans["ablations"]["rows"]) == 7
+    assert plans["robotwin"]["the paper's success, in percent"] == {"Easy": 60.25, "Hard": 22.75}
+    assert "name the datasets" in refusal("reproduce", "libero", "--run", tmp_path / "run")
+    assert "did you mean 'no-routing'" in refusal("reproduce", "ablations", "--row", "routing")
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_small_preset_trains_on_a_real_recording(shared_data, tmp_path):

@@ -1,14 +1,14 @@
 import json
 
-import av
 import numpy as np
 import pytest
 
 from objdream.core import open_dataset
-from objdream.sim.evaluation import wilson_interval
-from objdream.sim.report import write_report
+from objdream.core.data.checks import idle_frames
+from objdream.sim.tabletop.benchmark import TabletopBenchmark
 from objdream.sim.tabletop.demonstrator import demonstrate
-from objdream.sim.tabletop.world import MAX_STEPS, Tabletop, Task
+from objdream.sim.tabletop.world import ABSOLUTE_ACTION_NAMES, ACTION_NAMES, CAMERAS, MAX_STEPS, Tabletop, Task
+from objdream.sim.world import SHIFTS, Case, Selection
 from tests.support import objdream, refusal
 
 
@@ -60,38 +60,46 @@ def test_collecting_is_repeatable_and_overwrites_nothing(tabletop, tmp_path):
     assert "already exists" in refusal("collect", "tabletop", tmp_path / "again")
 
 
-@pytest.mark.parametrize("control", ["blank-images", "wrong-instruction"])
-def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypatch, control):
-    from objdream.vla import Policy, Rollout
-
-    start, act, starts, pictures = Policy.start, Rollout.act, [], []
-
-    def spy_start(policy, instruction, **options):
-        starts.append((instruction, set(options)))
-        return start(policy, instruction, ["thing"], **options)  # phrases only to spare the test the parser
-
-    monkeypatch.setattr(Policy, "start", spy_start)
-    monkeypatch.setattr(
-        Rollout, "act", lambda self, **seen: pictures.extend(seen["images"].values()) or act(self, **seen)
-    )
-    result = objdream("eval", "tabletop", "--episodes", 1, "--replan", 4, "--control", control, "--run", run_copy)
-    folder = run_copy / f"eval/tabletop-torch-{control}-seed0"
-    [outcome] = json.loads((folder / "results.json").read_text())["outcomes"]
-    assert result["success_rate"] == outcome["success"] and starts == [(outcome["instruction"], {"seed"})]
-    assert (outcome["instruction"] == outcome["task"]) == (not np.any(pictures)) == (control == "blank-images")
-    with av.open(str(folder / outcome["video"])) as video:
-        assert sum(1 for _ in video.decode()) == outcome["steps"]
-    assert outcome["video"] in (folder / "report.html").read_text()
+def benchmark(action_names=ACTION_NAMES):
+    policy = {"cameras": CAMERAS, "action_width": 4, "state_width": 4, "action_names": action_names}
+    return TabletopBenchmark(Selection(), policy)
 
 
-def test_the_interval_is_wilsons():
-    assert wilson_interval(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
-    assert wilson_interval(0, 50) == pytest.approx((0, 0.0713), abs=1e-4)
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_a_shift_changes_only_its_own_part_leaves_the_task_solvable_and_ends_with_its_episode(shift):
+    world = benchmark()
+
+    def start(shift, trial):
+        scene, (front, wrist) = world.reset(Case(shift, "", "", trial), None), world.look().images.values()
+        places = {name: place.tolist() for name, place in world.world.places.items()}
+        parts = {"front": front, "wrist": wrist, "state": world.state().round(3), "words": scene.instruction}
+        return {name: np.array(each).tobytes() for name, each in parts.items()} | {"places": places, "task": scene.task}
+
+    expected = {
+        "camera": {"front"},
+        "robot": {"front", "wrist", "state"},
+        "layout": {"front", "wrist", "places"},
+        "language": {"words"},
+        "light": {"front", "wrist"},
+        "background": {"front", "wrist"},
+        "noise": {"front"},
+    }
+    changed = set()
+    for trial in range(6):
+        plain, shifted = start("none", trial), start(shift, trial)
+        changed |= {name for name in plain if plain[name] != shifted[name]}
+        assert plain != shifted and play(world.world, demonstrate)
+        assert start(shift, trial) == shifted and start("none", trial) == plain
+    assert changed == expected[shift]
+    world.world.__exit__()
 
 
-def test_text_in_the_report_stays_text(tmp_path):
-    summary = dict.fromkeys(["success_rate", "successes", "episodes", "seed", "backend", "replan", "control"], 0)
-    outcome = {"episode": 0, "task": "<script>", "instruction": "<b>", "success": True, "steps": 1, "video": "a.mp4"}
-    write_report(tmp_path / "report.html", summary | {"interval_95": (0, 1), "replan": 2}, [outcome])
-    page = (tmp_path / "report.html").read_text()
-    assert "&lt;script&gt;" in page and "<script>" not in page
+def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
+    objdream("collect", "tabletop", tmp_path / "data", "--episodes", 3, "--absolute", "--pause", 2, "--workers", 1)
+    dataset = open_dataset(tmp_path / "data")
+    assert tuple(dataset.action_names) == ABSOLUTE_ACTION_NAMES
+    assert all(17 <= idle.sum() <= 21 for idle in idle_frames(dataset, 1))
+    world = benchmark(dataset.action_names)
+    world.world.reset(np.random.default_rng([0, 0, 0, 0]))
+    assert np.array_equal(world.state(), dataset[0].states[0]) and world.run(dataset[0].actions)[1]
+    world.world.__exit__()

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from objdream.core import ObjDreamError, load_annotations, open_dataset
+from objdream.core.nn.layers import attend
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.core.settings import preset_config
@@ -156,3 +157,28 @@ def test_normalising_loses_no_training_value(values):
     for wild in (-1e9, 1e9):
         restored = scale.restore(np.full(3, wild))
         assert (values.min(0) <= restored).all() and (restored <= values.max(0)).all()
+
+
+def test_details_hold_the_attention_that_the_call_used_and_change_no_action(trained_run, tabletop, monkeypatch):
+    policy, episode, used = Policy.load(trained_run, precision="float32"), open_dataset(tabletop)[0], []
+    seen = {camera: episode.frame(camera, 0) for camera in policy.cameras}, episode.states[0]
+
+    def spy(query, key, value, mask=None):
+        if mask is not None and mask.shape[1] > 1:  # one-hot values give back the weights
+            used.append(
+                attend(query, key, torch.eye(key.shape[2]).expand(1, key.shape[1], -1, -1), mask)[
+                    0, :, -1, -query.shape[2] :
+                ]
+            )
+        return attend(query, key, value, mask)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("objdream.vla.layers.attend", spy)
+        plain = policy.start(episode.instruction, seed=0).act(*seen)
+    rollout = policy.start(episode.instruction, seed=0)
+    rollout.detail = True
+    assert np.array_equal(rollout.act(*seen), plain)
+    expected = torch.stack(used).mean((0, 1))[[0, 1, 6]]
+    np.testing.assert_allclose([each["attention"] for each in rollout.details], expected, atol=1e-5)
+    assert [each["phrase"] for each in rollout.details] == [each.phrase for each in rollout.objects]
+    assert rollout.details[0]["mask"].shape == (32, 32)

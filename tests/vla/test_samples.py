@@ -13,7 +13,7 @@ from objdream.core.nn.stages import train_stages
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase
 from objdream.core.run import Run
-from objdream.core.settings import preset_config
+from objdream.core.settings import override, preset_config
 from objdream.encoder.training import EncoderStage
 from objdream.vla.samples import Sampler
 from objdream.vla.spec import Range, Relative
@@ -86,3 +86,21 @@ def test_idle_frames_are_not_drawn_and_relative_actions_come_back_absolute(tmp_p
     assert (choice.frame % 29).min() == 9 and max(relative.offsets.maximum) <= 4
     restored = spec.restore_actions(batch.actions.numpy(), sampler.states[choice.frame])
     np.testing.assert_allclose(restored[:, 0], sampler.actions[choice.frame], atol=1e-3)
+
+
+def test_a_chunk_passes_over_a_pause_and_stray_tokens_keep_the_instruction(tmp_path):
+    joints = np.r_[0:8, [8] * 20, 8:20].astype(np.float32)[:, None]
+    dataset = Dataset(
+        Path("drawn"), "drawn", 10, [Episode(0, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(39)})]
+    )
+    config, scale = override(preset_config("tiny"), {"stage2.stray_tokens": 3}), Range.measure(joints)
+    spec = random_spec(config, 8, views=1, horizon=4).model_copy(update={"actions": scale, "states": scale})
+    told = Tokenizer(config.vlm)([INSTRUCTION])
+    sampler = Sampler(Run(tmp_path, config), dataset, spec, told, None, Team())
+    batch = sampler.batch(choice := sampler.choose(200, np.random.default_rng(0)))
+    expected = np.minimum(sampler.states[choice.frame] + [1, 2, 3, 4], 19)
+    np.testing.assert_allclose(scale.restore(batch.actions.numpy())[..., 0], expected, atol=1e-3)
+    assert set((batch.instruction.mask.sum(1) - told.mask.sum()).tolist()) == {0, 1, 2, 3}
+    for ids, mask in zip(*batch.instruction, strict=True):
+        remaining = iter(ids[mask].tolist())
+        assert all(token in remaining for token in told.ids[0].tolist())

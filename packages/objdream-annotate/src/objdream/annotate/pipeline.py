@@ -48,7 +48,7 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
     tracker = run.config.annotate.tracker
     tracker = str(Path(tracker).expanduser().resolve(strict=True)) if is_original(tracker) else pin(tracker)
     run = run.with_settings({"data.camera": camera, "annotate.tracker": tracker})
-    for note in (*dataset.problems, *motion_problems(dataset)):
+    for note in (*dataset.problems, *motion_problems(dataset, run.config.data.pause_s)):
         say(f"Note: {note}.")
     for why in dataset.faults.values():
         say(f"Left out: {why}.")

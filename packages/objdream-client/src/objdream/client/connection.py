@@ -37,7 +37,7 @@ class Client:
     def __init__(self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None, timeout: float = 120) -> None:
         """`timeout` is the longest wait for a reply, in seconds. The first with a new prompt may load the parser."""
         self.url, self.timeout = url if "://" in url else f"ws://{url}", timeout
-        self._turn, self._episodes, self._owed, self._cleanup = threading.Lock(), itertools.count(), 0, ExitStack()
+        self._turn, self._episodes, self._owed, self._cleanup = threading.Lock(), itertools.count(), False, ExitStack()
         key = api_key or os.environ.get(KEY_VARIABLE)
         try:
             address = parse_uri(self.url)
@@ -106,18 +106,17 @@ class Client:
         message = pack(request)
         with self._turn:
             try:
-                while self._owed:  # to requests that timed out: they must never pass for this one's
+                if self._owed:  # to a request that timed out: it must never pass for this one's
                     self._socket.recv(self.timeout)
-                    self._owed -= 1
                 self._socket.send(message)
-                self._owed = 1
+                self._owed = True
                 return self._receive()
             except WebSocketException as error:
                 raise ServerError(f"the connection to {self.url} has ended: {error}") from error
 
     def _receive(self) -> Any:
         reply = self._socket.recv(self.timeout)
-        self._owed = 0
+        self._owed = False
         if isinstance(reply, str):
             raise ServerError(reply)
         return unpack(reply)
@@ -145,6 +144,10 @@ class RemoteRollout:
         """Whether to ask for `objects`."""
         self.objects: list[dict[str, Any]] = []
         """What the policy made of the last frame: each slot's phrase, box, visibility and importance."""
+        self.detail = False
+        """Whether to ask for `details`."""
+        self.details: list[dict[str, Any]] = []
+        """The same, each with its mask and the routed attention that it gets."""
 
     def act(self, images: Mapping[str, Any], state: Any, committed: Any = None, noise: Any = None) -> np.ndarray:
         """The next actions, float32 [horizon, A], as `objdream.vla.Rollout.act` gives them."""
@@ -152,8 +155,8 @@ class RemoteRollout:
 
     def send(self, observation: Mapping[str, Any]) -> np.ndarray:
         """The same, for an observation in any of the server's dialects."""
-        reply = self.policy.infer({**self._fields, **observation, "explain": self.explain})
+        reply = self.policy.infer({**self._fields, **observation, "explain": self.explain, "detail": self.detail})
         for warning in reply.get("warnings", ()):
             log.warning(warning)
-        self.objects = reply.get("objects", [])
+        self.objects, self.details = reply.get("objects", []), reply.get("details", [])
         return reply["actions"].copy()

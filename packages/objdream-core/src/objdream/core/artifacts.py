@@ -17,7 +17,7 @@ from objdream.core.errors import ObjDreamError, first_line
 from objdream.core.files import atomic
 from objdream.core.settings import validate
 
-FORMAT_VERSION = 2  # 2 adds settings and files to 1, and changes none
+FORMAT_VERSION = 3  # each adds settings and files to the one before, and changes none
 
 
 class Header(Strict):

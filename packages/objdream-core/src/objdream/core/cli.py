@@ -1,10 +1,12 @@
 """The `objdream` command, and what its subcommands share. Heavy imports belong inside a command's body."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import logging
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 Result = dict[str, Any]
 PRESETS = ("tiny", "small", "paper")
 LIST_ITEM_CHARS = 40  # a list with a longer item is printed one to a line
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class _Commands(click.Group):
@@ -48,6 +51,10 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # transformers imports torchao, at which torch warns of torchao's internals.
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in str(record.msg))
+    # glibc returns large blocks to the kernel at once, so each step on a CPU would pay to have them paged in again.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 
 @dataclass(frozen=True)
@@ -100,12 +107,12 @@ def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]],
             with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is for the result alone
                 result = function(Options(run, config, assignments), **rest)
             if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
-                click.echo(json.dumps(result, default=str) if as_json else "\n".join(_lines(result)))
+                click.echo(json.dumps(result, default=str) if as_json else "\n".join(lines(result)))
 
         made = click.command(name)(callback)
         made.params += [
             click.Option(["--run"], type=Path, default=folder, metavar="DIR", show_default=True, help="Run folder."),
-            click.Option(["--config"], type=Path, metavar="FILE", help="YAML or JSON; or libero, robotwin."),
+            click.Option(["--config"], type=Path, metavar="FILE", help="YAML or JSON, or the name of a recipe."),
             click.Option(["--set", "assignments"], multiple=True, metavar="KEY=VALUE", help="One setting; repeatable."),
             click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object."),
         ]
@@ -114,11 +121,11 @@ def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]],
     return decorate
 
 
-def _lines(result: Result, indent: str = "") -> Iterator[str]:
+def lines(result: Result, indent: str = "") -> Iterator[str]:
     for key, value in result.items():
         if isinstance(value, dict):
             yield f"{indent}{key}:"
-            yield from _lines(value, indent + "  ")
+            yield from lines(value, indent + "  ")
         elif value and isinstance(value, list) and any(len(str(each)) > LIST_ITEM_CHARS for each in value):
             yield f"{indent}{key}:"
             yield from (f"{indent}  - {each}" for each in value)

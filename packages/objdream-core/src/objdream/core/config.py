@@ -68,6 +68,8 @@ class DataConfig(Strict):
     """The control rate, where the files give none or a wrong one. Nothing is resampled."""
     robot: str | None = None
     """Says that datasets which name their robots differently are of one robot."""
+    pause_s: Positive = 1.0
+    """Where the robot stands still for longer, training passes over it, as a policy cannot time a wait."""
     cache_gb: Weight = 50
     """Frames are cached for random access: exactly if they fit in this, and otherwise as JPEG."""
 
@@ -191,6 +193,14 @@ class AugmentConfig(Strict):
     """The largest relative change of brightness, contrast and saturation."""
     noise: Share = 0.02
     """The largest standard deviation of pixel noise, where white is 1."""
+    camera: Annotated[float, Field(ge=0, le=0.5)] = 0
+    """The largest share of a side by which the external view also backs off; it slides by half that."""
+    tint: Share = 0
+    """The largest relative change of each of red, green and blue."""
+    blur: Share = 0
+    """The largest weight of a blurred copy, mixed into half the pictures."""
+    overlay: Share = 0
+    """The largest weight of a random pattern, laid over half the pictures."""
 
 
 class TrainingConfig(Strict):
@@ -265,6 +275,8 @@ class Stage2Config(Stage3Config):
     augment: AugmentConfig = AugmentConfig()
     augmentations: Count = 4
     """Fixed augmentations of each episode, for which encoder outputs are cached. Stage 3 uses them too."""
+    stray_tokens: Annotated[int, Field(ge=0, le=64)] = 0
+    """The most random tokens put into an instruction, for a VLM that has not learnt to pass over unknown words."""
     single_frame_share: Share = 0.15
     """The share of samples that are one-frame episodes."""
     committed_share: Share = 0.25

@@ -48,7 +48,7 @@ def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str
         "episodes": len(dataset),
         "episodes_left_out": len(dataset.faults),
         "frames": len(actions),
-        "idle_frames": int(idle_frames(dataset).sum()),
+        "idle_frames": sum(int(each.sum()) for each in idle_frames(dataset, data.pause_s)),
         "fps": dataset.fps,
         "cameras": {camera: "{1} x {0}".format(*dataset[0].image_size(camera)) for camera in dataset.cameras},
         "external_camera": external,
@@ -63,7 +63,7 @@ def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str
         "action_kinds": Motion.measure(dataset, data.deltas).kinds,
         "instructions": dict(Counter(episode.instruction for episode in dataset).most_common(MAX_INSTRUCTIONS)),
         "contact_sheet": sheet,
-        "problems": [*problems, *motion_problems(dataset)],
+        "problems": [*problems, *motion_problems(dataset, data.pause_s)],
     }
 
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from objdream.core.errors import ObjDreamError
 
 
@@ -29,6 +31,17 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         remove(holder)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ObjDreamError(f"another process is writing {folder}: wait, or choose another --run") from None
+    with lock:
+        yield
 
 
 def remove(path: Path) -> None:

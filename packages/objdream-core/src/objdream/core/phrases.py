@@ -10,6 +10,7 @@ from objdream.core.errors import ObjDreamError
 
 GRIPPER = "robot gripper"
 MAX_PHRASE_CHARS = 200
+UNPARSED = "give the phrases"  # ends each message of the parser's about an instruction that it cannot read
 
 
 class Phrase(Strict):

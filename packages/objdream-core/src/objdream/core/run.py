@@ -1,16 +1,15 @@
 """The run folder, which remembers its dataset and config and holds all that is made from them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from filelock import FileLock, Timeout
-
 from objdream.core.artifacts import Document, Header, read_header
 from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
+from objdream.core.files import locked
 from objdream.core.progress import say
 from objdream.core.settings import default_preset, merge, override, preset_config
 
@@ -96,15 +95,8 @@ class Run:
     def save(self) -> None:
         _Record(datasets=list(self.datasets), config=self.config).save(self.folder)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise ObjDreamError(f"another process is writing {self.folder}: wait, or choose another --run") from None
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.folder)
 
     def artifact(self, stage: int) -> Path:
         return self.folder / f"{STAGE_KINDS[stage]}.safetensors"

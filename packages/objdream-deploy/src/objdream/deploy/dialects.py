@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objdream.client.wire import Unreadable
-from objdream.core.config import Gripper
 from objdream.core.data.checks import has_proportions
-from objdream.core.data.conventions import Conventions
+from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
 from objdream.core.errors import ObjDreamError
 from objdream.vla.inputs import checked_numbers, count_rows
 from objdream.vla.spec import PolicySpec
 
 STATE_KEYS = ("state", "observation.state", "observation/state")
 LIBERO_IMAGE, LIBERO_WRIST = "observation/image", "observation/wrist_image"
-LIBERO_GRIPPER = Gripper(open=-1, closed=1)
 # What the other names stand for: the external camera, or the only other one that has this in its name.
 ALIASES = {
     LIBERO_IMAGE: None,

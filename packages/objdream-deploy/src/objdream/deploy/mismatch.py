@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from objdream.core.data.checks import typical_ranges
 from objdream.core.errors import ObjDreamError
 from objdream.vla.observations import Stored
 from objdream.vla.spec import PolicySpec
@@ -25,8 +26,7 @@ class Familiarity:
         """Without `observations`, only the state's range is checked."""
         self.cameras, self.low, self.high = spec.views, np.array(spec.states.minimum), np.array(spec.states.maximum)
         spans = self.high - self.low
-        # The range of a joint that never moved is that of its jitter, so a typical joint's stands in.
-        self.margin = STATE_MARGIN * np.maximum(spans, np.median(spans[spans > 0]) if spans.any() else np.inf)
+        self.margin = STATE_MARGIN * np.where(spans.any(), typical_ranges(spans), np.inf)
         self.sizes = [float(np.linalg.norm(each.state)) for each in observations]
         self.known = np.array([self._summary(each.images) for each in observations])
         if len(observations) > 1:

@@ -33,6 +33,7 @@ class _Fields(BaseModel):
     phrases: Annotated[list[str], Field(max_length=64)] | None = None
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
     explain: bool | None = None
+    detail: bool | None = None
     as_recorded: bool | None = None
 
 
@@ -111,10 +112,12 @@ class Session:
 
         def act() -> tuple[Rollout, dict[str, Any]]:
             started, own = time.perf_counter(), rollout or service.policy.start(prompt, phrases, fields.seed)
+            own.detail = bool(fields.detail)
             reply: dict[str, Any] = {
                 "actions": service.dialects.actions(own.act(images, state, committed, noise), observation)
             }
             reply |= {"objects": [each._asdict() for each in own.objects]} if fields.explain else {}
+            reply |= {"details": own.details} if fields.detail else {}
             return own, reply | {"policy_timing": {"infer_ms": 1000 * (time.perf_counter() - started)}}
 
         rollout, reply = await asyncio.get_running_loop().run_in_executor(service.inference, act)

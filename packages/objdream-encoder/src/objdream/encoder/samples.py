@@ -160,7 +160,7 @@ class WindowSampler:
 
 def _pattern(size: int, rng: np.random.Generator) -> Tensor:
     """A background [1, 3, size, size] of random tiles or blotches about one colour."""
-    cells = int(rng.integers(2, 24))
+    cells = round(2 ** rng.uniform(1, 6))
     colours = rng.random((1, 3, 1, 1)) + rng.uniform(0, 0.3) * rng.standard_normal(
         (1, rng.choice([1, 3]), cells, cells)
     )

@@ -1,68 +1,77 @@
-"""Scripted demonstrations of the tabletop, with the first-frame boxes that annotation starts from."""
+"""Scripted demonstrations as a dataset, with the first-frame boxes that annotation starts from."""
 
-import itertools
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic
+from objdream.core.files import atomic, digest, remove
 from objdream.core.masks import BOX, mask_geometry
 from objdream.core.phrases import GRIPPER
 from objdream.core.progress import progress
 from objdream.sim.recorder import Demonstration, Robot, record
-from objdream.sim.tabletop import world as tabletop
-from objdream.sim.tabletop.demonstrator import demonstrate
+from objdream.sim.worker import Hosting, simulators
+from objdream.sim.world import COLLECTING, Attempt
 
 BOXES_FILE = "boxes.json"
-NOISE_M = 0.005  # added to each move but not recorded, so that demonstrations show how to correct an error
-CLOSING_STEPS = 2  # recorded after success, to show the hand leaving
-MIN_VISIBLE_PIXELS = 40
-_SCENES = 0  # a stream of its own: no evaluation seed gives a demonstration's scene
-
-ROBOT = Robot(
-    "tabletop", tabletop.FPS, list(tabletop.CAMERAS), tabletop.IMAGE_SIZE, tabletop.STATE_NAMES, tabletop.ACTION_NAMES
-)
+MOST_ATTEMPTS = 50
 
 
-def collect_tabletop(folder: Path, episodes: int, seed: int) -> dict[str, Any]:
+def collect(
+    teacher: str, style: tuple[Any, ...], folder: Path, episodes: int, seed: int, hosting: Hosting
+) -> dict[str, Any]:
+    """`teacher` names a `Teacher`, which is made from `style`. Episodes wait beside `folder` until all are there."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ObjDreamError(f"{folder} already exists and is not empty: name a new folder")
-    boxes: dict[int, list[dict[str, Any]]] = {}
+    target = folder.resolve()
+    waiting = target.with_name(f".{target.name}.episodes")
+    paths = [waiting / f"{digest(teacher, style, seed)}-{episode}.npz" for episode in range(episodes)]
+    missing = [episode for episode, path in enumerate(paths) if not path.exists()]
 
-    def demonstrations() -> Iterator[Demonstration]:
-        attempts = (_attempt(world, np.random.default_rng([_SCENES, seed, number])) for number in itertools.count())
-        for index, (demonstration, objects) in enumerate(itertools.islice(filter(None, attempts), episodes)):
-            boxes[index] = objects
-            yield demonstration
-            advance()
+    def demonstrate(worker: Any, episode: int) -> None:
+        rngs = (np.random.default_rng([COLLECTING, seed, episode, number]) for number in range(MOST_ATTEMPTS))
+        if not (attempt := next(filter(None, (worker.attempt(episode, rng) for rng in rngs)), None)):
+            raise ObjDreamError(f"the demonstrator failed episode {episode} {MOST_ATTEMPTS} times")
+        _save(paths[episode], robot, attempt)
+        advance()
 
-    with tabletop.Tabletop() as world, atomic(folder.resolve()) as partial, progress("Collecting", episodes) as advance:
-        frames = record(partial, ROBOT, demonstrations())
-        (partial / BOXES_FILE).write_text(json.dumps({"camera": tabletop.EXTERNAL_CAMERA, "episodes": boxes}))
+    with simulators(hosting, teacher, *style) as pool:
+        robot = pool.workers[0].describe()
+        with progress("Collecting", episodes, episodes - len(missing)) as advance:
+            pool.run(demonstrate, missing)
+    with atomic(target) as partial:
+        frames = record(partial, robot, (_load(path, robot) for path in paths))
+        boxes = {episode: _boxes(path) for episode, path in enumerate(paths)}
+        (partial / BOXES_FILE).write_text(json.dumps({"camera": robot.cameras[0], "episodes": boxes}))
+    remove(waiting)
     return {"dataset": folder, "boxes": folder / BOXES_FILE, "episodes": episodes, "frames": frames}
 
 
-def _attempt(world: tabletop.Tabletop, rng: np.random.Generator) -> tuple[Demonstration, list[dict[str, Any]]] | None:
-    """One demonstration and its boxes, or None if it fails or starts with an object hidden."""
-    world.reset(rng)
-    masks = world.masks()
-    if masks.sum((1, 2)).min() < MIN_VISIBLE_PIXELS:
-        return None
-    corners = np.round(mask_geometry(masks)[:, BOX] * np.tile(tabletop.IMAGE_SIZE[::-1], 2)).astype(int).tolist()
-    names = {world.task.target: "object", world.task.destination: "object", GRIPPER: "robot"}
-    objects = [{"phrase": name, "role": names[name], "box": box} for name, box in zip(names, corners, strict=True)]
+def _save(path: Path, robot: Robot, attempt: Attempt) -> None:
+    shown, masks = attempt.demonstration, np.stack(list(attempt.masks.values()))
+    with atomic(path) as partial:
+        np.savez(
+            partial,
+            instruction=shown.instruction,
+            images=[[each[camera] for camera in robot.cameras] for each in shown.images],
+            states=shown.states,
+            actions=shown.actions,
+            phrases=list(attempt.masks),
+            boxes=np.round(mask_geometry(masks)[:, BOX] * np.tile(robot.image_size[::-1], 2)).astype(int),
+        )
 
-    images, states, actions, closing = [], [], [], 0
-    for _ in range(tabletop.MAX_STEPS):
-        closing += world.succeeded()
-        images.append(world.images())
-        states.append(world.state())
-        actions.append(demonstrate(world))
-        if closing == CLOSING_STEPS:
-            return Demonstration(world.task.instruction(), images, np.stack(states), np.stack(actions)), objects
-        world.step(actions[-1] + np.append(rng.normal(0, NOISE_M, 3), 0))
-    return None
+
+def _load(path: Path, robot: Robot) -> Demonstration:
+    with np.load(path) as stored:
+        images = [dict(zip(robot.cameras, views, strict=True)) for views in stored["images"]]
+        return Demonstration(str(stored["instruction"]), images, stored["states"], stored["actions"])
+
+
+def _boxes(path: Path) -> list[dict[str, Any]]:
+    with np.load(path) as stored:
+        return [
+            {"phrase": phrase, "role": "robot" if phrase == GRIPPER else "object", "box": box}
+            for phrase, box in zip(stored["phrases"].tolist(), stored["boxes"].tolist(), strict=True)
+        ]

@@ -1,119 +1,106 @@
-"""Closed-loop evaluation on the tabletop."""
+"""Closed-loop evaluation: a protocol's episodes, in parallel, each kept as it ends."""
 
 import json
-import math
 import time
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from objdream.client import Driver
-from objdream.core.config import QUANTISED, Gripper
-from objdream.core.data.conventions import Conventions
-from objdream.core.data.video import video_writer
+from objdream.core.config import QUANTISED
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic
+from objdream.core.files import atomic, digest, locked
 from objdream.core.progress import progress
+from objdream.sim.episode import Outcome, Protocol, play
 from objdream.sim.report import write_report
-from objdream.sim.tabletop import world as tabletop
+from objdream.sim.scores import score, scores_by
+from objdream.sim.worker import Hosting, simulators
+from objdream.sim.world import Case, Selection
 
 VIDEOS = 50
-GRIPPER = Gripper(open=0, closed=1)
-_SCENES = 1  # a stream of its own: no seed gives a scene that `collect` could have made
 
 
-@dataclass(frozen=True)
-class Protocol:
-    episodes: int
-    seed: int
-    backend: str
-    precision: str
-    replan: int | None
-    delay: int | None
-    control: str | None
+def evaluate(
+    kind: str,
+    selection: Selection,
+    protocol: Protocol,
+    connect: Callable[[], AbstractContextManager[Any]],
+    run: Path,
+    hosting: Hosting,
+) -> dict[str, Any]:
+    """`kind` names a `World`. `connect` gives a policy in this process, or a new client."""
+    started, folder = time.monotonic(), run / "eval" / _name(selection, protocol)
+    with connect() as policy:
+        described = policy.description
+    if protocol.delay is None:
+        protocol = replace(protocol, replan=protocol.replan or max(1, described["horizon"] // 2))
+    if (protocol.replan or 0) > described["horizon"]:
+        raise ObjDreamError(f"--replan is {protocol.replan}, and a chunk has only {described['horizon']} actions")
+
+    def run_group(world: Any, group: list[Case]) -> None:
+        previous = None
+        for case in group:
+            if case not in outcomes:
+                film = paths[case].with_suffix(".mp4") if case in filmed else None
+                try:
+                    scene = world.reset(case, previous)
+                    with connect() as policy:
+                        outcome = play(world, facts["gripper"], facts["fps"], policy, protocol, case, scene, film)
+                except (ObjDreamError, OSError) as error:
+                    raise ObjDreamError(
+                        f"episode {paths[case].stem} has no result: {error}. The {len(outcomes)} that ended are kept"
+                    ) from error
+                with atomic(paths[case]) as partial:
+                    partial.write_text(json.dumps(asdict(outcome)))
+                outcomes[case] = outcome
+                advance(note=f"{sum(each.success for each in list(outcomes.values()))} of {len(outcomes)} succeeded")
+            previous = outcomes[case].scene
+
+    with simulators(hosting, kind, selection, described) as pool:
+        groups, facts = pool.workers[0].cases(), pool.workers[0].facts()
+        # Episodes of another policy, protocol or simulator are never mixed in.
+        kept = folder / "episodes" / digest(described, asdict(protocol), facts["versions"])
+        paths = {case: kept / f"{'-'.join(filter(None, map(str, case)))}.json" for group in groups for case in group}
+        with locked(folder):
+            outcomes = {case: Outcome(**json.loads(p.read_text())) for case, p in paths.items() if p.exists()}
+            filmed = _filmed(list(paths))
+            with progress("Evaluating", len(paths), len(outcomes)) as advance:
+                pool.run(run_group, [group for group in groups if not outcomes.keys() >= set(group)])
+            summary = _write(folder, kept, [outcomes[case] for case in paths], asdict(protocol), facts["versions"])
+    return summary | {"seconds": time.monotonic() - started, "report": folder / "report.html"}
 
 
-@dataclass(frozen=True)
-class Outcome:
-    episode: int
-    task: str
-    instruction: str  # differs from the task under the wrong-instruction control
-    success: bool
-    steps: int
-    stalls: int
-    video: str | None
-
-
-def evaluate_tabletop(policy: Any, run: Path, protocol: Protocol) -> dict[str, Any]:
-    """`policy` is in this process, or a client."""
-    if not set(policy.cameras) <= set(tabletop.CAMERAS) or policy.description["action_width"] != len(
-        tabletop.ACTION_NAMES
-    ):
-        raise ObjDreamError("the policy was not trained on the tabletop: start from `objdream collect tabletop DIR`")
-    replan = protocol.replan or max(1, policy.horizon // 2)
-    if replan > policy.horizon:
-        raise ObjDreamError(f"--replan is {replan}, and a chunk has only {policy.horizon} actions")
+def _name(selection: Selection, protocol: Protocol) -> str:
+    part = [*selection.suites, *selection.tasks, *selection.shifts]
     ways = [protocol.backend, protocol.precision if protocol.precision in QUANTISED else None, protocol.control]
+    ways += [*part] if len(part) <= 3 and all(map(str.isidentifier, part)) else [digest(part)[:6]]
     ways += [None if protocol.delay is None else f"delay{protocol.delay}", f"seed{protocol.seed}"]
-    folder, started, outcomes = run / "eval" / "-".join(filter(None, ["tabletop", *ways])), time.monotonic(), []
-    with tabletop.Tabletop() as world, atomic(folder) as partial, progress("Evaluating", protocol.episodes) as advance:
-        partial.mkdir()
-        for number in range(protocol.episodes):
-            outcomes.append(_episode(world, policy, protocol, replan, number, partial))
-            advance(note=f"{sum(each.success for each in outcomes)} of {len(outcomes)} succeeded")
-        successes = sum(each.success for each in outcomes)
-        summary = {
-            "success_rate": successes / len(outcomes),
-            "interval_95": wilson_interval(successes, len(outcomes)),
-            "successes": successes,
-            **asdict(protocol),
-            "replan": replan if protocol.delay is None else None,
-            "stalls": sum(each.stalls for each in outcomes),
-            "seconds": time.monotonic() - started,
-        }
-        rows = [asdict(each) for each in outcomes]
-        (partial / "results.json").write_text(json.dumps(summary | {"outcomes": rows}, indent=1))
-        write_report(partial / "report.html", summary, rows)
-    return summary | {"report": folder / "report.html"}
+    return "-".join(filter(None, [protocol.world, *ways]))
 
 
-def _episode(
-    world: tabletop.Tabletop, policy: Any, protocol: Protocol, replan: int, number: int, folder: Path
-) -> Outcome:
-    rng = np.random.default_rng([_SCENES, protocol.seed, number])
-    world.reset(rng)
-    task = world.task
-    instruction = task.instruction(task.distractors[0] if protocol.control == "wrong-instruction" else None)
-    rollout = policy.start(instruction, seed=int(rng.integers(2**32)))  # with no phrases: those would be the truth
-    driver = None if protocol.delay is None else Driver(rollout, simulated_delay=protocol.delay)
-    film, conventions = [], Conventions(gripper=policy.description["gripper"])
-    for step in range(tabletop.MAX_STEPS):
-        images = world.images()
-        film.append(np.concatenate(list(images.values()), axis=1))
-        if world.succeeded():
-            break
-        if protocol.control == "blank-images":
-            images = {camera: np.zeros_like(image) for camera, image in images.items()}
-        if not driver and step % replan == 0:
-            actions = rollout.act(images=images, state=world.state())
-        action = driver.step(images, world.state()) if driver else actions[step % replan]
-        world.step(conventions.with_gripper(action, GRIPPER))
-    if driver:
-        driver.close()
-
-    video = f"episode_{number:03d}.mp4" if number < VIDEOS else None
-    if video:
-        with video_writer(folder / video, tabletop.FPS, film[0].shape[:2]) as write:
-            for picture in film:
-                write(picture)
-    return Outcome(
-        number, task.instruction(), instruction, world.succeeded(), len(film), driver.stalls if driver else 0, video
-    )
+def _filmed(cases: Sequence[Case]) -> set[Case]:
+    """An equal number of each shift and suite: the first trial of each task, then the second, and so on."""
+    columns = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case.trial):
+        columns[case.shift, case.suite].append(case)
+    return {case for column in columns.values() for case in column[: max(1, VIDEOS // len(columns))]}
 
 
-def wilson_interval(successes: int, trials: int, z: float = 1.959964) -> tuple[float, float]:
-    centre = (successes + z**2 / 2) / (trials + z**2)
-    radius = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
-    return max(0.0, centre - radius), min(1.0, centre + radius)
+def _write(
+    folder: Path, kept: Path, outcomes: list[Outcome], protocol: dict[str, Any], versions: dict[str, str]
+) -> dict[str, Any]:
+    videos = kept.relative_to(folder).as_posix()
+    outcomes = [replace(each, video=each.video and f"{videos}/{each.video}") for each in outcomes]
+    summary = score(outcomes) | protocol | {"stalls": sum(each.stalls for each in outcomes)}
+    summary["refusals"] = sum(bool(each.refusal) for each in outcomes)
+    summary["shifts"] = scores_by(outcomes, lambda each: each.shift)
+    if any(each.suite for each in outcomes):
+        summary["suites"] = scores_by(outcomes, lambda each: each.suite)
+    summary["versions"] = versions
+    with atomic(folder / "results.json") as partial:
+        partial.write_text(json.dumps(summary | {"outcomes": list(map(asdict, outcomes))}, indent=1))
+    with atomic(folder / "report.html") as partial:
+        write_report(partial, summary, outcomes)
+    return summary

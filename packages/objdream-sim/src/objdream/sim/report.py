@@ -6,10 +6,19 @@ from typing import Any
 
 import jinja2
 
+from objdream.sim.episode import Outcome
+from objdream.sim.scores import scores_by
 
-def write_report(path: Path, summary: Mapping[str, Any], outcomes: Sequence[Mapping[str, Any]]) -> None:
+
+def write_report(path: Path, summary: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["percent"] = "{:.0%}".format
-    path.write_text(environment.get_template("report.html").render(**summary, outcomes=outcomes), encoding="utf-8")
+    page = environment.get_template("report.html").render(
+        summary=summary,
+        outcomes=outcomes,
+        tasks=sorted(scores_by(outcomes, lambda each: (each.suite, each.task)).items()),
+        cells=scores_by(outcomes, lambda each: (each.suite, each.task, each.shift)),
+    )
+    path.write_text(page, encoding="utf-8")

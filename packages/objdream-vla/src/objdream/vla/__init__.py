@@ -1,6 +1,13 @@
 """The object-centric policy (Sec. 3), its training in stages 2 and 3, and rollouts."""
 
-from objdream.vla.policy import Policy
-from objdream.vla.rollout import Rollout
+from typing import TYPE_CHECKING
+
+from objdream.core.plugins import lazily
+
+if TYPE_CHECKING:
+    from objdream.vla.policy import Policy
+    from objdream.vla.rollout import Rollout
 
 __all__ = ["Policy", "Rollout"]
+
+__getattr__ = lazily(__name__, {"Policy": "policy", "Rollout": "rollout"})

@@ -99,6 +99,7 @@ class Backbone(nn.Module):
         tokens: Tensor,
         valid: Tensor,
         routes: list[tuple[Router, Tensor]],
+        watched: list[Tensor] | None = None,
     ) -> Context:
         """`tokens` [B, 1 + K, D] and `valid` are the state token and block. `routes` has each layer's, or is empty."""
         x, deepstack = self._embed(None if isinstance(text, Prefix) else text.ids, sight, tokens)
@@ -112,7 +113,8 @@ class Backbone(nn.Module):
         outputs = []
         for index, layer in enumerate(self.layers):
             past = (text.keys[:, index], text.values[:, index]) if isinstance(text, Prefix) else None
-            x, _, _ = layer(x, rope, bias, past, Route(*routes[index], mask.shape[1] - start) if routes else None)
+            route = Route(*routes[index], mask.shape[1] - start, watched) if routes else None
+            x, _, _ = layer(x, rope, bias, past, route)
             if index < len(deepstack):
                 x = x + deepstack[index]
             outputs.append(x)

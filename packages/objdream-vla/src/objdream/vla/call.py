@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from objdream.core.masks import BOX
 from objdream.core.nn.replay import CudaGraph, beside
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.perception import History, Perception
@@ -44,10 +43,18 @@ class Episode(NamedTuple):
     memory: Memory | None
 
 
+class Seen(NamedTuple):
+    """What a call made of the objects."""
+
+    state: ObjectState
+    mask_logits: Tensor  # [B, N, M, M]
+    importance: Tensor | None  # [B, N], and None without the relation token
+
+
 class Reply(NamedTuple):
     actions: Tensor  # [B, H, A], normalised
     memory: Memory | None
-    slots: Tensor | None  # [B, N, 6]: box, visibility and importance, which is NaN without the relation token
+    seen: Seen | None
 
 
 class Call:
@@ -91,22 +98,20 @@ class Call:
             lambda: self.see(request.views.movedim(-1, 2) / 255),
             self.device,
         )
-        objects, memory = perceived
+        objects, memory, mask_logits = perceived
         addresses = memory.addresses if memory else None
         context, importance = self.contextualise(episode.text, sight, request.state, objects, addresses)
         actions = self.denoise(*context, request.noise, request.given, request.committed)
-        if objects is None:
+        if objects is None or mask_logits is None:
             return Reply(actions, None, None)
-        visibility = objects.state.visibility_logit.sigmoid()
-        scores = torch.stack([visibility, visibility * torch.nan if importance is None else importance], dim=-1)
-        return Reply(actions, memory, torch.cat([objects.state.geometry[..., BOX], scores], dim=-1))
+        return Reply(actions, memory, Seen(objects.state, mask_logits, importance))
 
     def _perceive(
         self, pixels: Tensor | None, episode: Episode, starting: bool
-    ) -> tuple[Objects | None, Memory | None]:
+    ) -> tuple[Objects | None, Memory | None, Tensor | None]:
         perception, (_, queries, memory) = self.perception, episode
         if perception is None or self.encode is None or pixels is None or queries is None or memory is None:
-            return None, None
+            return None, None, None
         image, (identity, addresses, history) = pixels.movedim(-1, 1) / 255, memory
         *parts, mask_logits, slots, present = self.encode(image, *queries, *history)
         state = ObjectState(*parts)
@@ -115,4 +120,8 @@ class Call:
             begun = history.present[:, -1, None, None]
             identity = torch.where(begun, identity, perception.encoder.identity(queries, reference))
             addresses = self.address(identity, queries.valid)
-        return Objects(identity, state, queries.valid), Memory(identity, addresses, History(slots, present))
+        return (
+            Objects(identity, state, queries.valid),
+            Memory(identity, addresses, History(slots, present)),
+            mask_logits,
+        )

@@ -56,6 +56,7 @@ class Route(NamedTuple):
     router: Router
     address: Tensor  # [B, N, routing width]
     rows: int  # how many there are from the object block on
+    watched: list[Tensor] | None = None  # gathers each layer's attention [B, rows], from the last row to those rows
 
 
 class TextLayer(nn.Module):
@@ -87,6 +88,10 @@ class TextLayer(nn.Module):
             # Rows before the block cannot see it, so only the few from there on need a mask for each head.
             at, routed = -route.rows, route.router(normed[:, -route.rows :], route.address)
             routed = bias[:, :, at:] + F.pad(routed, (key.shape[2] + at, route.rows - routed.shape[3]))
+            if route.watched is not None:
+                keys = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+                logits = query[:, :, -1:] @ keys.mT / self.head_width**0.5 + routed[:, :, -1:]
+                route.watched.append(logits.float().softmax(-1)[:, :, 0, at:].mean(1))
             early = attend(query[:, :, :at], key[:, :, :at], value[:, :, :at], bias[:, :, :at, :at])
             attended = torch.cat([early, attend(query[:, :, at:], key, value, routed)], dim=2)
         x = x + attention.o_proj(merge_heads(attended))

@@ -89,16 +89,22 @@ class ObjDream(nn.Module):
         return torch.stack([router.address(identity) for router in self._routers()], dim=1)
 
     def context(
-        self, text: Instruction | Prefix, sight: Sight, state: Tensor, objects: Objects | None, addresses: Tensor | None
+        self,
+        text: Instruction | Prefix,
+        sight: Sight,
+        state: Tensor,
+        objects: Objects | None,
+        addresses: Tensor | None,
+        watched: list[Tensor] | None = None,
     ) -> tuple[Context, Tensor | None]:
-        """C_t = f_psi(x, I_t, s_t, O_t), and the slots' importance [B, N]."""
+        """C_t = f_psi(x, I_t, s_t, O_t), and the slots' importance [B, N]. `watched` is as in `Route`."""
         tokens = self.state_token(fourier(state, STATE_OCTAVES))[:, None]
         valid, importance = torch.ones_like(state[:, :1], dtype=torch.bool), None
         if self.tokens is not None and objects is not None:
             block, in_block, importance = self.tokens(objects)
             tokens, valid = torch.cat([tokens, block], dim=1), torch.cat([valid, in_block], dim=1)
         routes = [] if addresses is None else list(zip(self._routers(), addresses.unbind(1), strict=True))
-        return self.backbone(text, sight, tokens, valid, routes), importance
+        return self.backbone(text, sight, tokens, valid, routes, watched), importance
 
     def uncached_context(self, instruction: Instruction, seen: Observation) -> tuple[Context, Tensor | None]:
         addresses = self.addresses(seen.objects.identity, seen.objects.valid) if seen.objects else None

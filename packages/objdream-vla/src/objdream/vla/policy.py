@@ -3,6 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from objdream.core.config import LOCAL_SETTINGS, QUANTISED, Config
 from objdream.core.errors import ObjDreamError
+from objdream.core.files import digest
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.nn.replay import allow_variants, compile_parts, is_compiled
 from objdream.core.plugins import load_plugin
@@ -23,11 +25,13 @@ from objdream.encoder.model import Queries
 from objdream.encoder.perception import EncoderStep, Perception
 from objdream.vla.backbone import Prefix
 from objdream.vla.call import Call, Episode, Reply, Request
+from objdream.vla.dynamics import Dynamics
 from objdream.vla.model import REPEATED, ObjDream
 from objdream.vla.observations import Stored, load_observations, made_up_observation
 from objdream.vla.rollout import Rollout
 from objdream.vla.spec import PolicySpec
 from objdream.vla.store import load_trained
+from objdream.vla.tokens import Objects
 from objdream.vla.vlm import Instruction, Tokenizer
 
 MAX_BATCH = 32
@@ -37,6 +41,9 @@ REMEMBERED_PROMPTS = 64  # 21 MB each at the paper's size. No rollout holds its 
 class Policy:
     """It may be called from several threads, which take turns."""
 
+    dynamics: Dynamics | None = None
+    """No call uses it. It is kept only for `objdream replay`."""
+
     def __init__(self, config: Config, spec: PolicySpec, model: ObjDream, perception: Perception | None) -> None:
         """Takes the modules over. Until `speed_up`, they run eagerly."""
         self.config, self.spec, self.device, self.dtype = config, spec, pick_device(config), pick_dtype(config)
@@ -45,7 +52,7 @@ class Policy:
         self.tokenizer, self.call = Tokenizer(config.vlm), Call(self.model, self.perception, self.device)
         self.text = lru_cache(REMEMBERED_PROMPTS)(self._text)
         self.queries = lru_cache(REMEMBERED_PROMPTS)(self._queries)
-        self._turn = threading.Lock()
+        self._turn, self._parsing = threading.Lock(), threading.Lock()
 
     @classmethod
     def load(
@@ -65,17 +72,21 @@ class Policy:
         policy = cls.eager(run)
         if backend != "torch":
             load_plugin("backends", backend)(run, policy)
+        policy.description["fingerprint"] = digest(run.weights(), backend, run.config.precision, str(policy.dtype))
         policy.speed_up(load_observations(run, policy.spec) if run.config.precision in QUANTISED else ())
         return policy
 
     @classmethod
-    def eager(cls, run: Run) -> Self:
+    def eager(cls, run: Run, with_dynamics: bool = False) -> Self:
         if pick_device(run.config).type == "cuda":
             gc.collect()  # a policy that was dropped still holds its memory, since it refers to itself
         header, spec, model = load_trained(run)
         perception = Perception.load(run.artifact(1)) if header.config.components.object_interface else None
         here = {name: getattr(run.config, name) for name in LOCAL_SETTINGS}
-        return cls(header.config.model_copy(update=here), spec, model, perception)
+        dynamics = model.dynamics if with_dynamics else None
+        policy = cls(header.config.model_copy(update=here), spec, model, perception)
+        policy.dynamics = dynamics.to(policy.device) if dynamics else None
+        return policy
 
     def speed_up(self, observations: Sequence[Stored] = ()) -> None:
         """Quantise, compile and record, as the settings say. Quantising is checked on `observations`."""
@@ -155,6 +166,20 @@ class Policy:
             kept = [tree_map_only(Tensor, lambda each: each[n : n + 1].clone(), rest) for n in range(count)]  # noqa: B023
             return [Reply(own, *each) for own, each in zip(actions.cpu().split(1), kept, strict=False)]
 
+    def attention(self, request: Request, episode: Episode, reply: Reply) -> list[float] | None:
+        """The share of the action prompt's attention that each slot got in a call, over all layers and heads.
+
+        None without routing, and where a back end has taken the VLM's place.
+        """
+        memory, seen, queries, watched = reply.memory, reply.seen, episode.queries, list[Tensor]()
+        if not (self.model.routers and memory and seen and queries) or "backbone" in self.call.replaced:
+            return None
+        objects = Objects(memory.identity, seen.state, queries.valid)
+        with self._turn, torch.compiler.set_stance("force_eager") if is_compiled(self.config) else nullcontext():
+            sight = self.model.backbone.see(request.views.movedim(-1, 2) / 255)
+            self.model.context(episode.text, sight, request.state.to(self.device), objects, memory.addresses, watched)
+        return torch.stack(watched).mean(0)[0, : self.model.slots].tolist()
+
     @torch.inference_mode()
     def _text(self, instruction: str) -> Instruction | Prefix:
         # Padded to the limit, so that every instruction has the one shape.
@@ -170,6 +195,10 @@ class Policy:
         with self._turn:
             queries = self.perception.embedder.queries([self.spec.phrases.with_grippers(phrases)])
         return Queries(*(part.to(self.device) for part in queries))
+
+    def parse(self, instruction: str, frame: np.ndarray | None) -> list[str]:
+        with self._parsing:
+            return self.parser(instruction, frame)
 
     @cached_property
     def parser(self) -> Callable[[str, np.ndarray | None], list[str]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from objdream.core.errors import ObjDreamError
+from objdream.core.masks import BOX
 from objdream.core.nn.images import resize
 from objdream.core.phrases import MAX_PHRASE_CHARS, mention_order, slot_indices
 from objdream.vla.call import Episode, Reply, Request
@@ -45,6 +46,10 @@ class Rollout:
         self._rng = np.random.default_rng(seed)
         self._noise: np.ndarray | None = None
         self._last: tuple[Reply, tuple[int, ...]] | None = None
+        self.detail = False
+        """Whether to fill `details`, which takes a second pass of the VLM."""
+        self.details: list[dict[str, Any]] = []
+        """`objects` as dictionaries, each with its `mask` and the routed `attention` that it gets."""
 
     @property
     def is_new(self) -> bool:
@@ -61,13 +66,29 @@ class Rollout:
     @property
     def objects(self) -> list[SeenObject]:
         """What the policy made of the last frame: its objects, then its grippers."""
-        if self._last is None or (slots := self._last[0].slots) is None:
+        if self._last is None or (seen := self._last[0].seen) is None:
             return []
-        named, rows = self.policy.spec.phrases.with_grippers(self.phrases or ()), slots[0].cpu().numpy()
-        boxes = rows[:, :4].clip(0, 1) * np.tile(self._last[1][::-1], 2)
+        boxes = seen.state.geometry[0, :, BOX].cpu().numpy().clip(0, 1) * np.tile(self._last[1][::-1], 2)
+        visibility = seen.state.visibility_logit[0].sigmoid().tolist()
+        importance = [None] * len(boxes) if seen.importance is None else seen.importance[0].tolist()
         return [
-            SeenObject(phrase.text, tuple(boxes[n].tolist()), float(rows[n, 4]), _number(rows[n, 5]))
-            for phrase, n in zip(named, slot_indices(named, len(rows)), strict=True)
+            SeenObject(phrase, tuple(boxes[n].tolist()), visibility[n], importance[n]) for phrase, n in self._slots()
+        ]
+
+    def _slots(self) -> list[tuple[str, int]]:
+        named = self.policy.spec.phrases.with_grippers(self.phrases or ())
+        return list(
+            zip([each.text for each in named], slot_indices(named, self.policy.config.encoder.slots), strict=True)
+        )
+
+    def _details(self, asked: Asked, reply: Reply) -> list[dict[str, Any]]:
+        if reply.seen is None:
+            return []
+        masks = (255 * reply.seen.mask_logits[0].sigmoid()).round().byte().cpu().numpy()
+        attention = self.policy.attention(*asked.inputs, reply)
+        return [
+            each._asdict() | {"mask": masks[n], "attention": attention[n] if attention else None}
+            for each, (_, n) in zip(self.objects, self._slots(), strict=True)
         ]
 
     def ask(self, images: Mapping[str, Any], state: Any, committed: Any, noise: Any) -> Asked:
@@ -86,7 +107,7 @@ class Rollout:
         if policy.perception:
             external = _resized(pictures[spec.external_camera], policy.perception.config.image_size)
             if phrases is None:
-                phrases = policy.parser(self.instruction, frames[spec.external_camera])
+                phrases = policy.parse(self.instruction, frames[spec.external_camera])
                 queries = policy.queries(tuple(phrases))
         request = Request(views, external, *(torch.from_numpy(each)[None] for each in (*numbers, given, is_committed)))
         episode = Episode(
@@ -97,6 +118,7 @@ class Rollout:
     def take(self, asked: Asked, reply: Reply) -> np.ndarray:
         self.phrases, self._queries = asked.phrases, asked.inputs[1].queries
         self._last, self._noise = (reply, asked.size), None
+        self.details = self._details(asked, reply) if self.detail else []
         return self.policy.spec.restore_actions(reply.actions[0].numpy(), asked.state)
 
     def _committed(self, committed: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -113,10 +135,6 @@ class Rollout:
 def _resized(picture: Tensor, size: int) -> Tensor:
     """Before the call proper, whose shapes must not depend on a camera's."""
     return resize(picture, size).movedim(1, -1).contiguous()
-
-
-def _number(value: np.floating) -> float | None:
-    return None if np.isnan(value) else float(value)
 
 
 def _in_order(phrases: Sequence[str], instruction: str) -> list[str]:

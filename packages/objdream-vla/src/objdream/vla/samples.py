@@ -54,7 +54,9 @@ class Sampler:
         self.episode_of = np.repeat(np.arange(len(dataset)), list(lengths.values()))
         self.bounds = np.cumsum([0, *lengths.values()])
         self.actions, self.states = all_rows(dataset)
-        moving = np.arange(len(self.episode_of)) >= (self.bounds[:-1] + idle_frames(dataset))[self.episode_of]
+        moving = ~np.concatenate(idle_frames(dataset, run.config.data.pause_s))
+        self.timeline = np.flatnonzero(moving)
+        self.ends = np.searchsorted(self.timeline, self.bounds[1:])
         is_held_out = np.array([episode.index in held_out for episode in dataset])[self.episode_of]
         usable = {kind: moving & (is_held_out == kind) for kind in (False, True)}
         if not usable[False].any():
@@ -74,7 +76,8 @@ class Sampler:
         window = draw_windows(frame, self.config.encoder.window, self.spec.horizon, rng)
         window[window < first[:, None]] = -1
         # The external view takes the draw that its slots were made with; the rest, new ones.
-        draws = Augmentation.draw(self.config.stage2.augment, rng, size * len(self.spec.views))
+        mounted = self.config.stage2.augment.model_copy(update={"camera": 0})
+        draws = Augmentation.draw(mounted, rng, size * len(self.spec.views))
         draws = Augmentation(*(part.unflatten(0, (size, -1)) for part in draws))
         rows = self.episode_of[frame] * self.config.stage2.augmentations + copy
         for part, fixed in zip(draws, self.augmentations, strict=True):
@@ -86,11 +89,14 @@ class Sampler:
         if self.slots:
             objects = self.slots.objects(self.episode_of[frame], copy, window, first)
             if with_targets:
-                targets = self.slots.targets(copy, *self._ahead(frame, 1 + self.config.policy.future_steps))
+                targets = self.slots.targets(copy, *self.ahead(frame, 1 + self.config.policy.future_steps))
         views, draws = self.views[frame].to(self.device), Augmentation(*(part.flatten(0, 1) for part in draws))
         images = draws.apply(views.flatten(0, 1) / 255, seeds).reshape(views.shape)
-        chunk, in_episode = self._ahead(frame, self.spec.horizon)
-        instruction = Instruction(*(part[self.episode_of[frame]].to(self.device) for part in self.instructions))
+        chunk, in_episode = self.ahead(frame, self.spec.horizon)
+        instruction = Instruction(*(part[self.episode_of[frame]] for part in self.instructions))
+        if most := self.config.stage2.stray_tokens:
+            instruction = _with_strays(instruction, most, self.spec.architecture["text_config"]["vocab_size"], seeds)
+        instruction = Instruction(*(part.to(self.device) for part in instruction))
         normalised = (
             self.spec.states.normalise(self.states[frame]),
             self.spec.normalise_actions(self.actions[chunk], self.states[frame]),
@@ -98,7 +104,19 @@ class Sampler:
         state, actions = (torch.from_numpy(each).to(self.device) for each in normalised)
         return Batch(instruction, Observation(images, state, objects), actions, in_episode, targets)
 
-    def _ahead(self, frame: np.ndarray, steps: int) -> tuple[np.ndarray, Tensor]:
-        """The next frames [B, steps], held at the episode's last, and which of them are within the episode."""
-        ahead, last = frame[:, None] + np.arange(steps), self.bounds[self.episode_of[frame] + 1, None] - 1
-        return np.minimum(ahead, last), torch.from_numpy(ahead <= last).to(self.device)
+    def ahead(self, frame: np.ndarray, steps: int) -> tuple[np.ndarray, Tensor]:
+        """The next frames [B, steps] but for pauses, held at the episode's last, and which are within the episode."""
+        ahead = np.searchsorted(self.timeline, frame)[:, None] + np.arange(steps)
+        last = self.ends[self.episode_of[frame], None] - 1
+        return self.timeline[np.minimum(ahead, last)], torch.from_numpy(ahead <= last).to(self.device)
+
+
+def _with_strays(instruction: Instruction, most: int, vocabulary: int, seeds: np.ndarray) -> Instruction:
+    """With up to `most` random tokens put in at random places, in half the rows."""
+    ids = np.full((len(seeds), instruction.ids.shape[1] + most), -1)
+    for row, own, mask, seed in zip(ids, instruction.ids.numpy(), instruction.mask.numpy(), seeds, strict=True):
+        rng = np.random.default_rng(seed)
+        count = max(0, int(rng.integers(-most, most + 1)))
+        words = np.insert(own[mask], rng.integers(mask.sum() + 1, size=count), rng.integers(vocabulary, size=count))
+        row[-len(words) :] = words
+    return Instruction(torch.from_numpy(ids.clip(0)), torch.from_numpy(ids >= 0))

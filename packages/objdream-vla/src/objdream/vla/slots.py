@@ -1,13 +1,13 @@
 """The frozen encoder's outputs for training, cached for a few fixed augmentations of each episode."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from objdream.core.annotations import Annotation, Annotations
+from objdream.core.annotations import Annotation
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.masks import GEOMETRY_WIDTH
@@ -54,7 +54,13 @@ class SlotCache:
     """Frames are numbered through the whole dataset. The spatial stage is stored, and the temporal stage runs live."""
 
     def __init__(
-        self, run: Run, dataset: Dataset, annotations: Annotations, perception: Perception, key: object, team: Team
+        self,
+        run: Run,
+        dataset: Dataset,
+        annotations: Mapping[int, Annotation],
+        perception: Perception,
+        key: object,
+        team: Team,
     ):
         self.config, self.dataset, self.annotations, self.perception = run.config, dataset, annotations, perception
         self.device = perception.encoder.grid.device

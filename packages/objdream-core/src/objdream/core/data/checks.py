@@ -10,7 +10,7 @@ from objdream.core.progress import progress
 
 ASPECT_TOLERANCE = 0.03
 MOVEMENT = 0.01  # of a dimension's range: less is jitter
-SHORTEST_IDLE_S = 0.3
+SHORTEST_IDLE_S, FEWEST_IDLE_ROWS = 0.3, 3
 FOLLOWING = 0.9  # the correlation from which a state dimension counts as following an action dimension
 GLITCH_SPREADS = 10  # how far outside a dimension's usual values a glitch lies, in widths of those
 GLITCH_ROWS, GLITCH_SHARE = 2, 0.001  # it is also brief, and rare: a gripper's one pulse an episode is none
@@ -49,22 +49,42 @@ def checked(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def idle_frames(dataset: Dataset) -> np.ndarray:
-    """int [episodes]: how long each waits before the robot first moves. A policy that learnt that would wait too."""
+def typical_ranges(ranges: np.ndarray) -> np.ndarray:
+    """The range of a joint that is never used is that of its jitter, so a typical joint's stands in."""
+    return np.maximum(ranges, np.median(ranges[ranges > 0]) if ranges.any() else 0)
 
-    def tolerance(values: np.ndarray) -> np.ndarray:
-        # The range of a joint that is never used is that of its jitter, so a typical joint's stands in.
-        ranges = np.ptp(values, axis=0)
-        return MOVEMENT * np.maximum(ranges, np.median(ranges[ranges > 0]) if ranges.any() else 0)
 
-    for_actions, for_states = (tolerance(values) for values in all_rows(dataset))
-    counts = []
+def idle_frames(dataset: Dataset, pause_s: float) -> list[np.ndarray]:
+    """bool [T] for each episode: the wait before the robot first moves, and later ones of over `pause_s`.
+
+    A policy that learnt those would wait too, and with no clock it could not tell for how long.
+    """
+    for_actions, for_states = (MOVEMENT * typical_ranges(np.ptp(values, axis=0)) for values in all_rows(dataset))
+
+    def stillness(episode: Episode, start: int) -> int:
+        """For how many rows from `start` nothing moves. The window doubles, so that a long episode costs no more."""
+        length = 4
+        while True:
+            actions, states = (each[start : start + length + 1] for each in (episode.actions, episode.states))
+            moving = (np.abs(actions - actions[0]) > for_actions).any(1)
+            moving[:-1] |= (np.abs(states[1:] - states[0]) > for_states).any(1)
+            if moving[:-1].any() or len(moving) <= length:
+                return int(moving.argmax()) if moving.any() else len(moving)
+            length *= 2
+
+    idle, pause = [], max(FEWEST_IDLE_ROWS, pause_s * dataset.fps + 1)
     for episode in dataset:
-        moving = (np.abs(episode.actions - episode.actions[0]) > for_actions).any(1)
-        moving[:-1] |= (np.abs(episode.states[1:] - episode.states[0]) > for_states).any(1)
-        count = moving.argmax() if moving.any() else len(episode)
-        counts.append(count if count >= max(3, SHORTEST_IDLE_S * dataset.fps) else 0)
-    return np.array(counts)
+        own, end = np.zeros(len(episode), bool), stillness(episode, 0)
+        own[:end] = end >= max(FEWEST_IDLE_ROWS, SHORTEST_IDLE_S * dataset.fps)
+        if pause < len(episode):
+            span = int(pause) - 1  # only a row that is like the one so much later can start a pause
+            alike = (np.abs(episode.states[span:] - episode.states[:-span]) <= for_states).all(1)
+            for start in np.flatnonzero(alike).tolist():
+                if start >= end and (length := stillness(episode, start)) >= pause:
+                    end = start + length
+                    own[start:end] = end < len(episode)  # at its end, standing still is what a robot should do
+        idle.append(own)
+    return idle
 
 
 def all_rows(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -117,8 +137,10 @@ def followed_states(dataset: Dataset) -> dict[int, int]:
     return followed
 
 
-def motion_problems(dataset: Dataset) -> list[str]:
-    (actions, states), idle, problems = all_rows(dataset), idle_frames(dataset), []
+def motion_problems(dataset: Dataset, pause_s: float) -> list[str]:
+    (actions, states), problems = all_rows(dataset), []
+    skipped = idle_frames(dataset, pause_s)
+    idle = [int(np.append(each, False).argmin()) for each in skipped]
     if still := [each.index for each, count in zip(dataset, idle, strict=True) if count == len(each)]:
         problems.append(f"the robot never moves in {len(still)} episodes, such as {still[0]}, which are not trained on")
     if waits := {each.index: n for each, n in zip(dataset, idle, strict=True) if 0 < n < len(each)}:
@@ -126,6 +148,11 @@ def motion_problems(dataset: Dataset) -> list[str]:
         problems.append(
             f"{len(waits)} of {len(dataset)} episodes start with idle frames, {waits[longest]} in episode {longest}, "
             "which are not trained on"
+        )
+    if paused := [each.index for each, own, n in zip(dataset, skipped, idle, strict=True) if own[n:].any()]:
+        problems.append(
+            f"{len(paused)} episodes, such as {paused[0]}, stand still for over {pause_s:g} s in the middle, which "
+            "training passes over: raise data.pause_s if the task needs that wait"
         )
     varied = np.ptp(actions, axis=0) > 0
     if varied.any() and (copied := _copied(actions, states)[varied]).mean() > 0.5:

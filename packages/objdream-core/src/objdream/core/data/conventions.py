@@ -7,6 +7,7 @@ import numpy as np
 from objdream.core.config import Gripper, Orientation, Strict
 
 LIBERO_FINGER_M = 0.05
+LIBERO_GRIPPER = Gripper(open=-1, closed=1)
 _FLIPPED_AXES = {"upright": (), "upside_down": (0,), "mirrored": (1,), "rotated": (0, 1)}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from objdream.core.config import DataConfig, Gripper, Orientation
-from objdream.core.data.conventions import Conventions
+from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.faults import finite, read_json, reading
 from objdream.core.data.pictures import Hdf5Pictures
@@ -63,7 +63,7 @@ def _libero(data: Any, path: Path, base: int, faults: dict[int | str, str]) -> l
     if is_original:
         instruction = "".join(json.loads(data.attrs["problem_info"])["language_instruction"]).strip('"')
     orientation: Orientation = "upright" if data.attrs.get("macros_image_convention") == "opencv" else "upside_down"
-    conventions = Conventions(orientation=orientation, gripper=Gripper(open=-1, closed=1))
+    conventions = Conventions(orientation=orientation, gripper=LIBERO_GRIPPER)
     episodes = []
     for name, demo in data.items():
         index = base + int(name.removeprefix("demo_"))

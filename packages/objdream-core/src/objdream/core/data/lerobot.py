@@ -14,7 +14,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, RootModel
 
 from objdream.core.config import DataConfig, Gripper
 from objdream.core.data.columns import Feature, Group, choose_parts, matrix
-from objdream.core.data.conventions import Conventions
+from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
 from objdream.core.data.dataset import Dataset, Episode, FrameSource
 from objdream.core.data.faults import read_json, reading
 from objdream.core.data.pictures import ParquetPictures
@@ -210,7 +210,7 @@ def _as_libero(dataset: Dataset, config: DataConfig) -> Dataset:
     if cameras not in LIBERO_CAMERAS or (dataset[0].actions.shape[1], dataset[0].states.shape[1]) != (7, 8):
         return dataset
     signed = min(episode.actions[:, -1].min() for episode in dataset) < -0.5
-    conventions = Conventions(gripper=Gripper(open=-1, closed=1) if signed else Gripper(open=1, closed=0))
+    conventions = Conventions(gripper=LIBERO_GRIPPER if signed else Gripper(open=1, closed=0))
     doubt = (
         f"{dataset.path} looks like a conversion of LIBERO, and the popular ones are mirrored: see whether the labels "
         "read backwards in `objdream inspect`, then --set data.orientation=mirrored or data.orientation=upright"

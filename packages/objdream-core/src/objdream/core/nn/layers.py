@@ -43,13 +43,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     if grouped and query.is_cuda:  # the fused kernels that take a mask do not take grouped heads in every torch
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
         grouped = False
-    if query.is_cpu and query.requires_grad:  # the CPU's backward pass is nine times slower in bfloat16
-        with torch.autocast("cpu", enabled=False):
-            mask = mask.float() if mask is not None and mask.is_floating_point() else mask
-            attended = F.scaled_dot_product_attention(
-                query.float(), key.float(), value.float(), mask, enable_gqa=grouped
-            )
-        return attended.to(query.dtype)
+    if query.is_cpu and query.requires_grad:  # the CPU's fused backward pass is nine times slower in bfloat16
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+        logits = (query * query.shape[3] ** -0.5) @ key.mT
+        if mask is not None:
+            logits = logits + mask if mask.is_floating_point() else logits.where(mask, -torch.inf)
+        return logits.softmax(-1) @ value
     is_plain = mask is None and not grouped and query.shape[2] >= LONG and not torch.compiler.is_exporting()
     if is_plain and query.is_cpu and query.dtype == torch.bfloat16:  # twice as fast as the CPU's fused kernel
         return ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value

@@ -12,7 +12,7 @@ from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.nn.pretrained import load_described, load_model
-from objdream.core.phrases import MAX_PHRASE_CHARS, canonical, mention_order
+from objdream.core.phrases import MAX_PHRASE_CHARS, UNPARSED, canonical, mention_order
 
 _TASK = (
     "List the objects that a robot must touch or reach to carry out an instruction, as a JSON list of short phrases. "
@@ -41,7 +41,7 @@ class PhraseParser:
     def __call__(self, instruction: str, frame: np.ndarray | None = None) -> list[str]:
         """Object phrases in order of mention. `frame` is uint8 [H, W, 3]."""
         if not instruction.strip():
-            raise ObjDreamError("the instruction is blank, so there are no objects to find: give the phrases")
+            raise ObjDreamError(f"the instruction is blank, so there are no objects to find: {UNPARSED}")
         for token in self.processor.tokenizer.get_added_vocab():  # an instruction is text, never markup
             instruction = instruction.replace(token, " ")
         turns = [
@@ -71,9 +71,9 @@ def read_reply(reply: str, instruction: str) -> list[str]:
     except ValueError:
         listed = None
     if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
-        raise ObjDreamError(f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): give the phrases")
+        raise ObjDreamError(f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): {UNPARSED}")
     phrases = [re.sub(r"^(the|an?) ", "", canonical(each)) for each in listed]
     phrases = [phrase for phrase in dict.fromkeys(phrases) if 0 < len(phrase) <= MAX_PHRASE_CHARS]
     if not phrases:
-        raise ObjDreamError(f"the parser found no object in {instruction!r}: give the phrases")
+        raise ObjDreamError(f"the parser found no object in {instruction!r}: {UNPARSED}")
     return [phrases[index] for index in mention_order(phrases, instruction)]

@@ -2,10 +2,48 @@
 
 import numpy as np
 
+from objdream.sim.recorder import Demonstration, Robot
+from objdream.sim.tabletop import world as tabletop
 from objdream.sim.tabletop.world import MAX_MOVE_M, OPEN_M, Tabletop
+from objdream.sim.world import Attempt, Teacher
 
 GRASP_Z, RELEASE_Z, TRAVEL_Z = 0.022, 0.036, 0.085
 OPEN, CLOSE = 0.0, 1.0
+NOISE_M = 0.005  # added to each move but not recorded, so that demonstrations show how to correct an error
+CLOSING_STEPS = 2  # recorded after success, to show the hand leaving
+MIN_VISIBLE_PIXELS = 40
+PAUSE_BEFORE_STEP = 12  # which the shortest demonstrations reach
+
+
+class TabletopTeacher(Teacher):
+    def __init__(self, absolute: bool = False, pause_s: float = 0) -> None:
+        """Actions are `absolute` targets or else moves. Each demonstration stands still once, for `pause_s`."""
+        self.world, self.absolute, self.pause = Tabletop(), absolute, round(pause_s * tabletop.FPS)
+        names = tabletop.ABSOLUTE_ACTION_NAMES if absolute else tabletop.ACTION_NAMES
+        cameras = list(tabletop.CAMERAS)
+        self.robot = Robot("tabletop", tabletop.FPS, cameras, tabletop.IMAGE_SIZE, tabletop.STATE_NAMES, names)
+
+    def attempt(self, episode: int, rng: np.random.Generator) -> Attempt | None:
+        world = self.world
+        world.reset(rng)
+        masks = world.masks()
+        if min(map(np.count_nonzero, masks.values())) < MIN_VISIBLE_PIXELS:
+            return None
+        images, states, actions, closing, gripper = [], [], [], 0, OPEN
+        pause_at = rng.spawn(1)[0].integers(PAUSE_BEFORE_STEP)
+        for step in range(tabletop.MAX_STEPS + self.pause):
+            closing += world.succeeded()
+            images.append(world.images())
+            states.append(world.state())
+            is_paused = 0 <= step - pause_at < self.pause
+            move = np.array([0, 0, 0, gripper], np.float32) if is_paused else demonstrate(world)
+            gripper = move[3]
+            actions.append(move + self.absolute * states[-1] * np.array([1, 1, 1, 0], np.float32))
+            if closing == CLOSING_STEPS:
+                shown = Demonstration(world.task.instruction(), images, np.stack(states), np.stack(actions))
+                return Attempt(shown, masks)
+            world.step(move if is_paused else move + np.append(rng.normal(0, NOISE_M, 3), 0))
+        return None
 
 
 def demonstrate(world: Tabletop) -> np.ndarray:

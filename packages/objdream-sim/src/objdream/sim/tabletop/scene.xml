@@ -2,10 +2,22 @@
   <option timestep="0.004" integrator="implicitfast" cone="elliptic" impratio="10"/>
   <statistic extent="1"/>
   <visual>
-    <quality shadowsize="0" offsamples="0" numslices="16" numstacks="8" numquads="1"/>
+    <quality shadowsize="1024" offsamples="0" numslices="16" numstacks="8" numquads="1"/>
     <headlight ambient="0.45 0.45 0.45" diffuse="0.25 0.25 0.25" specular="0 0 0"/>
     <map znear="0.01" zfar="3"/>
   </visual>
+
+  <!-- For the background shift. They are grey, and take the table's colour. -->
+  <asset>
+    <texture name="chequered" type="2d" builtin="checker" rgb1="1 1 1" rgb2="0.6 0.6 0.6" width="64" height="64"/>
+    <texture name="tiled" type="2d" builtin="flat" rgb1="1 1 1" mark="edge" markrgb="0.4 0.4 0.4" width="16" height="16"/>
+    <texture name="speckled" type="2d" builtin="flat" rgb1="1 1 1" mark="random" markrgb="0.5 0.5 0.5" random="0.3" width="16" height="16"/>
+    <texture name="shaded" type="2d" builtin="gradient" rgb1="1 1 1" rgb2="0.5 0.5 0.5" width="64" height="64"/>
+    <material name="chequered" texture="chequered" texuniform="true" specular="0"/>
+    <material name="tiled" texture="tiled" texuniform="true" specular="0"/>
+    <material name="speckled" texture="speckled" texuniform="true" specular="0"/>
+    <material name="shaded" texture="shaded" texuniform="true" specular="0"/>
+  </asset>
 
   <default>
     <geom solref="0.01 1"/>

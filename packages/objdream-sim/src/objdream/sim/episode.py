@@ -1,0 +1,147 @@
+"""One episode of a policy in a world."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from objdream.client import Driver, ServerError
+from objdream.core.config import Gripper
+from objdream.core.data.conventions import Conventions
+from objdream.core.errors import ObjDreamError
+from objdream.core.files import digest
+from objdream.core.phrases import UNPARSED
+from objdream.sim.overlay import full_mask, write_film
+from objdream.sim.world import Case, Look, Scene
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How a policy is run."""
+
+    world: str
+    seed: int
+    backend: str
+    precision: str
+    replan: int | None
+    delay: int | None
+    control: str | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    shift: str
+    suite: str
+    task: str
+    episode: int
+    scene: int
+    instruction: str  # as the policy got it
+    success: bool
+    steps: int
+    stalls: int
+    mask_iou: float | None  # the encoder's, where the world has true masks
+    refusal: str | None  # why the policy would not start, which is a failure of its own
+    video: str | None
+
+
+class _Eyes(Mapping[str, np.ndarray]):
+    """The present pictures, which are rendered if and when they are read."""
+
+    def __init__(self, world: Any, looks: list[Look], blank: bool) -> None:
+        self.world, self.looks, self.blank = world, looks, blank
+
+    @cached_property
+    def images(self) -> dict[str, np.ndarray]:
+        self.looks.append(look := self.world.look())
+        return {name: np.zeros_like(image) if self.blank else image for name, image in look.images.items()}
+
+    def __getitem__(self, camera: str) -> np.ndarray:
+        return self.images[camera]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.images)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+
+class _Watched:
+    """A rollout that keeps what the policy made of each look."""
+
+    def __init__(self, policy: Any, rollout: Any, looks: list[Look], filmed: bool) -> None:
+        self.policy, self.rollout, self.looks, self.filmed = policy, rollout, looks, filmed
+        self.details: list[list[dict[str, Any]]] = []
+
+    def act(self, images: Mapping[str, np.ndarray], state: np.ndarray, committed: Any = None) -> np.ndarray:
+        images = dict(images)
+        self.rollout.detail = self.filmed or bool(self.looks[-1].truth)
+        actions = self.rollout.act(images=images, state=state, committed=committed)
+        self.details.append(self.rollout.details)
+        return actions
+
+
+def play(
+    world: Any,
+    gripper: Gripper,
+    fps: float,
+    policy: Any,
+    protocol: Protocol,
+    case: Case,
+    scene: Scene,
+    film: Path | None,
+) -> Outcome:
+    """`world` has been reset to `scene`. `policy` is in this process, or a client."""
+    told = scene.wrong_instruction if protocol.control == "wrong-instruction" else scene.instruction
+    if told is None:
+        raise ObjDreamError("--control wrong-instruction is for the tabletop, whose scenes have another object to name")
+    looks, conventions = list[Look](), Conventions(gripper=policy.description["gripper"])
+    # With no phrases: those would be the truth.
+    rollout = policy.start(told, seed=int(digest(protocol.seed, case), 16))
+    watched, steps, success, refusal = _Watched(policy, rollout, looks, bool(film)), 0, False, None
+    with nullcontext() if protocol.delay is None else Driver(watched, simulated_delay=protocol.delay) as driver:
+        while steps < scene.limit and not success:
+            images, state = _Eyes(world, looks, protocol.control == "blank-images"), world.state()
+            try:
+                actions = driver.step(images, state)[None] if driver else watched.act(images, state)[: protocol.replan]
+            except (ObjDreamError, ServerError) as error:
+                if not str(error).endswith(UNPARSED):
+                    raise
+                refusal = str(error)
+                break
+            ran, success = world.run(conventions.with_gripper(actions[: scene.limit - steps], gripper))
+            steps += ran
+    seen, camera = list(zip(looks, watched.details, strict=False)), policy.description["external_camera"]
+    if film:
+        views = [(look.images, details) for look, details in seen] + [(world.look().images, [])]
+        write_film(film, views, camera, fps * max(1, len(seen)) / max(1, steps))
+    stalls, video = driver.stalls if driver else 0, film.name if film else None
+    return Outcome(
+        case.shift,
+        case.suite,
+        scene.task,
+        case.trial,
+        scene.seed,
+        told,
+        success,
+        steps,
+        stalls,
+        _iou(seen),
+        refusal,
+        video,
+    )
+
+
+def _iou(seen: list[tuple[Look, list[dict[str, Any]]]]) -> float | None:
+    """The mean over looks and over the objects in view. One that the parser did not name counts as 0."""
+    scores = []
+    for look, details in seen:
+        masks = {each["phrase"]: each["mask"] for each in details}
+        for phrase, truth in look.truth.items() if details else ():
+            if truth.any():
+                own = full_mask(masks[phrase], truth.shape) if phrase in masks else np.zeros_like(truth)
+                scores.append((own & truth).sum() / (own | truth).sum())
+    return float(np.mean(scores)) if scores else None

@@ -1,0 +1,102 @@
+"""Scripted demonstrations of the Object suite. The script acts on the present state, so it recovers from a slip."""
+
+import itertools
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from objdream.core.phrases import GRIPPER
+from objdream.sim.libero.simulator import AGENT_VIEW, FPS, HAND, WRIST_VIEW, Simulator
+from objdream.sim.libero.world import LIMITS, OBJECT_SUITE
+from objdream.sim.recorder import Demonstration, Robot
+from objdream.sim.world import Attempt, Teacher
+
+HOLD = 4  # steps that an action lasts. Rendering takes most of a CPU's time, and this quarters it
+SIZE, MIN_VISIBLE_PIXELS = 128, 12
+TASKS, RUN = 10, 2  # episodes take the tasks in turn, a standard scene and then a shuffled one of each
+CAMERAS = {"observation.images.agentview": AGENT_VIEW, "observation.images.wrist": WRIST_VIEW}
+NOISE = 0.08  # added to each move but not recorded, so that demonstrations show how to correct an error
+GAIN, TURN_GAIN, FASTEST, FASTEST_TURN = 15, 1.5, 0.9, 0.6
+TRAVEL_Z, GRASP_DEPTH_M, CLEARANCE_M = 0.22, 0.03, 0.04
+OPEN, CLOSE = -1, 1
+_CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
+
+
+class LiberoTeacher(Teacher):
+    robot = Robot(
+        "libero_panda",
+        FPS // HOLD,
+        list(CAMERAS),
+        (SIZE, SIZE),
+        ("x", "y", "z", "rx", "ry", "rz", "left_finger", "right_finger"),
+        ("dx", "dy", "dz", "drx", "dry", "drz", "gripper"),
+    )
+
+    def __init__(self) -> None:
+        # The arm starts with the noise that the benchmark's own initial states have. None of those states is used.
+        self.simulator = Simulator(SIZE, initialization_noise="default")
+
+    def attempt(self, episode: int, rng: np.random.Generator) -> Attempt | None:
+        simulator, task = self.simulator, episode // RUN % TASKS
+        simulator.reset(OBJECT_SUITE, task, int(rng.integers(2**32)))
+        if episode % RUN:
+            simulator.shuffle_places(rng)
+        simulator.settle()
+        names = {name.rpartition("_")[0].replace("_", " "): name for name in simulator.env.obj_of_interest}
+        masks = simulator.masks(names | {GRIPPER: HAND})
+        if min(map(np.count_nonzero, masks.values())) < MIN_VISIBLE_PIXELS:
+            return None
+        script, images, states, actions = _Script(simulator), [], [], []
+        for _ in range(LIMITS[OBJECT_SUITE] // HOLD):
+            images.append({name: simulator.render(camera) for name, camera in CAMERAS.items()})
+            states.append(simulator.state())
+            actions.append(script.act())
+            if simulator.step(actions[-1] + np.pad(rng.normal(0, NOISE, 3), (0, 4)), HOLD):
+                instruction = simulator.suite(OBJECT_SUITE).get_task(task).language
+                return Attempt(Demonstration(instruction, images, np.stack(states), np.stack(actions)), masks)
+        return None
+
+
+class _Script:
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator, (self.target, self.basket) = simulator, simulator.env.obj_of_interest
+        size = np.ptp(self._box(self.target), axis=0)
+        yaw = np.pi / 2 if size[1] > 0.06 and size[0] < size[1] - 0.01 else 0  # across the narrower side
+        self.turn = Rotation.from_rotvec([0, 0, yaw]) * Rotation.from_rotvec([np.pi, 0, 0])
+
+    def act(self) -> np.ndarray:
+        """float32 [7]."""
+        env, hand = self.simulator.env, self.simulator.state()[:3]
+        (low, high), basket = self._box(self.target), self._box(self.basket)
+        place, is_open = (low + high)[:2] / 2, np.ptp(self.simulator.state()[6:]) > 0.074
+        across = basket.mean(0)[:2] - place
+        distance, hanging = float(np.linalg.norm(across)), hand[2] - low[2]
+        if env._check_grasp(env.robots[0].gripper, env.objects_dict[self.target]):
+            height = basket[1, 2] + hanging + np.clip(3 * distance - 0.1, -0.04, CLEARANCE_M)
+            arrived = distance < 0.025 and low[2] < basket[1, 2] - 0.01
+            return self._toward(across, height - hand[2], OPEN if arrived else CLOSE)
+        if distance < 0.05:  # let go of, over the basket
+            return self._toward(np.zeros(2), 0, OPEN)
+        grasp_z, distance = max(high[2] - GRASP_DEPTH_M, low[2] + 0.01), float(np.linalg.norm(place - hand[:2]))
+        arrived = distance < 0.012 + 0.01 * (not is_open) and hand[2] < grasp_z + 0.012
+        height = np.clip(grasp_z + 4 * (distance - 0.012), grasp_z, TRAVEL_Z)
+        return self._toward(place - hand[:2], height - hand[2], CLOSE if arrived else OPEN)
+
+    def _toward(self, across: np.ndarray, rise: float, gripper: int) -> np.ndarray:
+        # A hand well below its height goes up before it goes across, to clear what is in the way.
+        speed = FASTEST * np.clip(1.5 - GAIN * rise, 0.1, 1)
+        across = GAIN * across * speed / max(speed, GAIN * np.linalg.norm(across))
+        turn = (self.turn * Rotation.from_rotvec(self.simulator.state()[3:6]).inv()).as_rotvec()
+        turn = np.clip(TURN_GAIN * turn, -FASTEST_TURN, FASTEST_TURN)
+        return np.array([*across, np.clip(GAIN * rise, -FASTEST, FASTEST), *turn, gripper], np.float32)
+
+    def _box(self, name: str) -> np.ndarray:
+        """The lowest and highest corner [2, 3] of a body's collision shapes."""
+        model, data = self.simulator.model, self.simulator.data
+        corners = [
+            (model.geom_aabb[geom, :3] + _CORNERS * model.geom_aabb[geom, 3:]) @ data.geom_xmat[geom].reshape(3, 3).T
+            + data.geom_xpos[geom]
+            for geom in self.simulator.geoms(name)
+            if model.geom_group[geom] == 0
+        ]
+        return np.stack([np.min(corners, axis=(0, 1)), np.max(corners, axis=(0, 1))])

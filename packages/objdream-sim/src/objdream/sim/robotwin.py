@@ -1,0 +1,128 @@
+"""RoboTwin 2.0's protocol, on the paper's eight tasks: 100 scenes of each that its own expert can solve."""
+
+import importlib
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from objdream.core.config import Gripper
+from objdream.core.errors import ObjDreamError, first_line
+from objdream.sim.world import Case, Look, Scene, Selection, World, chosen, require_fit
+
+TASKS = (
+    "adjust_bottle",
+    "click_bell",
+    "grab_roller",
+    "move_can_pot",
+    "open_microwave",
+    "place_can_basket",
+    "scan_object",
+    "turn_switch",
+)
+SETTINGS = {"easy": "demo_clean", "hard": "demo_randomized"}
+TRIALS, SEED_STRIDE = 100, 100_000
+MOST_SKIPPED = 100  # scenes in a row, after which the expert itself is broken
+
+
+class RoboTwin(World):
+    gripper = Gripper(open=1, closed=0)
+    libraries = ("sapien", "mplib", "nvidia-curobo")
+
+    def __init__(self, selection: Selection, policy: Mapping[str, Any]) -> None:
+        require_fit(policy, 14, 14, "RoboTwin's aloha-agilex")
+        if not selection.folder or not (selection.folder / "envs/_base_task.py").is_file():
+            raise ObjDreamError(f"{selection.folder} is not RoboTwin's checkout: it has no envs/_base_task.py")
+        os.chdir(selection.folder)  # its paths are relative
+        sys.path[:0] = [str(selection.folder), str(selection.folder / "description/utils")]
+        self.selection, self.fps = selection, policy["fps"]
+        self.env: Any = None
+        self.cameras = {name: _camera(name, policy["external_camera"]) for name in policy["cameras"]}
+
+    def cases(self) -> list[list[Case]]:
+        known = sorted(path.stem for path in Path("envs").glob("[a-z]*.py"))
+        return [
+            [Case(setting, "", task, trial) for trial in range(self.selection.episodes or TRIALS)]
+            for setting in chosen("shift", self.selection.shifts, list(SETTINGS))
+            for task in chosen("task", self.selection.tasks, known, TASKS)
+        ]
+
+    def reset(self, case: Case, previous: int | None) -> Scene:
+        settings = _settings(case)
+        if self.env:
+            self.env.close_env(clear_cache=(case.trial + 1) % settings["clear_cache_freq"] == 0)
+        if type(self.env).__name__ != case.task:  # a task keeps its planner, which is slow to start
+            self.env = getattr(importlib.import_module(f"envs.{case.task}"), case.task)()
+        first = SEED_STRIDE * (1 + self.selection.seed) if previous is None else previous + 1
+        seed, info = self._solvable(first, case.trial, settings)
+        self.env.setup_demo(now_ep_num=case.trial, seed=seed, is_test=True, **settings)
+        random.seed(seed)  # RoboTwin seeds only numpy, and its wordings come from both
+        describe = importlib.import_module("generate_episode_instructions").generate_episode_descriptions
+        instruction = str(np.random.choice(describe(case.task, [info], TRIALS)[0]["unseen"]))
+        self.env.set_instruction(instruction=instruction)
+        return Scene(case.task, instruction, self.env.step_lim, seed)
+
+    def _solvable(self, first: int, trial: int, settings: dict[str, Any]) -> tuple[int, Any]:
+        """The next seed that the expert succeeds on, and what it says of the scene. The protocol skips its errors."""
+        cause = "it failed the task"
+        for seed in range(first, first + MOST_SKIPPED):
+            try:
+                self.env.setup_demo(now_ep_num=trial, seed=seed, is_test=True, **settings)
+                info = self.env.play_once()["info"]
+            except Exception as error:
+                cause = first_line(error)
+                continue
+            finally:
+                self.env.close_env()
+            if self.env.plan_success and self.env.check_success():
+                return seed, info
+        raise ObjDreamError(f"RoboTwin's expert solved none of {MOST_SKIPPED} scenes: {cause}")
+
+    def look(self) -> Look:
+        views = self.env.get_obs()["observation"]
+        return Look({name: views[camera]["rgb"] for name, camera in self.cameras.items()}, {})
+
+    def state(self) -> np.ndarray:
+        robot = self.env.robot
+        return np.array(robot.get_left_arm_jointState() + robot.get_right_arm_jointState(), np.float32)
+
+    def run(self, actions: np.ndarray) -> tuple[int, bool]:
+        for count, action in enumerate(actions, 1):
+            self.env.take_action(action, action_type="qpos")
+            if self.env.eval_success:
+                return count, True
+        return len(actions), False
+
+    def versions(self) -> dict[str, str]:
+        commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout
+        return super().versions() | {"RoboTwin": commit.strip() or "unknown"}
+
+
+def _camera(name: str, external: str) -> str:
+    if name == external:
+        return "head_camera"
+    if len(sides := [side for side in ("left", "right", "front") if side in name]) != 1:
+        raise ObjDreamError(f"the name of the policy's camera {name} does not say which of RoboTwin's it is")
+    return f"{sides[0]}_camera"
+
+
+def _settings(case: Case) -> dict[str, Any]:
+    """What RoboTwin's evaluation script gives a task, but for its own video."""
+
+    def read(path: str) -> Any:
+        return yaml.safe_load(Path(path).read_bytes())
+
+    settings = read(f"task_config/{SETTINGS[case.shift]}.yml")
+    [embodiment] = settings["embodiment"]
+    robot = read("task_config/_embodiment_config.yml")[embodiment]["file_path"]
+    head = read("task_config/_camera_config.yml")[settings["camera"]["head_camera_type"]]
+    for side in ("left", "right"):
+        settings |= {f"{side}_robot_file": robot, f"{side}_embodiment_config": read(f"{robot}/config.yml")}
+    settings |= {"head_camera_h": head["h"], "head_camera_w": head["w"], "dual_arm_embodied": True}
+    return settings | {"task_name": case.task, "task_config": SETTINGS[case.shift], "eval_mode": True, "render_freq": 0}

@@ -1,0 +1,1 @@
+"""`objdream replay`: a trained policy on recorded episodes, in open loop."""

@@ -1,0 +1,125 @@
+"""The episodes to replay, as batches like those of training, with nothing random in them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from objdream.core.annotations import Annotation, load_annotations
+from objdream.core.config import AugmentConfig
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.errors import ObjDreamError
+from objdream.core.nn.augment import Augmentation
+from objdream.core.nn.team import Team
+from objdream.core.phrases import Phrase, canonical
+from objdream.core.run import RUN_FILE, Run
+from objdream.vla.inputs import checked_images, checked_numbers
+from objdream.vla.model import Batch
+from objdream.vla.policy import Policy
+from objdream.vla.samples import Choice, Sampler
+from objdream.vla.slots import SlotCache
+from objdream.vla.training import JointStage
+
+MOST_ORIGINS, BATCH = 2000, 16
+PLAIN = AugmentConfig(crop=0, colour=0, noise=0)
+
+
+def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> tuple[Dataset, dict[int, Annotation]]:
+    """At most so many, those with masks first. Episodes without an annotation get one that has only phrases."""
+    annotations: Mapping[int, Annotation] = {}
+    if source is None:
+        stage = JointStage(replace(run, config=policy.config))
+        stage.earlier(2)  # other data would hold other episodes out
+        if not stage.held_out:
+            raise ObjDreamError(f"{run.folder} was trained on every episode: name a dataset or a run to replay")
+        dataset, annotations = stage.dataset.without({each.index for each in stage.training_set}), stage.annotations
+    elif (source / RUN_FILE).is_file():
+        dataset, annotations = Run.open(source).open_dataset(), load_annotations(source)
+        dataset = dataset.without(annotations.verdicts.review.excluded)
+    else:
+        dataset = replace(run, datasets=[]).with_datasets([source]).open_dataset()
+    spec = policy.spec
+    if missing := set(spec.cameras) - set(dataset.cameras):
+        raise ObjDreamError(f"{dataset.path} has no camera {missing.pop()}, which the policy needs")
+    checked_images(spec, {camera: dataset[0].frame(camera, 0) for camera in spec.cameras})
+    checked_numbers("a state", dataset[0].states[0], (len(spec.states),))
+    checked_numbers("an action", dataset[0].actions[0], (len(spec.actions),))
+    if abs(dataset.fps / spec.fps - 1) > 0.05:
+        raise ObjDreamError(f"{dataset.path} is at {dataset.fps:g} steps a second, and the policy at {spec.fps:g}")
+
+    spread = np.random.default_rng(0).permutation([each.index for each in dataset]).tolist()
+    spread.sort(key=lambda index: index not in annotations or not annotations[index].labelled[-1].any())
+    dataset = dataset.without(set(spread[most:]))
+    found = {each.index: annotations.get(each.index) or _named(each, policy) for each in dataset}
+    if other := {each.camera for each in found.values()} - {spec.external_camera}:
+        raise ObjDreamError(f"{source} annotates {other.pop()}, and the policy's objects are in {spec.external_camera}")
+    return dataset, found
+
+
+def _named(episode: Episode, policy: Policy) -> Annotation:
+    book, camera = policy.spec.phrases, policy.spec.external_camera
+    if (phrases := book.settled(episode.instruction)) is None:
+        phrases = policy.parse(episode.instruction, episode.frame(camera, 0)) if policy.perception else []
+    return _unlabelled(episode, book.with_grippers(phrases), camera)
+
+
+def _unlabelled(episode: Episode, objects: list[Phrase], camera: str) -> Annotation:
+    labelled = np.zeros((len(episode), len(objects)), bool)
+    return Annotation.from_masks(objects, camera, episode.image_size(camera), labelled, ())
+
+
+def with_other_instructions(
+    dataset: Dataset, annotations: Mapping[int, Annotation]
+) -> tuple[list[str], dict[int, Annotation]] | None:
+    """For each episode, the instruction and phrases of one with another. None if all have the same."""
+    texts, rng = np.array([canonical(each.instruction) for each in dataset]), np.random.default_rng(0)
+    if len(set(texts)) == 1:
+        return None
+    donors = [dataset[rng.choice(np.flatnonzero(texts != text))] for text in texts]
+    return [donor.instruction for donor in donors], {
+        own.index: _unlabelled(own, list(annotations[donor.index].objects), annotations[own.index].camera)
+        for own, donor in zip(dataset, donors, strict=True)
+    }
+
+
+class Origins:
+    """The frames from which a policy predicts, each with the history that a rollout would have there."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        dataset: Dataset,
+        instructions: list[str],
+        annotations: Mapping[int, Annotation],
+        cache: Path,
+    ) -> None:
+        plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0, "stray_tokens": 0}
+        config = policy.config.model_copy(update={"stage2": policy.config.stage2.model_copy(update=plain)})
+        run, team, slots = Run(cache, config), Team(), None
+        if policy.perception:
+            slots = SlotCache(run, dataset, annotations, policy.perception, instructions, team)
+        self.sampler = Sampler(run, dataset, policy.spec, policy.tokenizer(instructions), slots, team)
+        self.dataset, usable = dataset, self.sampler.timeline
+        self.frames = usable[np.linspace(0, len(usable) - 1, min(MOST_ORIGINS, len(usable)), dtype=int)]
+        self.episodes = self.sampler.episode_of[self.frames]
+        self.firsts = self.sampler.bounds[self.episodes]
+        if slots:
+            self.valid = slots.queries.valid[self.episodes].to(policy.device)
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def parts(self) -> Iterator[np.ndarray]:
+        return iter(np.array_split(np.arange(len(self)), -(-len(self) // BATCH)))
+
+    def batch(self, rows: np.ndarray, earlier: int = 0) -> Batch:
+        """`earlier` goes back so many frames, as far as the episode does."""
+        config, spec, first = self.sampler.config, self.sampler.spec, self.firsts[rows]
+        frame = np.maximum(self.frames[rows] - earlier, first)
+        window = frame[:, None] - max(1, spec.horizon // 2) * np.arange(config.encoder.window)[::-1]
+        draws = Augmentation.draw(PLAIN, np.random.default_rng(0), len(rows) * len(spec.views))
+        draws = Augmentation(*(torch.unflatten(part, 0, (len(rows), -1)) for part in draws))
+        window[window < first[:, None]] = -1
+        return self.sampler.batch(Choice(frame, np.zeros_like(frame), first, window, draws, np.zeros_like(frame)))
