@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := core client annotate encoder vla deploy[trt] sim
+# Unlike pip, uv would leave this to each start, which takes twice as long where Python cannot keep the result.
+export UV_COMPILE_BYTECODE := 1
+RUNTIME ?= cpu
+PACKAGES := core client annotate encoder vla deploy[$(RUNTIME),trt] sim
 
-.PHONY: demo test install gl browser chromium
+.PHONY: demo test install wheels gl browser chromium
 
 demo: install
 	$(BIN)/objdream demo
@@ -15,6 +18,9 @@ test: install browser .venv/peers .venv/libero/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 install: .venv/installed gl
+
+wheels: $(BIN)/uv
+	for package in packages/objdream-*; do $(BIN)/uv build --quiet --wheel --out-dir dist $$package || exit; done
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from objdream.annotate.review import ReviewServer
+from objdream.annotate.review import Decision, Reviewer, ReviewServer
 from objdream.core import load_annotations
 from objdream.core.config import AugmentConfig
 from objdream.core.nn.augment import Augmentation
 from objdream.core.run import Run
 from objdream.encoder.targets import resized_masks, slot_targets
 from objdream.encoder.training import EncoderStage
-from tests.support import BLUE, RED, drawn_scene, iou, objdream, record_scenes
+from tests.support import BLUE, RED, drawn_scene, iou, objdream, record_scenes, refusal
 
 MARKUP = "move <img src=x onerror=alert(1)> it"
 FRAMES, TRUTH = drawn_scene(8, [(RED, lambda t: (10 + 5 * t, 10)), (BLUE, lambda t: (90, 60))])
@@ -103,3 +103,13 @@ def test_a_bad_request_is_refused_and_changes_nothing(served, name, body, messag
     with pytest.raises(HTTPError) as refused:
         urlopen(url.rsplit("/", 2)[0] + "/tracks" if name == "../tracks" else url + name, body)
     assert message in refused.value.read().decode() and not (run / "review.json").exists()
+
+
+def test_without_a_detector_the_boxes_are_drawn(tmp_path):
+    record_scenes(tmp_path, [(FRAMES, TRUTH)] * 2)
+    words = "annotate", tmp_path / "data", "--preset=tiny", "--phrases=red block", "--run", tmp_path / "run"
+    assert "add --draw" in refusal(*words, "--set", f"annotate.detector={tmp_path / 'absent'}")
+    assert objdream(*words, "--draw")["tracks_without_a_box"] == 4
+    Reviewer(Run.open(tmp_path / "run")).decide(Decision(action="draw", episode=1, track=0, box=(10, 10, 28, 28)))
+    assert objdream("annotate", "--run", tmp_path / "run")["frames_tracked"] == 8
+    assert iou(load_annotations(tmp_path / "run")[1].masks[:, 0], TRUTH[:, 0]).min() > 0.8

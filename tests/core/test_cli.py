@@ -5,6 +5,7 @@ import pytest
 
 from objdream.core import ObjDreamError
 from objdream.core.nn.pretrained import load_model, locate, pin
+from objdream.core.plugins import load_plugin, plugin_names
 from tests.support import objdream, refusal
 
 
@@ -21,6 +22,11 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
     assert all(
         f"\n  {name} " in shown for name in ("annotate", "collect", "demo", "eval", "export", "inspect", "train")
     )
+
+
+def test_every_command_shows_an_example():
+    for name in plugin_names("commands"):
+        assert f"objdream {name}" in load_plugin("commands", name).help.partition("Example")[2]
 
 
 def test_core_and_sim_work_without_torch(tmp_path):

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import click
 
-from objdream.core.cli import PRESETS, Options, Result, command
+from objdream.core.cli import PATH, PRESETS, Options, Result, command
 
 
 @command("annotate")
-@click.argument("datasets", type=Path, nargs=-1, metavar="[DATASET]...")
+@click.argument("datasets", type=PATH, nargs=-1, metavar="[DATASET]...")
 @click.option("--preset", type=click.Choice(PRESETS), help="Model sizes.  [default: the largest that fits]")
 @click.option("--camera", help="The external view, in which objects are found.")
 @click.option("--phrases", metavar="LIST", help="Comma-separated objects of every episode, in place of the parser.")
-@click.option("--boxes", type=Path, metavar="FILE", help="First-frame boxes, in place of the parser and detector.")
+@click.option("--boxes", type=PATH, metavar="FILE", help="First-frame boxes, in place of the parser and detector.")
+@click.option("--draw", is_flag=True, help="Use no detector: draw the boxes in `objdream review`, then annotate again.")
 def annotate(
     options: Options,
     datasets: tuple[Path, ...],
@@ -21,6 +22,7 @@ def annotate(
     camera: str | None,
     phrases: str | None,
     boxes: Path | None,
+    draw: bool,
 ) -> Result:
     """Find each episode's objects and track their masks. This starts a run.
 
@@ -42,7 +44,7 @@ def annotate(
         raise click.UsageError(f"--phrases needs names of at most {MAX_PHRASE_CHARS} characters, between commas")
     from objdream.annotate.pipeline import annotate_run
 
-    return annotate_run(run, boxes, listed)
+    return annotate_run(run, boxes, listed, draw)
 
 
 @command("review")

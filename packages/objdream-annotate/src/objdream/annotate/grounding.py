@@ -29,7 +29,10 @@ def complete_prompts(
     rest = [episode for episode in dataset if episode.index not in given]
     named = {each.index: texts for each in rest if (texts := list(phrases) or book.settled(each.instruction))}
     if detect := detect and bool(rest):
-        locate(config.annotate.detector)  # fail now, not after an hour of parsing
+        try:
+            locate(config.annotate.detector)  # fail now, not after an hour of parsing
+        except ObjDreamError as error:
+            raise ObjDreamError(f"{error}. Or do without it: add --draw, and draw the boxes yourself") from error
     if unnamed := [episode for episode in rest if episode.index not in named]:
         named |= parse_phrases(jobs, unnamed, camera, config, needed=not (given or named))
     found = {index: [Prompt(phrase=text, box=None) for text in texts] for index, texts in named.items()}

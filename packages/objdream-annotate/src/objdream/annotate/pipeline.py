@@ -27,7 +27,9 @@ PROMPTS_FILE = "prompts.json"  # what the run was annotated from, itself a boxes
 SCORING_THREADS = 4
 
 
-def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str] = ()) -> dict[str, Any]:
+def annotate_run(
+    run: Run, boxes_file: Path | None = None, phrases: Sequence[str] = (), draw: bool = False
+) -> dict[str, Any]:
     started = time.monotonic()
     dataset = run.open_dataset()
     if dataset.doubts:
@@ -55,18 +57,19 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
 
     with working_on(run) as team:
         jobs = Jobs(run.folder, team)
-        prompts = complete_prompts(jobs, dataset, run.config, given, phrases, detect=not boxes_file)
+        prompts = complete_prompts(jobs, dataset, run.config, given, phrases, detect=not (boxes_file or draw))
         dataset, review = dataset.with_faults(jobs.faults), Review.load(run.folder)
         plans = make_plans(dataset, prompts, review, run.config)
-        if not any(plan.length for plan in plans.values()):
+        is_boxed = any(plan.length for plan in plans.values())
+        if not (is_boxed or draw):
             raise ObjDreamError(
-                "no object was found in any episode: lower annotate.detector_threshold, or give --boxes"
+                "no object was found in any episode: lower annotate.detector_threshold, or give --boxes or --draw"
             )
         if team.leads:
-            from_user = boxes_file or (boxes and not boxes.detected_with)
+            from_user = boxes_file or draw or (boxes and not boxes.detected_with)
             # An episode that cannot be read today keeps its boxes for when it can.
             waiting = {
-                index: own for index, own in (boxes.episodes if boxes else {}).items() if _may_return(index, dataset)
+                index: own for index, own in (boxes.episodes if boxes else {}).items() if dataset.may_hold(index)
             }
             finding = None if from_user else _finding(run, dataset)
             kept = {"phrases": list(phrases), "recordings": (earlier.recordings if earlier else {}) | recordings}
@@ -80,7 +83,9 @@ def annotate_run(run: Run, boxes_file: Path | None = None, phrases: Sequence[str
             _finish(run, dataset, scores)
     verdicts = Verdicts(run.folder)
     flagged = sum(len(verdicts.flagged(episode.index)) for episode in dataset)
-    if flagged:
+    if not is_boxed:
+        say(f"Draw each object's box in a few episodes with `objdream review --run {run.folder}`, then annotate again.")
+    elif flagged:
         say(f"Training will ignore {flagged} doubtful tracks. Look at them with `objdream review --run {run.folder}`.")
     return {
         "run": run.folder,
@@ -103,11 +108,6 @@ def _finding(run: Run, dataset: Dataset) -> str:
     return digest(camera, config.parser, config.detector, config.detector_threshold, *turned)
 
 
-def _may_return(index: int, dataset: Dataset) -> bool:
-    """Whether an episode that is not here may only be unreadable. A file that holds many cannot say which."""
-    return any(key == index or isinstance(key, str) for key in dataset.faults)
-
-
 def _refuse_renumbered(run: Run, changed: set[int], is_users: bool) -> None:
     """Deleting an episode can renumber the rest, and what a user said of one must not pass to another."""
     review = Review.load(run.folder)
@@ -122,7 +122,7 @@ def _still_valid(boxes: BoxesFile, changed: set[int], run: Run, dataset: Dataset
     if boxes.detected_with and boxes.detected_with != _finding(run, dataset):
         return None
     known = {episode.index for episode in dataset} - changed
-    kept = {n: own for n, own in boxes.episodes.items() if n in known or (n not in changed and _may_return(n, dataset))}
+    kept = {n: own for n, own in boxes.episodes.items() if n in known or (n not in changed and dataset.may_hold(n))}
     return boxes.model_copy(update={"episodes": kept})
 
 
@@ -147,7 +147,7 @@ def _score(jobs: Jobs, plans: dict[Episode, Plan], camera: str) -> dict[int, lis
 
 def _finish(run: Run, dataset: Dataset, scores: dict[int, list[TrackQuality]]) -> None:
     for index, path in Annotations(run.folder).paths.items():
-        if index not in scores and not _may_return(index, dataset):
+        if index not in scores and not dataset.may_hold(index):
             path.unlink()  # its episode has left the dataset
     faults = {index: why for index, why in dataset.faults.items() if isinstance(index, int)}
     Quality(episodes=scores, faults=faults).save(run.folder)

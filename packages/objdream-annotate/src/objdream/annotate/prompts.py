@@ -72,8 +72,8 @@ def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> 
     episodes = {episode.index: episode for episode in dataset}
     for index, prompts in boxes.episodes.items():
         if index not in episodes:
-            if index in dataset.faults or any(isinstance(key, str) for key in dataset.faults):
-                continue  # it is in a file that could not be read
+            if dataset.may_hold(index):
+                continue
             raise ObjDreamError(f"{path} has boxes for episode {index}, which {dataset.path} does not hold")
         size, last = episodes[index].image_size(camera), len(episodes[index]) - 1
         for prompt in prompts:

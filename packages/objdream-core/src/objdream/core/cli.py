@@ -1,8 +1,10 @@
 """The `objdream` command, and what its subcommands share. Heavy imports belong inside a command's body."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
+import gc
 import json
 import logging
 import os
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 PRESETS = ("tiny", "small", "paper")
+PATH = click.Path(path_type=Path, readable=False)
 LIST_ITEM_CHARS = 40  # a list with a longer item is printed one to a line
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -32,7 +35,9 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return plugin_names("commands")
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if ctx.resilient_parsing and cmd_name not in self.list_commands(ctx):  # a shell is completing a word
+            return None
         return load_plugin("commands", cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -47,10 +52,28 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="objdream-core")
 def main() -> None:
-    """Turn robot demonstrations into an object-centric vision-language-action policy."""
+    """Turn robot demonstrations into an object-centric vision-language-action policy.
+
+    \b
+    Examples:
+      objdream demo
+      objdream annotate my_dataset && objdream train && objdream serve
+
+    \b
+    Completion, in bash (or with zsh_source in zsh):
+      eval "$(_OBJDREAM_COMPLETE=bash_source objdream)"
+    """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # transformers imports torchao, at which torch warns of torchao's internals.
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in str(record.msg))
+    _tune_memory()
+
+
+def _tune_memory() -> None:
+    """Only for the command: a program that imports ObjDream keeps its own settings."""
+    # torch and transformers make a million objects that last, which Python would search again and again, and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # glibc returns large blocks to the kernel at once, so each step on a CPU would pay to have them paged in again.
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
@@ -76,14 +99,18 @@ class Options:
             )
         return run
 
-    def open_trained_run(self) -> "Run":
-        """For a command that uses a policy as it was trained, where most settings could only be ignored."""
+    def open_trained_run(self, only_reads: bool = False) -> "Run":
+        """For a command that uses a policy as it was trained, where most settings could only be ignored.
+
+        One that `only_reads` takes a Hugging Face id too.
+        """
         from objdream.core.config import LOCAL_SETTINGS
+        from objdream.core.hub import locate_policy
         from objdream.core.run import Run
 
         if fixed := sorted(self.overrides().keys() - set(LOCAL_SETTINGS)):
             raise ObjDreamError(f"{fixed[0]} is fixed by training: here only {', '.join(LOCAL_SETTINGS)} can be set")
-        return Run.open(self.folder, self.overrides())
+        return Run.open(locate_policy(self.folder) if only_reads else self.folder, self.overrides())
 
     def check_settings(self) -> "Config":
         """For a command that needs no run: the given settings over the defaults."""
@@ -111,14 +138,30 @@ def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]],
 
         made = click.command(name)(callback)
         made.params += [
-            click.Option(["--run"], type=Path, default=folder, metavar="DIR", show_default=True, help="Run folder."),
-            click.Option(["--config"], type=Path, metavar="FILE", help="YAML or JSON, or the name of a recipe."),
-            click.Option(["--set", "assignments"], multiple=True, metavar="KEY=VALUE", help="One setting; repeatable."),
+            click.Option(["--run"], type=PATH, default=folder, metavar="DIR", show_default=True, help="Run folder."),
+            click.Option(["--config"], type=PATH, metavar="FILE", help="YAML or JSON, or the name of a recipe."),
+            click.Option(
+                ["--set", "assignments"],
+                multiple=True,
+                metavar="KEY=VALUE",
+                shell_complete=_keys,
+                help="One setting; repeatable.",
+            ),
             click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object."),
         ]
         return made
 
     return decorate
+
+
+def _keys(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
+    from objdream.core.config import Config
+
+    def dotted(values: Result) -> Iterator[str]:
+        for key, value in values.items():
+            yield from (f"{key}.{rest}" for rest in dotted(value)) if isinstance(value, dict) else [key]
+
+    return [key for key in dotted(Config().model_dump()) if key.startswith(typed)]
 
 
 def lines(result: Result, indent: str = "") -> Iterator[str]:

@@ -28,6 +28,7 @@ def atomic(path: Path) -> Iterator[Path]:
         else:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
+            partial.chmod(holder.stat().st_mode & 0o666)  # as the umask has it: safetensors writes for its owner alone
         partial.replace(path)
     finally:
         remove(holder)
@@ -51,10 +52,15 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def require_room(folder: Path, needed: float) -> None:
+def require_new(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ObjDreamError(f"{folder} already exists and is not empty: name a new folder")
+
+
+def require_room(folder: Path, needed: float, advice: str = "make room") -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(folder).free):
-        raise ObjDreamError(f"{folder} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: make room")
+        raise ObjDreamError(f"{folder} needs about {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: {advice}")
 
 
 def digest(*values: Any) -> str:

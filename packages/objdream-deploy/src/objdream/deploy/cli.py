@@ -17,9 +17,11 @@ def export(options: Options, onnx: bool, trt: bool, whole: bool) -> Result:
       objdream export --onnx --trt
       objdream export --trt --all
     """
+    from objdream.core.config import QUANTISED
+
     run = options.open_trained_run()
     run.require(2)
-    if run.config.precision in ("fp8", "int8"):
+    if run.config.precision in QUANTISED:
         raise click.UsageError("an export has its format's own precision: quantise when the policy is loaded")
     from objdream.deploy.exporting import export_onnx, export_trt
     from objdream.deploy.graphs import GRAPHS, USUAL
@@ -65,7 +67,7 @@ def serve(
     import sys
     import threading
 
-    run = options.open_trained_run()
+    run = options.open_trained_run(only_reads=True)
     run.require(2)
     from objdream.core.progress import say
     from objdream.deploy.server import Server

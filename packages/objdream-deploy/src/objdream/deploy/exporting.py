@@ -12,7 +12,7 @@ from objdream.core.progress import progress
 from objdream.core.run import Run
 from objdream.deploy.backends import Sample, checked_error, export_folder
 from objdream.deploy.graphs import USUAL, Graph, record_graphs
-from objdream.deploy.onnx_format import OnnxSession, write_onnx
+from objdream.deploy.onnx_format import OnnxSession, onnx_runtime, write_onnx
 from objdream.deploy.trt_format import TrtEngine, build_engine, can_run, choose_library
 from objdream.vla import Policy
 from objdream.vla.observations import Stored, load_observations, made_up_observation
@@ -20,6 +20,7 @@ from objdream.vla.observations import Stored, load_observations, made_up_observa
 
 def export_onnx(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
     """float32, which ONNX Runtime supports in full on both the CPU and CUDA."""
+    onnx_runtime()  # fails now, not after the export
     policy = Policy.eager(run.with_settings({"device": "cpu", "precision": "float32"}))
     graphs, errors = record_graphs(policy, names, _observation(run, policy)), {}
     with atomic(export_folder(run, "onnx")) as folder, progress("Exporting to ONNX", len(graphs)) as advance:

@@ -2,19 +2,34 @@
 
 import logging
 import warnings
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor
 
+from objdream.core.errors import ObjDreamError
+from objdream.core.plugins import install_command
 from objdream.core.progress import say
 from objdream.deploy.graphs import Graph
 
 CUDA = "CUDAExecutionProvider"
 _TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 OPSET = 22  # the first whose convolutions take bfloat16
+
+
+def runtime(module: str, extra: str) -> Any:
+    """A library that comes by one of this package's extras."""
+    if not find_spec(module):
+        raise ObjDreamError(f"this needs {module}: run `{install_command('deploy', extra)}`")
+    return import_module(module)
+
+
+def onnx_runtime() -> Any:
+    return runtime("onnxruntime", "gpu" if torch.cuda.is_available() else "cpu")
 
 
 def write_onnx(graph: Graph, path: Path) -> None:
@@ -40,8 +55,9 @@ class OnnxSession:
 
     def __init__(self, path: Path, outputs: dict[str, Tensor], device: torch.device) -> None:
         """`outputs` shows the names, shapes and types."""
+        onnxruntime = onnx_runtime()
         if device.type == "cuda" and CUDA not in onnxruntime.get_available_providers():
-            say(f"{path.name} runs on the CPU. For the GPU, install onnxruntime-gpu in place of onnxruntime.")
+            say(f"{path.name} runs on the CPU. For the GPU, replace objdream-deploy's cpu extra with gpu.")
             device = torch.device("cpu")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()

@@ -1,6 +1,5 @@
 """Building TensorRT engines, and running them."""
 
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from objdream.core.errors import ObjDreamError
+from objdream.deploy.onnx_format import runtime
 
 RTX_4090 = (8, 9)  # its compute capability
 
@@ -24,9 +24,7 @@ def can_run(library: str, device: torch.device) -> bool:
 
 
 def _import(library: str) -> Any:
-    if not find_spec(library):
-        raise ObjDreamError(f"TensorRT engines need {library}: run `pip install {library.replace('_', '-')}`")
-    return import_module(library)
+    return runtime(library, "gpu" if library == "tensorrt" else "trt")
 
 
 def build_engine(onnx_file: Path, path: Path, library: str) -> None:

@@ -43,7 +43,7 @@ class Frame(NamedTuple):
 
 
 class ObjectState(NamedTuple):
-    """The temporal stage's output, all float32: e_state = [c_app; g_geo; tau]."""
+    """The temporal stage's output, all float32. Eq. 4: e_state = [c_app; g_geo; tau]."""
 
     appearance: Tensor  # [..., N, D]
     geometry: Tensor  # [..., N, 7]
@@ -89,7 +89,7 @@ class ObjectEncoder(nn.Module):
         return F.normalize(torch.cat([objects, self.robot_identities.expand(len(objects), -1, -1)], dim=1), dim=-1)
 
     def identity(self, queries: Queries, reference: Tensor) -> Tensor:
-        """e_id = [iota; d; r], as [B, N, 2 D + reference width], each part with entries of about unit size."""
+        """Eq. 4: e_id = [iota; d; r], as [B, N, 2 D + reference width], each part with entries of about unit size."""
         role = self.e_type(self.types).expand(len(reference), -1, -1)
         return torch.cat([_unit_variance(self.semantic_identity(queries)), _unit_variance(reference), role], dim=-1)
 
@@ -102,6 +102,7 @@ class ObjectEncoder(nn.Module):
         position = self.position(fourier(self.grid, OCTAVES))
         memory = (levels[-2] + position[::2, ::2]).flatten(1, 2)
 
+        # Eq. 3: q = P_id(iota) + P_text(f) + E_type(chi), with no text term for the robot.
         text = self.p_text(_unit_variance(queries.text)) * (self.types == 0)[:, None]
         slots = self.p_id(_unit_variance(self.semantic_identity(queries))) + text + self.e_type(self.types)
         slots = torch.where(queries.valid[..., None], slots, 0)

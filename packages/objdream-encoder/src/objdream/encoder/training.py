@@ -29,7 +29,7 @@ SAVED_WIDTHS = 6  # what the encoder keeps of each such cell for the backward pa
 
 
 def encoder_losses(encoder: ObjectEncoder, batch: Batch, weights: Stage1Config, team: Team) -> dict[str, Tensor]:
-    """L_enc, by term."""
+    """Eq. 12: L_enc, by term."""
     targets = batch.targets
     frame = encoder.spatial(batch.stages, batch.queries)
     windows = frame.slots.new_zeros(*batch.present.shape, *frame.slots.shape[1:])

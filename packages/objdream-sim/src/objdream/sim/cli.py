@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from objdream.core.cli import Options, Result, command
+from objdream.core.cli import PATH, Options, Result, command
 
 TEACHERS = {
     "tabletop": "objdream.sim.tabletop.demonstrator:TabletopTeacher",
@@ -36,7 +36,7 @@ def _simulator_options(function: Callable[..., Result]) -> Callable[..., Result]
 
 @command("collect")
 @click.argument("world", type=click.Choice(list(TEACHERS)))
-@click.argument("folder", type=click.Path(path_type=Path), metavar="DIR")
+@click.argument("folder", type=PATH, metavar="DIR")
 @click.option("--episodes", type=click.IntRange(1, 10**6), default=100, show_default=True, help="How many to record.")
 @click.option("--absolute", is_flag=True, help="On the tabletop: record targets, and not moves.")
 @click.option("--pause", type=click.FloatRange(0, 60), default=0, help="On the tabletop: seconds of one pause in each.")

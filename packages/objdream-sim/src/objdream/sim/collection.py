@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest, remove
+from objdream.core.files import atomic, digest, remove, require_new
 from objdream.core.masks import BOX, mask_geometry
 from objdream.core.phrases import GRIPPER
 from objdream.core.progress import progress
@@ -23,8 +23,7 @@ def collect(
     teacher: str, style: tuple[Any, ...], folder: Path, episodes: int, seed: int, hosting: Hosting
 ) -> dict[str, Any]:
     """`teacher` names a `Teacher`, which is made from `style`. Episodes wait beside `folder` until all are there."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ObjDreamError(f"{folder} already exists and is not empty: name a new folder")
+    require_new(folder)
     target = folder.resolve()
     waiting = target.with_name(f".{target.name}.episodes")
     paths = [waiting / f"{digest(teacher, style, seed)}-{episode}.npz" for episode in range(episodes)]

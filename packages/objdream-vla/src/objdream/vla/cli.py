@@ -1,14 +1,14 @@
-"""`objdream replay`."""
+"""`objdream replay` and `objdream save`."""
 
 from pathlib import Path
 
 import click
 
-from objdream.core.cli import Options, Result, command
+from objdream.core.cli import PATH, Options, Result, command
 
 
 @command("replay")
-@click.argument("dataset", type=click.Path(path_type=Path), required=False)
+@click.argument("dataset", type=PATH, required=False)
 @click.option("--episodes", type=click.IntRange(1), default=50, show_default=True, help="The most to replay.")
 def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
     """Measure open-loop action error and the dynamics module's forecasts, on the held-out episodes.
@@ -24,3 +24,22 @@ def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
     from objdream.vla.replay.analysis import analyse
 
     return analyse(run, dataset, episodes)
+
+
+@command("save")
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.option(
+    "--with-observations", is_flag=True, help="Add 16 training frames, for quantising and for checking live pictures."
+)
+def save(options: Options, folder: Path, with_observations: bool) -> Result:
+    """Save the policy alone, with a model card, to copy to a robot or upload to Hugging Face.
+
+    \b
+    Examples:
+      objdream save for_the_robot --with-observations
+      objdream save shared && hf upload OWNER/NAME shared
+    """
+    run = options.open_trained_run()
+    from objdream.vla.saving import save_policy
+
+    return {"folder": folder, "files": save_policy(run, folder, with_observations)}

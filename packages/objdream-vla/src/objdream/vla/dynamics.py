@@ -61,11 +61,11 @@ class Future(nn.Module):
         return self.proposal_head(masked_mean(o.detach(), valid[..., None], 1)).unflatten(1, (len(self.p_h), -1))
 
     def embed_actions(self, actions: Tensor) -> Tensor:
-        """e_a [B, D]."""
+        """Eq. 10: e_a [B, D]."""
         return self.p_a(torch.cat([actions.detach(), self.p_h.expand(len(actions), -1, -1)], dim=-1)).mean(1)
 
     def forward(self, o: Tensor, e_a: Tensor) -> Prediction:
-        """For the slots that are not the robot's: its motion is in the actions."""
+        """Eq. 10's beta and Eq. 11's future, for the slots that are not the robot's: its motion is in the actions."""
         o = o[:, :-ROBOT_SLOTS]
         beta = self.p_beta(o.detach()).sigmoid()
         return self.d_fut(o + self.gamma * beta * e_a[:, None])

@@ -103,7 +103,7 @@ class ActionExpert(nn.Module):
         return actions
 
     def loss(self, context: Context, actions: Tensor, in_episode: Tensor, flow: Flow) -> Tensor:
-        """L_act for demonstrated `actions` [B, H, A], of which only those `in_episode` [B, H] count."""
+        """Eq. 2: L_act for demonstrated `actions` [B, H, A], of which only those `in_episode` [B, H] count."""
         actions = actions[:, None]
         time = torch.where(flow.committed, 1, flow.time[..., None])[..., None]
         noisy = (1 - time) * flow.noise + time * actions

@@ -85,7 +85,7 @@ class TextLayer(nn.Module):
         if route is None:
             attended = attend(query, key, value, bias)
         else:
-            # Rows before the block cannot see it, so only the few from there on need a mask for each head.
+            # Eq. 9: the logits gain eta * b + M. Rows before the block cannot see it, so they share one mask.
             at, routed = -route.rows, route.router(normed[:, -route.rows :], route.address)
             routed = bias[:, :, at:] + F.pad(routed, (key.shape[2] + at, route.rows - routed.shape[3]))
             if route.watched is not None:

@@ -97,7 +97,7 @@ class ObjDream(nn.Module):
         addresses: Tensor | None,
         watched: list[Tensor] | None = None,
     ) -> tuple[Context, Tensor | None]:
-        """C_t = f_psi(x, I_t, s_t, O_t), and the slots' importance [B, N]. `watched` is as in `Route`."""
+        """Eq. 1: C_t = f_psi(x, I_t, s_t, O_t), and the slots' importance [B, N]. `watched` is as in `Route`."""
         tokens = self.state_token(fourier(state, STATE_OCTAVES))[:, None]
         valid, importance = torch.ones_like(state[:, :1], dtype=torch.bool), None
         if self.tokens is not None and objects is not None:
@@ -119,7 +119,7 @@ class ObjDream(nn.Module):
         return cast(list[Router], list(self.routers))
 
     def forward(self, batch: Batch, flow: Flow, demonstrated: bool = False) -> dict[str, Tensor]:
-        """Stage 2's losses. While `demonstrated`, the demonstrated actions condition the dynamics module."""
+        """Eq. 13, by term. While `demonstrated`, the demonstrated actions condition the dynamics module."""
         context, importance = self.uncached_context(batch.instruction, batch.observation)
         actions = batch.padded_actions()
         losses = {"action": self.expert.loss(context, actions, batch.in_episode, flow)}

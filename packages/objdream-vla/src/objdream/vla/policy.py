@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from objdream.core.config import LOCAL_SETTINGS, QUANTISED, Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
+from objdream.core.hub import locate_policy
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.nn.replay import allow_variants, compile_parts, is_compiled
 from objdream.core.plugins import load_plugin
@@ -29,6 +30,7 @@ from objdream.vla.dynamics import Dynamics
 from objdream.vla.model import REPEATED, ObjDream
 from objdream.vla.observations import Stored, load_observations, made_up_observation
 from objdream.vla.rollout import Rollout
+from objdream.vla.saving import save_policy
 from objdream.vla.spec import PolicySpec
 from objdream.vla.store import load_trained
 from objdream.vla.tokens import Objects
@@ -41,6 +43,7 @@ REMEMBERED_PROMPTS = 64  # 21 MB each at the paper's size. No rollout holds its 
 class Policy:
     """It may be called from several threads, which take turns."""
 
+    run: Run
     dynamics: Dynamics | None = None
     """No call uses it. It is kept only for `objdream replay`."""
 
@@ -63,8 +66,9 @@ class Policy:
         precision: str = "auto",
         compile: bool | None = None,
     ) -> Self:
-        """The policy in a run folder. `backend` is `torch`, or `onnx` or `trt` after `objdream export`."""
-        return cls.from_run(Run.open(run, {"device": device, "precision": precision, "compile": compile}), backend)
+        """From a run folder or a Hugging Face id. `backend` is `torch`, or `onnx` or `trt` after `objdream export`."""
+        local = {"device": device, "precision": precision, "compile": compile}
+        return cls.from_run(Run.open(locate_policy(run), local), backend)
 
     @classmethod
     def from_run(cls, run: Run, backend: str = "torch") -> Self:
@@ -85,8 +89,12 @@ class Policy:
         here = {name: getattr(run.config, name) for name in LOCAL_SETTINGS}
         dynamics = model.dynamics if with_dynamics else None
         policy = cls(header.config.model_copy(update=here), spec, model, perception)
-        policy.dynamics = dynamics.to(policy.device) if dynamics else None
+        policy.run, policy.dynamics = run, dynamics.to(policy.device) if dynamics else None
         return policy
+
+    def save(self, folder: str | Path, with_observations: bool = False) -> None:
+        """As it was trained, in the Hugging Face Hub's layout."""
+        save_policy(self.run, Path(folder).expanduser(), with_observations)
 
     def speed_up(self, observations: Sequence[Stored] = ()) -> None:
         """Quantise, compile and record, as the settings say. Quantising is checked on `observations`."""

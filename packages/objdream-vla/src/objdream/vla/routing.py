@@ -25,7 +25,7 @@ class Router(nn.Module):
         return F.normalize(self.a(identity.to(self.a.weight.dtype)), dim=-1)
 
     def forward(self, normed: Tensor, address: Tensor) -> Tensor:
-        """eta * b [B, heads, R, N], for R rows of normalised hidden states [B, R, D]."""
+        """Eq. 8: eta * b [B, heads, R, N], for R rows of normalised hidden states [B, R, D]."""
         b = F.normalize(self.u(normed), dim=-1) @ address.transpose(1, 2)
         eta = self.eta_max * self.gate(normed).sigmoid()
         return eta.transpose(1, 2)[..., None] * b[:, None]

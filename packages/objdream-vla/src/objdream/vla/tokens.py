@@ -78,7 +78,7 @@ class FactorizedInjection(nn.Module):
         self.p_obj = nn.Linear(inner + VALIDITY_WIDTH, width - width // 2)
 
     def forward(self, identity: Tensor, state: Tensor, valid: Tensor) -> Tensor:
-        """h_obj [B, N, D]: identity in one half and state in the other."""
+        """Eq. 5: h_obj [B, N, D], with identity in one half and state in the other."""
         dynamic = self.p_obj(torch.cat([self.p_state(state), self.phi_valid(valid.long())], dim=-1))
         return torch.cat([self.p_id(identity), dynamic], dim=-1)
 
@@ -105,6 +105,7 @@ class Relation(nn.Module):
         self.phi_pro = mlp(2 * width, inner, width)
 
     def forward(self, tokens: Tensor, geometry: Tensor, valid: Tensor) -> Block:
+        """Eq. 6 and 7: h_rel and h_pro, after the base `tokens` [B, N, D]."""
         delta_g = self.pair(fourier(geometry[:, :, None] - geometry[:, None], OCTAVES))
         pairs = valid[:, :, None] & valid[:, None] & ~torch.eye(valid.shape[1], dtype=torch.bool, device=valid.device)
         pooled = masked_mean(tokens, valid[..., None], 1), masked_mean(delta_g, pairs[..., None], (1, 2))

@@ -1,6 +1,5 @@
 """Stage 2, which trains the policy over the frozen encoder, and stage 3, which refines the expert alone (Sec. 4)."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,7 @@ from objdream.core.config import Config, Stage3Config
 from objdream.core.data.checks import all_rows
 from objdream.core.data.motion import Motion
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest
+from objdream.core.files import digest
 from objdream.core.nn.augment import draw_seeds
 from objdream.core.nn.monitor import mask_sheet
 from objdream.core.nn.plan import Footprint
@@ -31,6 +30,7 @@ from objdream.vla.footprints import expert_footprint, joint_footprint
 from objdream.vla.model import REPEATED, VLM_LAYERS, Batch, ObjDream
 from objdream.vla.observations import ensure_observations
 from objdream.vla.samples import Sampler
+from objdream.vla.saving import write_lerobot_file
 from objdream.vla.slots import SlotCache
 from objdream.vla.spec import PolicySpec, Range, Relative
 from objdream.vla.store import load_stage2
@@ -197,9 +197,7 @@ class JointStage(_PolicyStage):
 
     def finish(self) -> None:
         ensure_observations(self.run, self.training_set)
-        if not (path := self.run.folder / "config.json").exists():  # by which LeRobot finds its plug-in
-            with atomic(path) as partial:
-                partial.write_text(json.dumps({"type": "objdream"}))
+        write_lerobot_file(self.run.folder)
 
 
 class ExpertStage(_PolicyStage):

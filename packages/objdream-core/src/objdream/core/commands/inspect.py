@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from objdream.core.cli import Options, Result, command
+from objdream.core.cli import PATH, Options, Result, command
 
 
 @command("inspect")
-@click.argument("paths", type=Path, nargs=-1, required=True, metavar="PATH...")
+@click.argument("paths", type=PATH, nargs=-1, required=True, metavar="PATH...")
 @click.option(
-    "--sheet", type=Path, metavar="FILE", help="Where to draw the contact sheet.  [default: a temporary file]"
+    "--sheet", type=PATH, metavar="FILE", help="Where to draw the contact sheet.  [default: a temporary file]"
 )
 def inspect(options: Options, paths: tuple[Path, ...], sheet: Path | None) -> Result:
     """Describe and check datasets, or describe a run folder or an artifact.

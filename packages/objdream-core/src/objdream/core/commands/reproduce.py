@@ -4,18 +4,18 @@ from pathlib import Path
 
 import click
 
-from objdream.core.cli import Options, Result, command
+from objdream.core.cli import PATH, Options, Result, command
 
 
 @command("reproduce")
 @click.argument("table", type=click.Choice(["libero", "robotwin", "ablations"]))
-@click.argument("datasets", type=click.Path(path_type=Path), nargs=-1, metavar="[DATASET]...")
+@click.argument("datasets", type=PATH, nargs=-1, metavar="[DATASET]...")
 @click.option("--plan", is_flag=True, help="Only list the data, the cost, the choices made and the paper's scores.")
 @click.option("--tabletop", is_flag=True, help="Run the ablations on the tabletop, which needs no data and no GPU.")
 @click.option(
     "--row", "rows", multiple=True, metavar="NAME", help="Only this ablation, as --plan names it. Repeatable."
 )
-@click.option("--boxes", type=click.Path(path_type=Path), metavar="FILE", help="First-frame objects, for `annotate`.")
+@click.option("--boxes", type=PATH, metavar="FILE", help="First-frame objects, for `annotate`.")
 @click.option("--gpus", type=click.IntRange(1), default=1, show_default=True, help="Of this machine, to train on.")
 @click.option("--episodes", type=click.IntRange(1), help="For `eval`, in place of each protocol's number.")
 @click.option("--python", metavar="PATH", help="Of LIBERO's or RoboTwin's environment, if that is not this one.")

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from objdream.core.cli import Options, Result, command
+from objdream.core.cli import PATH, Options, Result, command
 from objdream.core.errors import ObjDreamError
+from objdream.core.hub import locate_policy
 from objdream.core.plugins import load_plugin
 
 TIME_SHARES = {1: 0.2, 2: 0.7, 3: 0.1}
@@ -15,7 +16,9 @@ TIME_SHARES = {1: 0.2, 2: 0.7, 3: 0.1}
 @click.option("--stage", type=click.Choice(["1", "2", "3", "all"]), default="all", show_default=True)
 @click.option("--steps", type=click.IntRange(1), help="Steps in each stage, counting those already done.")
 @click.option("--hours", type=click.FloatRange(0, min_open=True), help="Time for all the stages together.")
-@click.option("--from", "origin", type=Path, metavar="RUN", help="Start from this trained run, of any robot.")
+@click.option(
+    "--from", "origin", type=PATH, metavar="RUN", help="Start from this run or Hugging Face id, of any robot."
+)
 @click.option("--restart", is_flag=True, help="Start over, and replace what these stages have trained.")
 def train(
     options: Options, stage: str, steps: int | None, hours: float | None, origin: Path | None, restart: bool
@@ -47,6 +50,6 @@ def train(
             length = {"hours": hours * share} if hours else {"steps": steps, "hours": None}
             run = run.with_settings({f"stage{number}": length})
     if origin:
-        run = run.with_settings({"training.start_from": str(origin.expanduser().resolve())})
+        run = run.with_settings({"training.start_from": str(locate_policy(origin).expanduser().resolve())})
     with working_on(run) as team:
         return train_stages([kinds[number](run, team, restart) for number in numbers])

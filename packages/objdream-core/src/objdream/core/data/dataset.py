@@ -123,6 +123,10 @@ class Dataset:
         videos = [episode.fingerprint(camera) for episode in self for camera in self.cameras]
         return digest(self.fps, [episode.instruction for episode in self], sums, videos)
 
+    def may_hold(self, index: int) -> bool:
+        """Whether an episode that is not here may only be unreadable. A file that holds many cannot say which."""
+        return any(key == index or isinstance(key, str) for key in self.faults)
+
     def without(self, indices: Collection[int]) -> Self:
         return replace(self, episodes=[episode for episode in self if episode.index not in indices])
 

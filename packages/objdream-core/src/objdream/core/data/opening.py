@@ -1,6 +1,5 @@
 """`open_dataset`: finding a dataset, reading it by its format, applying the settings, and joining several."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 from objdream.core.config import DataConfig
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.lerobot import INFO_FILE, read_lerobot
-from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.errors import ObjDreamError
+from objdream.core.hub import download, is_hub_id
 from objdream.core.settings import validate
 
 DATASET_STRIDE = 1_000_000  # episode e of the n-th dataset has the index n * DATASET_STRIDE + e
@@ -36,18 +36,9 @@ def locate_dataset(source: str | Path) -> Path:
     """Its path on this machine, after a download if it is `owner/name` or `owner/name@revision` on the Hub."""
     if (path := Path(source).expanduser()).exists():
         return path
-    # With a folder by the owner's name here, it is a mistyped path, which should not be sent anywhere.
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", str(source)) or Path(path.parts[0]).exists():
+    if not is_hub_id(source):
         raise ObjDreamError(f"{source} does not exist: name a dataset's folder, its HDF5 file or its Hugging Face id")
-    from huggingface_hub import snapshot_download
-
-    repo, _, revision = str(source).partition("@")
-    try:
-        return Path(snapshot_download(repo, repo_type="dataset", revision=revision or None))
-    except Exception as error:  # the hub's client raises many kinds, from several libraries
-        raise ObjDreamError(
-            f"{source} is no folder here, nor could Hugging Face give it ({first_line(error)})"
-        ) from error
+    return download(source, "dataset")
 
 
 def _read(path: Path, config: DataConfig) -> Dataset:

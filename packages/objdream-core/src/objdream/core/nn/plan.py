@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import psutil
 import torch
 from torch import nn
 
-from objdream.core.errors import ObjDreamError
+from objdream.core.files import require_room
 
 USABLE = 0.92  # of a device's memory: the rest goes to its context and to fragmentation
 SMALL_MICRO_BATCH = 4  # fewer samples leave a GPU idle, so every other saving comes first
@@ -90,6 +89,5 @@ def require_disk(folder: Path, stored: dict[Path, float], partial: float, advice
     needed = partial
     for path, size in stored.items():
         needed += max(0, size - sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file()))
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ObjDreamError(f"{folder} needs about {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: {advice}")
+    require_room(folder, needed, advice)
     return needed

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -64,12 +65,13 @@ class Stage(ABC):
         if new := [why for key, why in self.dataset.faults.items() if key in verdicts.quality.episodes]:
             raise ObjDreamError(f"{new[0]}, or run `objdream annotate` to go on without it")
 
-        stored = (
-            []
-            if restart
-            else [path for path in (run.checkpoint(self.number), run.artifact(self.number)) if path.exists()]
-        )
-        self.settle(next((header.config for header in map(read_header, stored) if not run.is_stale(header)), None))
+        self.settle(next((header.config for _, header in self.stored()), None))
+
+    def stored(self) -> list[tuple[Path, Header]]:
+        """What it can go on from, the checkpoint first. Weights made from a stage since replaced are of no use."""
+        paths = () if self.restart else (self.run.checkpoint(self.number), self.run.artifact(self.number))
+        headers = [(path, read_header(path)) for path in paths if path.exists()]
+        return [(path, header) for path, header in headers if not self.run.is_stale(header)]
 
     def settle(self, begun: Config | None) -> None:
         """Choose the unset settings that must hold to the stage's end, unless it was `begun` with a choice."""
@@ -91,8 +93,10 @@ class Stage(ABC):
 
     @cached_property
     def steps(self) -> int:
+        if self.schedule.steps:
+            return self.schedule.steps
         by_epochs = round(self.schedule.epochs * sum(map(len, self.training_set)) / self.batch_size)
-        return self.schedule.steps or min(self.schedule.most_steps, max(FEWEST_STEPS, by_epochs))
+        return min(self.schedule.most_steps, max(FEWEST_STEPS, by_epochs))
 
     @cached_property
     def held_out(self) -> set[int]:

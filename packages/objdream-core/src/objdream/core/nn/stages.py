@@ -50,13 +50,14 @@ def preflight(stages: Sequence[Stage]) -> None:
     for index, why in checked(first.dataset).faults.items():
         if index not in first.dataset.faults:
             raise ObjDreamError(f"{why}, or run `objdream annotate` to go on without it")
+    footprints = [stage.footprint() for stage in stages]
     stored = {
         run.folder / "cache": sum(
-            stage.footprint().cache_bytes for stage in stages if stage.number < 3 or stage is first
+            each.cache_bytes for n, each in enumerate(footprints) if stages[n].number < 3 or not n
         )
     }
-    for stage in stages:
-        footprint, plan, size = stage.footprint(), stage.plan, stage.team.size
+    for stage, footprint in zip(stages, footprints, strict=True):
+        plan, size = stage.plan, stage.team.size
         length = f"{stage.schedule.hours:.3g} hours" if stage.schedule.hours else f"{stage.steps} steps"
         memory = plan.memory(footprint, size, stage.dtype) / 1e9
         lora = f"LoRA of rank {rank}, " if (rank := getattr(stage.schedule, "lora_rank", 0)) else ""
@@ -74,10 +75,7 @@ def _progress(stage: Stage, keep_if_used: bool) -> tuple[Tally, bool]:
     """How far the stage has come, and whether that is far enough."""
     run, number, parents = stage.run, stage.number, stage.parents()
     artifact = run.artifact(number)
-    for path in () if stage.restart else (run.checkpoint(number), artifact):
-        # Weights made from an earlier stage that has since been replaced cannot be used, so nothing is lost.
-        if not path.exists() or run.is_stale(header := read_header(path)):
-            continue
+    for path, header in stage.stored():
         if difference := stage.difference(header, number, parents):
             raise ObjDreamError(
                 f"stage {number} was trained with {difference}: "

@@ -1,0 +1,120 @@
+"""Saving a policy in the Hugging Face Hub's layout: a run folder with only what a rollout needs, and a model card."""
+
+import json
+import textwrap
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
+from objdream.core.errors import ObjDreamError
+from objdream.core.files import atomic, require_new
+from objdream.core.run import STAGE_KINDS, Run
+from objdream.core.settings import override
+from objdream.vla.observations import FILE as OBSERVATIONS_FILE
+
+CARD_INSTRUCTIONS = 20
+CARD = """---
+{metadata}
+---
+
+# An ObjDream policy
+
+An object-centric vision-language-action policy of the `{preset}` preset. It returns {horizon} actions of {actions} \
+numbers at {fps:g} Hz, from a state of {states} numbers and {views} upright RGB views. It suits only the robot, the \
+cameras and the units that it was trained on.
+
+```python
+from objdream.vla import Policy
+
+rollout = Policy.load("OWNER/NAME").start(instruction)  # or this folder's path
+actions = rollout.act(images={{camera: frame}}, state=state)
+```
+
+`objdream serve --run OWNER/NAME` serves it over openpi's protocol.
+
+## Cameras
+
+{cameras}
+
+## Training instructions
+
+{instructions}
+
+## Training
+
+{stages}
+
+## Pretrained models
+
+{models}
+"""
+
+
+def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list[str]:
+    """Nothing of this machine's paths goes with it, nor any picture unless `with_observations`."""
+    require_new(folder)
+    policy = run.require(2)
+    stages = [
+        n for n in STAGE_KINDS if n == 2 or STAGE_KINDS[n] in policy.parents or (n == 3 and run.artifact(n).exists())
+    ]
+    headers = {n: run.require(n) for n in stages}
+    if folders := [name for name in _models(policy) if Path(name).is_absolute()]:
+        raise ObjDreamError(
+            f"the policy needs the folder {folders[0]}, so it would load on no other machine: copy the run"
+        )
+    local = {"device": "auto", "precision": "auto", "compile": None, "training.start_from": None}
+    local |= {
+        f"annotate.{key}": Path(value).name
+        for key, value in run.config.annotate
+        if key in ("tracker", "detector", "parser") and Path(value).is_absolute()
+    }
+    with atomic(folder.resolve()) as partial:
+        partial.mkdir()
+        for path in [*map(run.artifact, stages), *[run.folder / OBSERVATIONS_FILE] * with_observations]:
+            header = read_header(path)
+            header = header.model_copy(update={"config": override(header.config, local)})
+            save_artifact(partial / path.name, header, read_tensors(path, "pt"))
+        Run(partial, override(policy.config, local)).save()
+        write_lerobot_file(partial)
+        (partial / "README.md").write_text(_card(headers), encoding="utf-8")
+    return sorted(path.name for path in folder.iterdir())
+
+
+def write_lerobot_file(folder: Path) -> None:
+    """By which LeRobot finds its plug-in."""
+    if not (path := folder / "config.json").exists():
+        with atomic(path) as partial:
+            partial.write_text(json.dumps({"type": "objdream"}))
+
+
+def _models(policy: Header) -> list[str]:
+    config = policy.config
+    frozen = [config.encoder.backbone, config.encoder.reference, config.encoder.text]
+    return list(dict.fromkeys([config.vlm.model, *frozen * config.components.object_interface]))
+
+
+def _card(headers: dict[int, Header]) -> str:
+    def verbatim(lines: list[str]) -> str:  # an indented block, in which nothing is markup
+        return textwrap.indent("\n".join(" ".join(line.split()) for line in lines), "    ")
+
+    config, spec = headers[2].config, headers[2].info["spec"]
+    known = list(spec["phrases"]["entries"])
+    base = None if config.vlm.architecture else config.vlm.model.partition("@")[0]
+    tags = ["objdream", "vision-language-action"]
+    return CARD.format(
+        metadata=ModelCardData(library_name="objdream", pipeline_tag="robotics", base_model=base, tags=tags).to_yaml(),
+        preset=config.preset,
+        horizon=spec["horizon"],
+        fps=spec["fps"],
+        actions=len(spec["actions"]["centre"]),
+        states=len(spec["states"]["centre"]),
+        views=len(spec["cameras"]),
+        cameras=verbatim([f"{name}: {size[1]} x {size[0]}" for name, size in spec["cameras"].items()]),
+        instructions=verbatim(
+            known[:CARD_INSTRUCTIONS]
+            + [f"and {len(known) - CARD_INSTRUCTIONS} more"] * (len(known) > CARD_INSTRUCTIONS)
+        ),
+        stages="\n".join(f"- Stage {n}: {header.info['training']['steps']:,} steps" for n, header in headers.items()),
+        models=verbatim(_models(headers[2])),
+    )

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from huggingface_hub import ModelCard
+
+from objdream.core import ObjDreamError, open_dataset
+from objdream.core.artifacts import read_header, read_tensors, save_artifact
+from objdream.core.run import Run
+from objdream.vla import Policy
+from tests.support import objdream, refusal
+
+
+def first_actions(source, episode):
+    policy = Policy.load(source, precision="float32")
+    images = {camera: episode.frame(camera, 0) for camera in policy.cameras}
+    return policy.start(episode.instruction, seed=0).act(images, episode.states[0])
+
+
+def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
+    run_copy, tabletop, tmp_path, monkeypatch
+):
+    header = read_header(path := run_copy / "encoder.safetensors")
+    config = Run(run_copy, header.config).with_settings({"training.start_from": str(tmp_path)}).config
+    save_artifact(path, header.model_copy(update={"config": config}), read_tensors(path))
+    snapshot = tmp_path / f"hub/models--owner--name/snapshots/{'0' * 40}"
+    files = objdream("save", snapshot, "--run", run_copy)["files"]
+    assert files == [
+        "README.md",
+        "config.json",
+        *(f"{kind}.safetensors" for kind in ("encoder", "expert", "policy")),
+        "run.json",
+    ]
+    assert not any(str(tmp_path.parent).encode() in (snapshot / name).read_bytes() for name in files)
+    assert len({(snapshot / name).stat().st_mode for name in files}) == 1
+    card, episode = ModelCard.load(snapshot / "README.md"), open_dataset(tabletop)[0]
+    assert card.data.pipeline_tag == "robotics" and f"\n    {episode.instruction}\n" in card.text
+
+    expected = first_actions(run_copy, episode)
+    from huggingface_hub import snapshot_download
+
+    def cached(repo, **options):
+        return snapshot_download(repo, **options, cache_dir=tmp_path / "hub", local_files_only=True)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", cached)
+    assert np.array_equal(first_actions(f"owner/name@{'0' * 40}", episode), expected)
+    with pytest.raises(ObjDreamError, match="owner/other is no folder here"):
+        Policy.load("owner/other")
+    assert "already exists" in refusal("save", snapshot, "--run", run_copy)
+
+
+def test_training_frames_go_along_only_when_asked_for(trained_run, tmp_path):
+    Policy.load(trained_run).save(tmp_path / "saved", with_observations=True)
+    assert not Run.open(tmp_path / "saved").is_stale(read_header(tmp_path / "saved/observations.safetensors"))
