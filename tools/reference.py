@@ -207,7 +207,7 @@ class Reference:
                 if name == "future":
                     labelled[..., -ROBOT_SLOTS:] = False
                 stacked = type(predictions[0])(*map(torch.cat, zip(*predictions, strict=True)))
-                losses[name] = stacked.loss(Targets(masks, geometry, labelled))
+                losses[name] = stacked.loss(Targets(masks, geometry, labelled), self.config.stage2.geometry_weight)
         return losses
 
 

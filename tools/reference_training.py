@@ -86,7 +86,9 @@ class LiveSlots:
         )
 
     @torch.no_grad()
-    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
+    def objects(
+        self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray, referenced: np.ndarray
+    ) -> Objects:
         perception, device, numbers = self.perception, self.stage.device, np.column_stack([first, window])
         owner, present = np.nonzero(numbers >= 0)[0], torch.from_numpy(numbers >= 0).to(device)
         images = self._draws(episode[owner], copy[owner]).apply(
@@ -103,6 +105,7 @@ class LiveSlots:
             perception.encoder.newest(slots[:, span], present[:, span]) for span in (slice(1), slice(1, None))
         )
         reference = perception.predicted_reference(images[firsts], frames.mask_logits[firsts], alone, queries.valid)
+        reference = reference * torch.from_numpy(referenced[..., None]).to(device)
         return Objects(perception.encoder.identity(queries, reference), ObjectState(*state), queries.valid)
 
     def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:

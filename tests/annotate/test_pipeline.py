@@ -247,3 +247,11 @@ def test_the_papers_parser_class_loads_and_its_nonsense_is_refused(tmp_path):
     transformers.Qwen3VLForConditionalGeneration(architecture).save_pretrained(tmp_path)
     with pytest.raises(ObjDreamError, match=r"reply to 'lift the +cup' is no list"):
         PhraseParser(config)("lift the <|image_pad|> cup", np.zeros((64, 64, 3), np.uint8))
+
+
+def test_only_so_many_untracked_episodes_get_a_mask(tmp_path):
+    words = record_scenes(tmp_path, [drawn_scene(3, [(RED, lambda t: (10, 10)), (BLUE, lambda t: (90, 60))])] * 5)
+    objdream(*words, "--set", "annotate={tracked_episodes: 1, masked_episodes: 2}", "--run", tmp_path / "run")
+    annotations = load_annotations(tmp_path / "run").values()
+    assert [int(each.labelled.all(1).sum()) for each in annotations] == [3, 1, 0, 0, 1]
+    assert all(each.phrases == ["red block", "blue block"] for each in annotations)

@@ -6,7 +6,7 @@ import pytest
 from objdream.core import open_dataset
 from objdream.core.data.checks import idle_frames
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
-from objdream.sim.tabletop.demonstrator import demonstrate
+from objdream.sim.tabletop.demonstrator import TabletopTeacher, demonstrate
 from objdream.sim.tabletop.world import ABSOLUTE_ACTION_NAMES, ACTION_NAMES, CAMERAS, MAX_STEPS, Tabletop, Task
 from objdream.sim.world import SHIFTS, Case, Selection
 from tests.support import objdream, refusal
@@ -35,6 +35,16 @@ def test_the_demonstrator_succeeds_and_only_on_the_task_it_was_given(world):
         assert play(world, demonstrate)
         world.task = task
         assert not world.succeeded()
+
+
+def test_some_demonstrations_miss_their_grasp_and_try_again():
+    teacher = TabletopTeacher()
+    shown = [
+        each.demonstration for each in filter(None, (teacher.attempt(0, np.random.default_rng(n)) for n in range(12)))
+    ]
+    teacher.world.__exit__()
+    after_a_miss = [each.actions[each.states[:, 3] < 0.02, 3] for each in shown]
+    assert 0 < sum(len(each) > 0 for each in after_a_miss) < len(shown) and not np.concatenate(after_a_miss).any()
 
 
 def test_nothing_is_carried_by_an_open_gripper(world):
@@ -100,6 +110,7 @@ def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
     assert tuple(dataset.action_names) == ABSOLUTE_ACTION_NAMES
     assert all(17 <= idle.sum() <= 21 for idle in idle_frames(dataset, 1))
     world = benchmark(dataset.action_names)
-    world.world.reset(np.random.default_rng([0, 0, 0, 0]))
-    assert np.array_equal(world.state(), dataset[0].states[0]) and world.run(dataset[0].actions)[1]
+    for episode in dataset:
+        world.world.reset(np.random.default_rng([0, 0, episode.index, 0]))
+        assert np.array_equal(world.state(), episode.states[0]) and world.run(episode.actions)[1]
     world.world.__exit__()

@@ -47,7 +47,7 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
     rollout = policy.start(episode.instruction)
     for t in range(0, 12, 2):
         noise = rng.standard_normal((4, 4)).astype(np.float32)
-        objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero)
+        objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero, np.ones((1, 8), bool))
         observation = Observation(
             sampler.batch(sampler.choose(1, rng)._replace(frame=zero + t)).observation.images,
             torch.from_numpy(policy.spec.states.normalise(sampler.states[[t]])),
@@ -157,6 +157,35 @@ def test_normalising_loses_no_training_value(values):
     for wild in (-1e9, 1e9):
         restored = scale.restore(np.full(3, wild))
         assert (values.min(0) <= restored).all() and (restored <= values.max(0)).all()
+
+
+def test_a_state_past_trainings_range_acts_as_its_nearest_within_it(policy, episode):
+    def act(height):
+        state = episode.states[0] * [1, 1, 0, 1] + [0, 0, height, 0]
+        return policy.start(episode.instruction, seed=0).act(seen(episode)["images"], state)
+
+    highest = policy.spec.states.maximum[2]
+    assert np.array_equal(act(highest + 0.05), act(highest)) and not np.array_equal(act(highest - 0.05), act(highest))
+
+
+def test_self_labels_fill_only_what_annotation_left_and_dropout_only_the_reference(policy, run_copy):
+    def cache(labelling):
+        run = Run.open(run_copy, {"stage2": {"self_labelling": labelling, "augmentations": 1}})
+        slots = SlotCache(run, run.open_dataset(), load_annotations(run_copy), policy.perception, 0, Team())
+        frames = np.arange(len(slots.has_reference))[None]
+        return slots, slots.targets(np.zeros(1, int), frames, torch.ones(frames.shape, dtype=torch.bool))
+
+    (_, annotated), (slots, filled) = cache(False), cache(True)
+    known, valid = annotated.labelled, slots.queries.valid[0]
+    assert not known[..., valid].all() and torch.equal(filled.labelled, valid.expand_as(known))
+    assert torch.equal(filled.geometry[known], annotated.geometry[known]) and filled.masks[~known].any()
+
+    zero, kept = np.zeros(1, int), np.arange(8)[None] != 1
+    whole, dropped = (
+        slots.objects(zero, zero, np.array([[-1, -1, -1, 0]]), zero, each) for each in (kept | True, kept)
+    )
+    changed = (whole.identity != dropped.identity)[0].nonzero()
+    assert set(changed[:, 0].tolist()) == {1} and (changed[:, 1].min(), changed[:, 1].max()) == (64, 64 + 383)
 
 
 def test_details_hold_the_attention_that_the_call_used_and_change_no_action(trained_run, tabletop, monkeypatch):

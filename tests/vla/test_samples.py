@@ -60,7 +60,7 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     widths = 64 * batch.targets.geometry[..., 0, 4]
     assert torch.equal(widths[labelled[..., 0]], torch.from_numpy(future + 1)[labelled[..., 0]].float())
 
-    _, _, window, first = asked
+    _, _, window, first, _ = asked
     alone = (window >= 0).sum(1) == 1
     assert np.array_equal(window[:, -1:], row) and ((window < 0) | (window >= STARTS[row])).all()
     assert ((first == STARTS[row[:, 0]]) | alone & (first == row[:, 0])).all()

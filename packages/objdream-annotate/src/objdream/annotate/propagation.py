@@ -51,8 +51,8 @@ def make_plans(
 ) -> dict[Episode, Plan]:
     """With the boxes drawn in review, each of which takes the place of its object's from that frame on."""
     boxed = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
-    spread = np.linspace(0, len(boxed) - 1, min(len(boxed), config.annotate.tracked_episodes or len(boxed)))
-    tracked = {boxed[round(at)] for at in spread}
+    tracked = _spread(boxed, config.annotate.tracked_episodes)
+    masked = _spread([index for index in boxed if index not in tracked], config.annotate.masked_episodes)
     chains = {episode.index: [[prompt] for prompt in prompts[episode.index]] for episode in dataset}
     lengths = {episode.index: len(episode) for episode in dataset}
     for drawn in (each for each in review.boxes if each.frame < lengths.get(each.episode, 0)):
@@ -65,8 +65,13 @@ def make_plans(
     plans = {}
     for episode in dataset:
         needed = max((prompt.frame + 1 for prompt in prompts[episode.index] if prompt.box), default=0)
+        needed *= episode.index in masked
         plans[episode] = Plan(chains[episode.index], len(episode) if episode.index in tracked else needed)
     return plans
+
+
+def _spread(indices: list[int], most: int | None) -> set[int]:
+    return {indices[round(at)] for at in np.linspace(0, len(indices) - 1, min(len(indices), most or len(indices)))}
 
 
 def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Config) -> int:

@@ -71,7 +71,7 @@ def assess(annotation: Annotation, frames: Iterable[np.ndarray], starts: Sequenc
     assessments = []
     for n, phrase in enumerate(annotation.phrases):
         measures: dict[str, tuple[float, int]] = {}
-        for start, end in itertools.pairwise([*starts[n], length]):
+        for start, end in itertools.pairwise([*starts[n], length] if length else []):
             series = _series(
                 boxes[start:end], n, areas[start:end, n], evidence[:, start:end, n], max(2, round(LASTING * length))
             )

@@ -91,6 +91,8 @@ class AnnotateConfig(Strict):
     """How strongly the tracker avoids a mask that has suddenly grown. With 0 it chooses as SAM2 does."""
     tracked_episodes: Count | None = None
     """Propagate masks through only this many episodes. The others get a mask where they have a box."""
+    masked_episodes: Count | None = None
+    """Give even that mask to only this many episodes, beside the tracked ones. The others keep their phrases."""
 
 
 class EncoderConfig(Strict):
@@ -275,6 +277,10 @@ class Stage2Config(Stage3Config):
     augment: AugmentConfig = AugmentConfig()
     augmentations: Count = 4
     """Fixed augmentations of each episode, for which encoder outputs are cached. Stage 3 uses them too."""
+    reference_dropout: Share = 0
+    """The share of slots whose visual reference is left out, so that a policy cannot tell episodes apart by it."""
+    self_labelling: bool = False
+    """Where frames have no masks, supervise the object states with the frozen encoder's own predictions."""
     stray_tokens: Annotated[int, Field(ge=0, le=64)] = 0
     """The most random tokens put into an instruction, for a VLM that has not learnt to pass over unknown words."""
     single_frame_share: Share = 0.15
@@ -285,6 +291,8 @@ class Stage2Config(Stage3Config):
     """The share of the stage in which demonstrated actions condition the dynamics module."""
     action_weight: Weight = 1.0
     """w_act."""
+    geometry_weight: Weight = 1.0
+    """Of geometry within L_cur and L_fut, where visibility and masks have 1."""
 
 
 class Config(Strict):

@@ -30,7 +30,7 @@ ABLATIONS = {
     "no-factorized-injection": ("factorized_injection",),
     "no-routing": ("routing",),
 }
-TABLETOP_DEMONSTRATIONS, TABLETOP_TRIALS = 600, 40
+TABLETOP_DEMONSTRATIONS, TABLETOP_TRIALS = 900, 40
 
 _LIBERO_DATA = (
     "LIBERO's human demonstrations of Spatial, Object, Goal and Long: 40 tasks, about 50 each, in HDF5 or LeRobot"

@@ -159,9 +159,14 @@ class WindowSampler:
 
 
 def _pattern(size: int, rng: np.random.Generator) -> Tensor:
-    """A background [1, 3, size, size] of random tiles or blotches about one colour."""
-    cells = round(2 ** rng.uniform(1, 6))
-    colours = rng.random((1, 3, 1, 1)) + rng.uniform(0, 0.3) * rng.standard_normal(
-        (1, rng.choice([1, 3]), cells, cells)
-    )
-    return F.interpolate(torch.from_numpy(colours).float().clamp(0, 1), size, mode=rng.choice(["nearest", "bilinear"]))
+    """A background [1, 3, size, size] about one colour: random tiles or blotches, or a small motif that repeats."""
+    cells, repeats = round(2 ** rng.uniform(1, 6)), 1
+    if rng.random() < 0.5:
+        cells, repeats = rng.integers(2, 6), round(2 ** rng.uniform(2, 5))
+    spread = rng.standard_normal((1, rng.choice([1, 3]), cells, cells))
+    if rng.random() < 0.5:  # lines in place of spots
+        spread = np.minimum(spread[..., :1], spread[..., :1, :])
+    colours = torch.from_numpy(rng.random((1, 3, 1, 1)) + rng.uniform(0, 0.3) * spread).float().clamp(0, 1)
+    if rng.random() < 0.5:  # muted, as most tables are
+        colours = torch.lerp(colours, colours.mean(1, keepdim=True), 0.7)
+    return F.interpolate(colours.repeat(1, 1, repeats, repeats), size, mode=rng.choice(["nearest", "bilinear"]))

@@ -25,9 +25,9 @@ class Prediction(NamedTuple):
     visibility_logit: Tensor  # [...]
     mask_logits: Tensor  # [..., M, M]
 
-    def loss(self, targets: Targets) -> Tensor:
+    def loss(self, targets: Targets, geometry_weight: float) -> Tensor:
         return (
-            geometry_loss(self.geometry, targets)
+            geometry_weight * geometry_loss(self.geometry, targets)
             + visibility_loss(self.visibility_logit, targets)
             + mask_loss(self.mask_logits, targets)
         )
@@ -81,6 +81,7 @@ class Dynamics(nn.Module):
     def __init__(self, config: Config, final_norm: nn.Module, width: int, horizon: int, action_width: int) -> None:
         super().__init__()
         self.final_norm = final_norm  # the VLM's, which nothing else reads through
+        self.geometry_weight = config.stage2.geometry_weight
         self.d_cur = StateDecoder(config, width, steps=1)
         self.future = Future(config, width, horizon, action_width) if config.components.dynamics else None
 
@@ -95,10 +96,10 @@ class Dynamics(nn.Module):
         """L_cur, L_fut and L_prop. `targets` is [B, 1 + F, N, ...], and `in_episode` [B, H] marks real actions."""
         o = self.final_norm(hidden)
         now, later = split_targets(targets, valid)
-        losses = {"current": self.d_cur(o).loss(now)}
+        losses = {"current": self.d_cur(o).loss(now, self.geometry_weight)}
         if self.future is not None:
             proposal = self.future.propose(o, valid).float()
             future = self.future(o, self.future.embed_actions(actions if demonstrated else proposal))
-            losses["future"] = future.loss(later)
+            losses["future"] = future.loss(later, self.geometry_weight)
             losses["proposal"] = masked_mean((proposal - actions) ** 2, in_episode[..., None])
         return losses

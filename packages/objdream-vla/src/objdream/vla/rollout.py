@@ -98,7 +98,7 @@ class Rollout:
         given, is_committed = self._committed(committed, state)
         if noise is None:  # kept until it has been used, so that a refused call draws none
             noise = self._noise = self._rng.standard_normal(given.shape) if self._noise is None else self._noise
-        numbers = spec.states.normalise(state), checked_numbers("noise", noise, given.shape).astype(np.float32)
+        numbers = spec.normalise_state(state), checked_numbers("noise", noise, given.shape).astype(np.float32)
 
         phrases, queries, external = self.phrases, self._queries, None
         # Copied, since torch takes neither read-only nor flipped arrays.

@@ -29,6 +29,7 @@ class Choice(NamedTuple):
     copy: np.ndarray  # which of the episode's fixed augmentations
     first: np.ndarray  # the frame that the reference is taken from
     window: np.ndarray  # [B, T], negative where short
+    referenced: np.ndarray  # bool [B, N]: the slots that keep their reference
     draws: Augmentation  # [B, views, ...]
     seeds: np.ndarray
 
@@ -75,19 +76,19 @@ class Sampler:
         first = np.where(alone, frame, self.bounds[self.episode_of[frame]])
         window = draw_windows(frame, self.config.encoder.window, self.spec.horizon, rng)
         window[window < first[:, None]] = -1
-        # The external view takes the draw that its slots were made with; the rest, new ones.
+        # The external view takes the crop that its slots were made with. All else is drawn anew.
         mounted = self.config.stage2.augment.model_copy(update={"camera": 0})
         draws = Augmentation.draw(mounted, rng, size * len(self.spec.views))
         draws = Augmentation(*(part.unflatten(0, (size, -1)) for part in draws))
         rows = self.episode_of[frame] * self.config.stage2.augmentations + copy
-        for part, fixed in zip(draws, self.augmentations, strict=True):
-            part[:, self.spec.views.index(self.spec.external_camera)] = fixed[rows]
-        return Choice(frame, copy, first, window, draws, draw_seeds(rng, size))
+        draws.crop[:, self.spec.views.index(self.spec.external_camera)] = self.augmentations.crop[rows]
+        referenced = rng.random((size, self.config.encoder.slots)) >= self.config.stage2.reference_dropout
+        return Choice(frame, copy, first, window, referenced, draws, draw_seeds(rng, size))
 
     def batch(self, choice: Choice, with_targets: bool = True) -> Batch:
-        (frame, copy, first, window, draws, seeds), objects, targets = choice, None, None
+        (frame, copy, first, window, referenced, draws, seeds), objects, targets = choice, None, None
         if self.slots:
-            objects = self.slots.objects(self.episode_of[frame], copy, window, first)
+            objects = self.slots.objects(self.episode_of[frame], copy, window, first, referenced)
             if with_targets:
                 targets = self.slots.targets(copy, *self.ahead(frame, 1 + self.config.policy.future_steps))
         views, draws = self.views[frame].to(self.device), Augmentation(*(part.flatten(0, 1) for part in draws))
@@ -98,7 +99,7 @@ class Sampler:
             instruction = _with_strays(instruction, most, self.spec.architecture["text_config"]["vocab_size"], seeds)
         instruction = Instruction(*(part.to(self.device) for part in instruction))
         normalised = (
-            self.spec.states.normalise(self.states[frame]),
+            self.spec.normalise_state(self.states[frame]),
             self.spec.normalise_actions(self.actions[chunk], self.states[frame]),
         )
         state, actions = (torch.from_numpy(each).to(self.device) for each in normalised)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from objdream.core.annotations import Annotation
@@ -17,7 +18,7 @@ from objdream.core.nn.images import resize_each
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.encoder.frozen import cached_queries
-from objdream.encoder.model import Queries
+from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets, resized_masks, slot_targets
 from objdream.vla.tokens import Objects
@@ -70,17 +71,25 @@ class SlotCache:
         self.starts = np.flatnonzero(self.has_reference)
         rows = dict.fromkeys(("slots", *Targets._fields), len(self.has_reference))
         rows["references"] = len(self.starts)
-        settings = run.config.stage2.model_dump(include={"augment", "augmentations", "single_frame_share"})
+        settings = run.config.stage2.model_dump(
+            include={"augment", "augmentations", "single_frame_share", "self_labelling"}
+        )
         key = key, settings, run.config.seed, run.config.policy.mask_size
         self.arrays = cached(run, team, "object slots", key, rows, self._pieces)  # each [rows, augmentations, N, ...]
 
     @torch.no_grad()
-    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
-        """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`."""
+    def objects(
+        self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray, referenced: np.ndarray
+    ) -> Objects:
+        """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`.
+
+        Only the slots that are `referenced` [B, N] get it.
+        """
         queries = Queries(*(part[episode].to(self.device) for part in self.queries))
         slots = self._read("slots", window.clip(0), copy[:, None])
         state = self.perception.encoder.newest(slots, torch.from_numpy(window >= 0).to(self.device))
         reference = self._read("references", np.searchsorted(self.starts, first), copy)
+        reference = reference * torch.from_numpy(referenced[..., None]).to(self.device)
         return Objects(self.perception.encoder.identity(queries, reference), state, queries.valid)
 
     def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
@@ -103,26 +112,34 @@ class SlotCache:
                 outputs = []
                 for row in range(position * copies, (position + 1) * copies):
                     draw = Augmentation(*(part[row : row + 1] for part in draws))
-                    encoded = self._encode(draw.apply(images.to(self.device), draw_seeds(rng)), queries, starts)
-                    outputs.append(encoded | self._targets(annotation, frames, masks, draw))
+                    encoded, predicted = self._encode(
+                        draw.apply(images.to(self.device), draw_seeds(rng)), queries, starts
+                    )
+                    outputs.append(encoded | self._targets(annotation, frames, masks, draw, predicted))
                 yield {field: torch.stack([each[field].cpu() for each in outputs], 1).numpy() for field in outputs[0]}
                 done += len(frames)
 
     @torch.no_grad()
-    def _encode(self, images: Tensor, queries: Queries, starts: Tensor) -> dict[str, Tensor]:
+    def _encode(self, images: Tensor, queries: Queries, starts: Tensor) -> tuple[dict[str, Tensor], Targets]:
+        """What is stored of the frames, and what the encoder makes of each on its own, in the form of targets."""
         queries = Queries(*(part.expand(len(images), *part.shape[1:]) for part in queries))
         frame = self.perception.step.frame(images, queries)
+        alone = self.perception.encoder.newest(frame.slots[:, None], torch.ones_like(queries.valid[:, :1]))
         references = images.new_zeros(0, self.perception.config.slots, self.perception.widths.reference)
         if starts.any():
-            alone = self.perception.encoder.newest(frame.slots[starts, None], starts[starts, None].to(self.device))
-            regions, valid = frame.mask_logits[starts], queries.valid[starts]
-            references = self.perception.predicted_reference(images[starts], regions, alone, valid)
-        return {"slots": frame.slots, "references": references}
+            state, regions = ObjectState(*(part[starts] for part in alone)), frame.mask_logits[starts]
+            references = self.perception.predicted_reference(images[starts], regions, state, queries.valid[starts])
+        masks = F.adaptive_avg_pool2d(frame.mask_logits.sigmoid(), self.config.policy.mask_size)
+        shows = alone.visibility_logit[..., None] > 0
+        predicted = Targets(masks * shows[..., None], alone.geometry * shows, queries.valid)
+        return {"slots": frame.slots, "references": references}, Targets(*(part.cpu() for part in predicted))
 
     def _targets(
-        self, annotation: Annotation, frames: np.ndarray, masks: Tensor, draw: Augmentation
+        self, annotation: Annotation, frames: np.ndarray, masks: Tensor, draw: Augmentation, predicted: Targets
     ) -> dict[str, Tensor]:
         targets = slot_targets(annotation, frames, masks, draw, self.perception.config, self.config.policy.mask_size)
+        for own, other in zip(targets, predicted, strict=True) if self.config.stage2.self_labelling else ():
+            own[~targets.labelled] = other[~targets.labelled]  # `labelled` itself comes last
         return targets._replace(masks=(255 * targets.masks).round().to(torch.uint8))._asdict()
 
 

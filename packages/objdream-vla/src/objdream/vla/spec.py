@@ -122,6 +122,10 @@ class PolicySpec(Strict):
             "is_libero": self.is_libero,
         }
 
+    def normalise_state(self, state: np.ndarray) -> np.ndarray:
+        """Held to training's range. Past it, Fourier features come round again, and high would pass for low."""
+        return self.states.normalise(state.clip(self.states.minimum, self.states.maximum))
+
     def normalise_actions(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Chunks [..., H, A] that start in `state` [..., S], as the expert deals in them."""
         if self.relative is None:

@@ -54,6 +54,7 @@ class Simulator:
         if self.loaded:  # closed later, it would spoil its successor's frames
             self._renderer.close()
             self.wrapper.close()
+            self.loaded = None
             gc.collect()
         # With a soft reset, a task's model is built once.
         self.wrapper: Any = ControlEnv(

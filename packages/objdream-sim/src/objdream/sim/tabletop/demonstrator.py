@@ -11,6 +11,7 @@ GRASP_Z, RELEASE_Z, TRAVEL_Z = 0.022, 0.036, 0.085
 OPEN, CLOSE = 0.0, 1.0
 NOISE_M = 0.005  # added to each move but not recorded, so that demonstrations show how to correct an error
 CLOSING_STEPS = 2  # recorded after success, to show the hand leaving
+MISS_SHARE = 0.3  # of demonstrations, in which the first grasp is made to miss, to show how to try again
 MIN_VISIBLE_PIXELS = 40
 PAUSE_BEFORE_STEP = 12  # which the shortest demonstrations reach
 
@@ -30,7 +31,11 @@ class TabletopTeacher(Teacher):
         if min(map(np.count_nonzero, masks.values())) < MIN_VISIBLE_PIXELS:
             return None
         images, states, actions, closing, gripper = [], [], [], 0, OPEN
-        pause_at = rng.spawn(1)[0].integers(PAUSE_BEFORE_STEP)
+        pause_at, miss, missing = (
+            rng.integers(PAUSE_BEFORE_STEP),
+            _miss(rng) if rng.random() < MISS_SHARE else [],
+            False,
+        )
         for step in range(tabletop.MAX_STEPS + self.pause):
             closing += world.succeeded()
             images.append(world.images())
@@ -42,8 +47,17 @@ class TabletopTeacher(Teacher):
             if closing == CLOSING_STEPS:
                 shown = Demonstration(world.task.instruction(), images, np.stack(states), np.stack(actions))
                 return Attempt(shown, masks)
-            world.step(move if is_paused else move + np.append(rng.normal(0, NOISE_M, 3), 0))
+            missing |= gripper == CLOSE
+            if not is_paused:
+                move = miss.pop(0) if miss and missing else move + np.append(rng.normal(0, NOISE_M, 3), 0)
+            world.step(move)
         return None
+
+
+def _miss(rng: np.random.Generator) -> list[np.ndarray]:
+    """Carried out in place of what is recorded: the hand slips past the target, closes, and may go on for a while."""
+    away = [[*rng.uniform(-0.03, 0.03, 2), 0.03, CLOSE]] * rng.integers(3)
+    return list(np.array([[0, rng.choice([-1, 1]) * MAX_MOVE_M, 0.01, OPEN], [0, 0, 0, CLOSE], *away]))
 
 
 def demonstrate(world: Tabletop) -> np.ndarray:

@@ -96,6 +96,7 @@ class Origins:
         cache: Path,
     ) -> None:
         plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0, "stray_tokens": 0}
+        plain["self_labelling"] = False  # forecasts are scored against annotations alone
         config = policy.config.model_copy(update={"stage2": policy.config.stage2.model_copy(update=plain)})
         run, team, slots = Run(cache, config), Team(), None
         if policy.perception:
@@ -122,4 +123,5 @@ class Origins:
         draws = Augmentation.draw(PLAIN, np.random.default_rng(0), len(rows) * len(spec.views))
         draws = Augmentation(*(torch.unflatten(part, 0, (len(rows), -1)) for part in draws))
         window[window < first[:, None]] = -1
-        return self.sampler.batch(Choice(frame, np.zeros_like(frame), first, window, draws, np.zeros_like(frame)))
+        zeros, referenced = np.zeros_like(frame), np.ones((len(rows), config.encoder.slots), bool)
+        return self.sampler.batch(Choice(frame, zeros, first, window, referenced, draws, zeros))
