@@ -26,7 +26,7 @@ from scipy import ndimage
 
 from machine import hardware, json_option, measured, show
 from objdream.core import open_dataset
-from objdream.core.data.checks import all_rows
+from objdream.core.data.rows import all_rows
 from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
 from objdream.core.run import Run

@@ -19,7 +19,7 @@ from objdream.core.config import ROBOT_SLOTS, Config
 from objdream.core.nn.images import imagenet_normalise, resize
 from objdream.core.nn.layers import fourier
 from objdream.core.nn.pretrained import load_model
-from objdream.core.nn.replay import compile_parts
+from objdream.core.nn.speed import compile_parts
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.targets import Targets
 from objdream.vla import Policy

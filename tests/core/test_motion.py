@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from objdream.core import open_dataset
-from objdream.core.data.checks import all_rows, followed_states, idle_frames, motion_problems
+from objdream.core.data.checks import motion_problems
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.rows import all_rows, followed_states, idle_frames
 from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
@@ -38,6 +39,12 @@ def test_only_a_long_pause_in_the_middle_is_passed_over(pause, start, deltas):
     rows = np.arange(len(moves))
     assert np.array_equal(idle, (start <= rows) & (rows < start + pause) & (pause > 10))
     assert ("stand still for over 1 s" in " ".join(motion_problems(made, 1))) == (pause > 10)
+
+
+def test_an_arm_that_waits_for_its_gripper_is_not_pausing():
+    degrees = 100 * np.insert(WAVES, [20] * 30, WAVES[20], axis=0)
+    joints = np.c_[degrees, np.clip(np.arange(len(degrees)) - 20, 0, 30) / 30]
+    assert not idle_frames(dataset(joints[1:], joints[:-1]), pause_s=1)[0].any()
 
 
 def test_the_piper_recording_waits_54_frames(shared_data):

@@ -38,6 +38,8 @@ def test_an_ablation_differs_from_the_full_model_only_in_its_switch(run_copy, mo
     full, row = Run.open(run_copy), Run.open(run_copy / "ablations/no-routing")
     assert row.config == full.with_settings({"components.routing": False}).config
     assert row.weights()["encoder"] == full.weights()["encoder"] and row.weights()["policy"] != full.weights()["policy"]
+    (run_copy / "nothing.yaml").write_text("stage2: {steps: 30}")
+    assert "trained with stage2.steps=20" in refusal(*words)
 
 
 def test_a_reproduction_first_says_what_it_takes(tmp_path):

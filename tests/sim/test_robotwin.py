@@ -87,7 +87,7 @@ def score(tmp_path):
         )
         result = evaluate(
             WORLDS["robotwin"],
-            Selection(3, 0, shifts, (), ["click_bell"], tmp_path),
+            Selection(3, 0, shifts, (), ["click_bell"], str(tmp_path)),
             Protocol("robotwin", 0, "torch", "auto", None, delay, None),
             lambda: nullcontext(policy),
             tmp_path / "run",
@@ -114,7 +114,11 @@ def test_asynchronous_execution_renders_only_when_it_asks(score, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("os.abort()", "crashed with exit code -6"), ("time.sleep(99)", "hung for 5 s"), ("1 / 0", "ZeroDivisionError")],
+    [
+        ("os.abort()", "crashed with exit code -6"),
+        ("os.fork(); time.sleep(99)", "hung for 5 s"),
+        ("1 / 0", "ZeroDivisionError"),
+    ],
 )
 def test_a_broken_episode_is_an_error_and_the_rest_resumes(score, tmp_path, fault, message):
     (tmp_path / "fault").write_text(fault)

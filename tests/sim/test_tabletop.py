@@ -1,10 +1,11 @@
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from objdream.core import open_dataset
-from objdream.core.data.checks import idle_frames
+from objdream.core.data.rows import idle_frames
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
 from objdream.sim.tabletop.demonstrator import TabletopTeacher, demonstrate
 from objdream.sim.tabletop.world import ABSOLUTE_ACTION_NAMES, ACTION_NAMES, CAMERAS, MAX_STEPS, Tabletop, Task
@@ -14,7 +15,7 @@ from tests.support import objdream, refusal
 
 @pytest.fixture
 def world():
-    with Tabletop() as world:
+    with closing(Tabletop()) as world:
         yield world
 
 
@@ -42,7 +43,7 @@ def test_some_demonstrations_miss_their_grasp_and_try_again():
     shown = [
         each.demonstration for each in filter(None, (teacher.attempt(0, np.random.default_rng(n)) for n in range(12)))
     ]
-    teacher.world.__exit__()
+    teacher.world.close()
     after_a_miss = [each.actions[each.states[:, 3] < 0.02, 3] for each in shown]
     assert 0 < sum(len(each) > 0 for each in after_a_miss) < len(shown) and not np.concatenate(after_a_miss).any()
 
@@ -101,7 +102,7 @@ def test_a_shift_changes_only_its_own_part_leaves_the_task_solvable_and_ends_wit
         assert plain != shifted and play(world.world, demonstrate)
         assert start(shift, trial) == shifted and start("none", trial) == plain
     assert changed == expected[shift]
-    world.world.__exit__()
+    world.world.close()
 
 
 def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
@@ -113,4 +114,4 @@ def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
     for episode in dataset:
         world.world.reset(np.random.default_rng([0, 0, episode.index, 0]))
         assert np.array_equal(world.state(), episode.states[0]) and world.run(episode.actions)[1]
-    world.world.__exit__()
+    world.world.close()

@@ -7,8 +7,8 @@ import torch
 
 from drawn_runs import Pictures
 from objdream.core.annotations import Annotation, annotation_path
-from objdream.core.data.checks import all_rows
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.rows import all_rows
 from objdream.core.nn.stages import train_stages
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase

@@ -42,7 +42,7 @@ def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", cached)
     assert np.array_equal(first_actions(f"owner/name@{'0' * 40}", episode), expected)
-    with pytest.raises(ObjDreamError, match="owner/other is no folder here"):
+    with pytest.raises(ObjDreamError, match="owner/other: it is no folder here"):
         Policy.load("owner/other")
     assert "already exists" in refusal("save", snapshot, "--run", run_copy)
 

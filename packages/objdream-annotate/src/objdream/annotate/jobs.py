@@ -14,7 +14,7 @@ import torch
 
 from objdream.core.data.dataset import Episode
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest
+from objdream.core.files import digest, write_text
 from objdream.core.nn.team import Team
 from objdream.core.progress import progress, say
 
@@ -65,8 +65,7 @@ class Jobs:
 
         def store(worker: Any, episode: Episode) -> None:
             result = job(worker, episode)
-            with atomic(paths[episode]) as partial:
-                partial.write_text(json.dumps(result), encoding="utf-8")
+            write_text(paths[episode], json.dumps(result))
             advance()
 
         worker = fresh(load) if load and pending else None

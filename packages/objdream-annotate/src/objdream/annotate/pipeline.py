@@ -16,7 +16,7 @@ from objdream.core.artifacts import read_header
 from objdream.core.data.checks import checked, motion_problems
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest
+from objdream.core.files import digest, write_text
 from objdream.core.nn.pretrained import pin
 from objdream.core.nn.team import working_on
 from objdream.core.progress import say
@@ -128,8 +128,7 @@ def _still_valid(boxes: BoxesFile, changed: set[int], run: Run, dataset: Dataset
 
 def _begin(run: Run, prompts: BoxesFile) -> None:
     Quality.load(run.folder).model_copy(update={"finished": False}).save(run.folder)
-    with atomic(run.folder / PROMPTS_FILE) as partial:
-        partial.write_text(prompts.model_dump_json(indent=1), encoding="utf-8")
+    write_text(run.folder / PROMPTS_FILE, prompts.model_dump_json(indent=1))
     run.save()
 
 

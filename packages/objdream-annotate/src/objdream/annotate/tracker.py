@@ -12,7 +12,7 @@ from objdream.annotate.sam2 import Memory, Sam2, Sighting
 from objdream.annotate.track import Look, Proposal, Track
 from objdream.core.config import Config
 from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.replay import CudaGraph, compile_parts, is_compiled
+from objdream.core.nn.speed import CudaGraph, compile_parts, is_compiled
 
 GPU_BATCH, GPU_EPISODES = 32, 32
 LOOKS = 3  # the most that one object gets in one frame

@@ -100,7 +100,9 @@ class Driver:
             return
         self._pending = None
         self._delays.append(pending.steps)
-        chunk = None if isinstance(pending.chunk.exception(), TimeoutError) else pending.chunk.result()
+        # In a simulator, a late chunk would pass for a failure of the policy's.
+        is_late = simulated is None and isinstance(pending.chunk.exception(), TimeoutError)
+        chunk = None if is_late else pending.chunk.result()
         if chunk is not None and (simulated is not None or time.monotonic() - pending.asked <= self.timeout):
             self._plan, self._drops = self._limited(chunk[pending.used :], state), 0
             return

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.masks import BOX, decode_mask, encode_mask, mask_geometry
 from objdream.core.phrases import Phrase
 from objdream.core.verdicts import Verdicts
+
+if TYPE_CHECKING:
+    from objdream.core.data.dataset import Episode
 
 KIND = "annotation"
 _TENSORS = ("labelled", "geometry", "edges", "offsets")
@@ -108,6 +111,16 @@ class Annotations(Mapping[int, Annotation]):
 
     def __getitem__(self, episode: int) -> Annotation:
         return replace(Annotation.load(self.paths[episode]), flagged=self.verdicts.flagged(episode))
+
+    def current(self, episode: "Episode", camera: str) -> Header:
+        """The header of an episode's annotation, which must be of its present video."""
+        path = self.paths.get(episode.index)
+        if not path or (header := read_header(path)).parents["episode"] != episode.fingerprint(camera):
+            raise ObjDreamError(
+                f"episode {episode.index} has no annotation of its present {camera} video: "
+                f"run `objdream annotate --camera {camera}`"
+            )
+        return header
 
     def __contains__(self, episode: object) -> bool:
         return episode in self.paths

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from objdream.core.config import Config, Strict
 from objdream.core.errors import ObjDreamError, first_line
-from objdream.core.files import atomic
+from objdream.core.files import atomic, write_text
 from objdream.core.settings import validate
 
 FORMAT_VERSION = 3  # each adds settings and files to the one before, and changes none
@@ -50,9 +50,9 @@ class Document(Strict):
         return validate(cls, values, str(path))
 
     def save(self, folder: Path) -> None:
-        with atomic(folder / self.FILE) as partial:
-            current = self.model_copy(update={"format_version": FORMAT_VERSION})
-            partial.write_text(current.model_dump_json(indent=2), encoding="utf-8")
+        write_text(
+            folder / self.FILE, self.model_copy(update={"format_version": FORMAT_VERSION}).model_dump_json(indent=2)
+        )
 
 
 def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Header:

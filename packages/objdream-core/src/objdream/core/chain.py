@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic
+from objdream.core.files import write_text
 from objdream.core.progress import say
 from objdream.core.settings import PRESET_FOLDER, merge, read_overrides
 
@@ -32,12 +32,13 @@ def objdream(*words: object, processes: int = 1) -> dict[str, Any]:
             raise
     if child.returncode:
         raise ObjDreamError(f"`objdream {arguments[0]}` stopped: run this again to resume from there")
-    return json.loads(output)
+    return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith(b"{")))  # NCCL prints too
 
 
 def write_recipe(name: str, overrides: Mapping[str, Any], folder: Path) -> Path:
     """A built-in recipe with the user's settings, as a file for `--config`."""
-    with atomic(path := folder / f"{name}.yaml") as partial:
-        settings = merge(read_overrides(PRESET_FOLDER / f"{name}.yaml"), overrides)
-        partial.write_text(yaml.safe_dump(settings), encoding="utf-8")
+    write_text(
+        path := folder / f"{name}.yaml",
+        yaml.safe_dump(merge(read_overrides(PRESET_FOLDER / f"{name}.yaml"), overrides)),
+    )
     return path

@@ -108,8 +108,9 @@ class Options:
         from objdream.core.hub import locate_policy
         from objdream.core.run import Run
 
-        if fixed := sorted(self.overrides().keys() - set(LOCAL_SETTINGS)):
-            raise ObjDreamError(f"{fixed[0]} is fixed by training: here only {', '.join(LOCAL_SETTINGS)} can be set")
+        local = [name for name in LOCAL_SETTINGS if name != "annotate"] + ["annotate.parser"]
+        if fixed := [key for key in _dotted(self.overrides()) if key not in local]:
+            raise ObjDreamError(f"{fixed[0]} is fixed by training: here only {', '.join(local)} can be set")
         return Run.open(locate_policy(self.folder) if only_reads else self.folder, self.overrides())
 
     def check_settings(self) -> "Config":
@@ -157,11 +158,12 @@ def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]],
 def _keys(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
     from objdream.core.config import Config
 
-    def dotted(values: Result) -> Iterator[str]:
-        for key, value in values.items():
-            yield from (f"{key}.{rest}" for rest in dotted(value)) if isinstance(value, dict) else [key]
+    return [key for key in _dotted(Config().model_dump()) if key.startswith(typed)]
 
-    return [key for key in dotted(Config().model_dump()) if key.startswith(typed)]
+
+def _dotted(values: Result) -> Iterator[str]:
+    for key, value in values.items():
+        yield from (f"{key}.{rest}" for rest in _dotted(value)) if isinstance(value, dict) else [key]
 
 
 def lines(result: Result, indent: str = "") -> Iterator[str]:

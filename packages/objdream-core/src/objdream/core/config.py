@@ -71,7 +71,7 @@ class DataConfig(Strict):
     pause_s: Positive = 1.0
     """Where the robot stands still for longer, training passes over it, as a policy cannot time a wait."""
     cache_gb: Weight = 50
-    """Frames are cached for random access: exactly if they fit in this, and otherwise as JPEG."""
+    """Each of the two caches of frames is exact if it fits in this, and otherwise JPEG."""
 
 
 class AnnotateConfig(Strict):
@@ -209,7 +209,7 @@ class TrainingConfig(Strict):
     start_from: str | None = None
     """A trained run whose weights this one starts from. Its robot may have other action and state sizes."""
     held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.05
-    """The share of episodes that are kept for validation, rounded down, and at most 50."""
+    """The share of the tracked episodes, and of the rest, kept for validation: rounded down, and at most 50."""
     sharding: bool | None = None
     """FSDP2 in place of DDP. If unset, only where memory needs it."""
     optimiser_bits: Literal[8, 32] | None = None
@@ -222,7 +222,7 @@ class TrainingConfig(Strict):
 
 class StageConfig(Strict):
     steps: Count | None = None
-    """Optimiser steps. If unset, `epochs` of the dataset, and at most `most_steps`."""
+    """Optimiser steps. If unset, `epochs` of the dataset, but at least 1,000 and at most `most_steps`."""
     epochs: Positive = 10
     most_steps: Count = 30_000
     hours: Positive | None = None

@@ -34,6 +34,11 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(holder)
 
 
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)

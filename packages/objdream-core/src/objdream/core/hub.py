@@ -1,4 +1,4 @@
-"""Datasets and policies that are named by a Hugging Face id."""
+"""Datasets, models and policies that are named by a Hugging Face id."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ def download(source: str | Path, kind: str, **options: Any) -> Path:
         return Path(snapshot_download(repo, repo_type=kind, revision=revision or None, **options))
     except Exception as error:  # the hub's client raises many kinds, from several libraries
         raise ObjDreamError(
-            f"{source} is no folder here, nor could Hugging Face give it ({first_line(error)})"
+            f"could not get {kind} {source}: it is no folder here, nor could Hugging Face give it ({first_line(error)})"
         ) from error
 
 

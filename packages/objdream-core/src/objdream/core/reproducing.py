@@ -12,7 +12,7 @@ from typing import Any
 from objdream.core.chain import objdream, write_recipe
 from objdream.core.cli import Options, lines
 from objdream.core.errors import ObjDreamError, suggest
-from objdream.core.files import atomic
+from objdream.core.files import atomic, write_text
 from objdream.core.progress import say
 from objdream.core.run import RUN_FILE, Run
 from objdream.core.settings import PRESET_FOLDER, merge, override, preset_config, read_overrides
@@ -76,20 +76,38 @@ class Reproduction:
             say("\nLIBERO-Plus will not be scored. Run this again with --plus-python to add it.")
 
         recipe = write_recipe(self.table.recipe, self.options.overrides(), folder)
-        datasets, boxes = self.datasets or [folder / "dataset"], self.boxes
+        # Machines that each take a row would otherwise meet at the lock.
+        if not (self.rows and (folder / "expert.safetensors").exists()):
+            self._train_in_full(recipe)
+        scores = {}
+        for name in self.rows or self.table.rows:
+            run = self._trained(name, recipe) if self.table.rows[name] else folder
+            self._require_recipe(run, recipe)
+            scores[name] = {title: self._score(run, each) for title, each in benchmarks.items()}
+            write_text(run / "scores.json", json.dumps(scores[name], indent=1))
+        return {"scores": scores, "the paper's success, in percent": dict(self.table.paper)}
+
+    def _train_in_full(self, recipe: Path) -> None:
+        folder, boxes = self.options.folder, self.boxes
+        datasets = self.datasets or [folder / "dataset"]
         if not self.datasets:
             boxes = boxes or datasets[0] / "boxes.json"
             if not datasets[0].exists():
                 objdream("collect", "tabletop", datasets[0], "--episodes", TABLETOP_DEMONSTRATIONS)
         objdream("annotate", *datasets, *["--boxes", boxes] * bool(boxes), "--config", recipe, "--run", folder)
         objdream("train", "--run", folder, processes=self.gpus)
-        scores = {}
-        for name in self.rows or self.table.rows:
-            run = self._trained(name, recipe) if self.table.rows[name] else folder
-            scores[name] = {title: self._score(run, each) for title, each in benchmarks.items()}
-            with atomic(run / "scores.json") as partial:
-                partial.write_text(json.dumps(scores[name], indent=1))
-        return {"scores": scores, "the paper's success, in percent": dict(self.table.paper)}
+
+    def _require_recipe(self, run: Path, recipe: Path) -> None:
+        """`train` keeps a finished stage whatever its settings were, and such a row could not be compared."""
+        wanted = Run.open(self.options.folder, read_overrides(recipe)).config
+        for number in (2, 3):
+            own = getattr(Run.open(run).require(number).config, f"stage{number}")
+            for key, value in getattr(wanted, f"stage{number}"):
+                if value not in (None, getattr(own, key)):
+                    raise ObjDreamError(
+                        f"{run} was trained with stage{number}.{key}={getattr(own, key)}, and the recipe has {value}: "
+                        "use a new --run folder"
+                    )
 
     def _trained(self, name: str, recipe: Path) -> Path:
         base, run = self.options.folder, self.options.folder / "ablations" / name

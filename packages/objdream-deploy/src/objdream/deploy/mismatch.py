@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from objdream.core.data.checks import typical_ranges
+from objdream.core.data.rows import typical_ranges
 from objdream.core.errors import ObjDreamError
 from objdream.vla.observations import Stored
 from objdream.vla.spec import PolicySpec

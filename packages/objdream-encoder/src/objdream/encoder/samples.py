@@ -45,6 +45,11 @@ class _Window(NamedTuple):
     image: Tensor
 
 
+def window_depth(reuse: int) -> int:
+    """How many of a row's last windows are kept to draw among."""
+    return min(MAX_DEPTH, 2 * reuse - 1)
+
+
 class WindowSampler:
     """The backbone costs far more than the encoder, so each row of a batch gets a new window only every `reuse` steps,
     and otherwise draws among its last few. A window follows from its row and step alone, so none needs saving."""
@@ -85,7 +90,7 @@ class WindowSampler:
         # Frames of one episode are alike, so an episode counts for less than its length.
         self.bounds = {kind: np.cumsum(np.sqrt(self.lengths) * (self.is_held_out == kind)) for kind in (False, True)}
         self.reuse = run.config.stage1.reuse
-        self.depth = min(MAX_DEPTH, 2 * self.reuse - 1)
+        self.depth = window_depth(self.reuse)
         self._renewed = functools.lru_cache((self.depth + 1) * self.reuse + 4)(self._renew)
 
     def batch(self, step: int, size: int, rng: np.random.Generator, rows: np.ndarray, held_out: bool = False) -> Batch:
@@ -162,7 +167,7 @@ def _pattern(size: int, rng: np.random.Generator) -> Tensor:
     """A background [1, 3, size, size] about one colour: random tiles or blotches, or a small motif that repeats."""
     cells, repeats = round(2 ** rng.uniform(1, 6)), 1
     if rng.random() < 0.5:
-        cells, repeats = rng.integers(2, 6), round(2 ** rng.uniform(2, 5))
+        cells, repeats = int(rng.integers(2, 6)), round(2 ** rng.uniform(2, 5))
     spread = rng.standard_normal((1, rng.choice([1, 3]), cells, cells))
     if rng.random() < 0.5:  # lines in place of spots
         spread = np.minimum(spread[..., :1], spread[..., :1, :])

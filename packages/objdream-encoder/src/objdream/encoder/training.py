@@ -20,7 +20,7 @@ from objdream.encoder import losses
 from objdream.encoder.frozen import FROZEN_MODELS, FROZEN_PARAMETERS
 from objdream.encoder.model import FrozenWidths, ObjectEncoder, ObjectState
 from objdream.encoder.perception import Perception
-from objdream.encoder.samples import MAX_DEPTH, Batch, WindowSampler
+from objdream.encoder.samples import Batch, WindowSampler, window_depth
 
 # For estimating memory without loading the frozen models.
 TYPICAL_WIDTHS = FrozenWidths(backbone=[96, 192, 384], text=768, reference=768)
@@ -69,8 +69,8 @@ class EncoderStage(Stage):
         config, bytes_each = self.config.encoder, self.dtype.itemsize
         with torch.device("meta"):
             trained = sum(each.numel() for each in ObjectEncoder(config, TYPICAL_WIDTHS).parameters())
-        cells, depth = config.window * (config.image_size // 4) ** 2, min(MAX_DEPTH, 2 * self.config.stage1.reuse)
-        sample = cells * ((depth + 3) * BACKBONE_FEATURES * bytes_each + SAVED_WIDTHS * config.width * 4)
+        cells, depth = config.window * (config.image_size // 4) ** 2, window_depth(self.config.stage1.reuse)
+        sample = cells * ((depth + 4) * BACKBONE_FEATURES * bytes_each + SAVED_WIDTHS * config.width * 4)
         cache, _ = cached_bytes(sum(map(len, self.dataset)), 1, config.image_size, self.config.data.cache_gb)
         return Footprint(trained, FROZEN_PARAMETERS * bytes_each, sample, sample, 4 * trained, cache)
 

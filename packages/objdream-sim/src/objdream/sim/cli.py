@@ -125,7 +125,7 @@ def evaluate(
     from objdream.sim.world import SHIFTS, Selection
 
     shifts = tuple(each for name in shifts for each in (SHIFTS if name == "all" else [name]))
-    selection = Selection(episodes, seed, shifts, suites, tasks, robotwin and robotwin.resolve())
+    selection = Selection(episodes, seed, shifts, suites, tasks, str(robotwin.resolve()) if robotwin else "")
     connect: Callable[[], Any]
     if server:
         connect, backend, precision = lambda: Client(server), "server", "auto"

@@ -11,7 +11,7 @@ from typing import Any
 
 from objdream.core.config import QUANTISED
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest, locked
+from objdream.core.files import digest, locked, write_text
 from objdream.core.progress import progress
 from objdream.sim.episode import Outcome, Protocol, play
 from objdream.sim.report import write_report
@@ -52,8 +52,7 @@ def evaluate(
                     raise ObjDreamError(
                         f"episode {paths[case].stem} has no result: {error}. The {len(outcomes)} that ended are kept"
                     ) from error
-                with atomic(paths[case]) as partial:
-                    partial.write_text(json.dumps(asdict(outcome)))
+                write_text(paths[case], json.dumps(asdict(outcome)))
                 outcomes[case] = outcome
                 advance(note=f"{sum(each.success for each in list(outcomes.values()))} of {len(outcomes)} succeeded")
             previous = outcomes[case].scene
@@ -99,8 +98,6 @@ def _write(
     if any(each.suite for each in outcomes):
         summary["suites"] = scores_by(outcomes, lambda each: each.suite)
     summary["versions"] = versions
-    with atomic(folder / "results.json") as partial:
-        partial.write_text(json.dumps(summary | {"outcomes": list(map(asdict, outcomes))}, indent=1))
-    with atomic(folder / "report.html") as partial:
-        write_report(partial, summary, outcomes)
+    write_text(folder / "results.json", json.dumps(summary | {"outcomes": list(map(asdict, outcomes))}, indent=1))
+    write_report(folder / "report.html", summary, outcomes)
     return summary

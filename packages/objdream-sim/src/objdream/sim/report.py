@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from objdream.core.files import write_text
 from objdream.sim.episode import Outcome
 from objdream.sim.scores import scores_by
 
@@ -21,4 +22,4 @@ def write_report(path: Path, summary: Mapping[str, Any], outcomes: Sequence[Outc
         tasks=sorted(scores_by(outcomes, lambda each: (each.suite, each.task)).items()),
         cells=scores_by(outcomes, lambda each: (each.suite, each.task, each.shift)),
     )
-    path.write_text(page, encoding="utf-8")
+    write_text(path, page)

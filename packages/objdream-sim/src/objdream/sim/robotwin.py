@@ -37,10 +37,10 @@ class RoboTwin(World):
 
     def __init__(self, selection: Selection, policy: Mapping[str, Any]) -> None:
         require_fit(policy, 14, 14, "RoboTwin's aloha-agilex")
-        if not selection.folder or not (selection.folder / "envs/_base_task.py").is_file():
+        if not Path(selection.folder, "envs/_base_task.py").is_file():
             raise ObjDreamError(f"{selection.folder} is not RoboTwin's checkout: it has no envs/_base_task.py")
         os.chdir(selection.folder)  # its paths are relative
-        sys.path[:0] = [str(selection.folder), str(selection.folder / "description/utils")]
+        sys.path[:0] = [selection.folder, f"{selection.folder}/description/utils"]
         self.selection, self.fps = selection, policy["fps"]
         self.env: Any = None
         self.cameras = {name: _camera(name, policy["external_camera"]) for name in policy["cameras"]}
@@ -92,12 +92,9 @@ class RoboTwin(World):
         robot = self.env.robot
         return np.array(robot.get_left_arm_jointState() + robot.get_right_arm_jointState(), np.float32)
 
-    def run(self, actions: np.ndarray) -> tuple[int, bool]:
-        for count, action in enumerate(actions, 1):
-            self.env.take_action(action, action_type="qpos")
-            if self.env.eval_success:
-                return count, True
-        return len(actions), False
+    def step(self, action: np.ndarray) -> bool:
+        self.env.take_action(action, action_type="qpos")
+        return self.env.eval_success
 
     def versions(self) -> dict[str, str]:
         commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout

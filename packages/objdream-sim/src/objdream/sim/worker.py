@@ -1,9 +1,10 @@
 """A simulator in a process of its own, which may be of another Python environment, and may crash or hang."""
 
-import importlib
 import os
 import pickle
+import pkgutil
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 from objdream.core.errors import ObjDreamError, first_line
 
 MOST_WORKERS = 8  # unless more are asked for
+PROTOCOL = 4  # in which numpy 1 reads numpy 2's arrays
 
 Job = TypeVar("Job")
 
@@ -53,9 +55,9 @@ class Worker:
         return call
 
     def _ask(self, request: tuple[str, Any]) -> Any:
-        (watchdog := threading.Timer(self._timeout_s, self._process.kill)).start()
+        (watchdog := threading.Timer(self._timeout_s, self.kill)).start()
         try:
-            pickle.dump(request, self._process.stdin)
+            pickle.dump(request, self._process.stdin, PROTOCOL)
             self._process.stdin.flush()
             reply = pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
@@ -72,7 +74,8 @@ class Worker:
         return reply
 
     def kill(self) -> None:
-        self._process.kill()
+        with suppress(ProcessLookupError):  # with all that it started, which would keep its pipes open
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
         with suppress(BrokenPipeError), self._log, self._process:
@@ -130,8 +133,7 @@ def _serve() -> None:
         name, arguments = pickle.load(requests)
         try:
             if simulator is None:
-                module, _, kind = name.partition(":")
-                simulator, reply = getattr(importlib.import_module(module), kind)(*arguments), None
+                simulator, reply = pkgutil.resolve_name(name)(*arguments), None
             else:
                 reply = getattr(simulator, name)(*arguments)
         except ObjDreamError as error:
@@ -142,7 +144,7 @@ def _serve() -> None:
             )
         except Exception as error:
             reply = ObjDreamError(f"the simulator raised {type(error).__name__}: {first_line(error)}")
-        pickle.dump(reply, replies)
+        pickle.dump(reply, replies, PROTOCOL)
         replies.flush()
 
 

@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -28,7 +27,7 @@ class Selection:
     shifts: Sequence[str] = ()
     suites: Sequence[str] = ()
     tasks: Sequence[str] = ()
-    folder: Path | None = field(default=None, compare=False)  # of a simulator that is not a Python package
+    folder: str = ""  # of a simulator that is not a Python package
 
 
 class Case(NamedTuple):
@@ -79,8 +78,12 @@ class World(ABC):
     def state(self) -> np.ndarray: ...
 
     @abstractmethod
+    def step(self, action: np.ndarray) -> bool:
+        """Whether the task is then done."""
+
     def run(self, actions: np.ndarray) -> tuple[int, bool]:
         """Carry out [T, A] until the task is done. Returns how many that took, and whether it is."""
+        return next(((count, True) for count, each in enumerate(actions, 1) if self.step(each)), (len(actions), False))
 
     def facts(self) -> dict[str, Any]:
         return {"fps": self.fps, "gripper": self.gripper, "versions": self.versions()}

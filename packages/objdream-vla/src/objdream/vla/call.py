@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from objdream.core.nn.replay import CudaGraph, beside
+from objdream.core.nn.speed import CudaGraph, beside
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.perception import History, Perception
 from objdream.vla.backbone import Context, Prefix

@@ -1,4 +1,4 @@
-"""The object-level forward dynamics module and its losses (Sec. 3.3). Only training uses it.
+"""The object-level forward dynamics module and its losses (Sec. 3.3). Only training and `replay` use it.
 
 Axes: B batch, N slots, D the VLM's width, H action horizon, A action width, F future steps, M a mask's side.
 """

@@ -18,7 +18,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.hub import locate_policy
 from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.replay import allow_variants, compile_parts, is_compiled
+from objdream.core.nn.speed import allow_variants, compile_parts, is_compiled
 from objdream.core.plugins import load_plugin
 from objdream.core.run import Run
 from objdream.encoder.frozen import Patches
@@ -44,6 +44,8 @@ class Policy:
     """It may be called from several threads, which take turns."""
 
     run: Run
+    quantisation_error = 0.0
+    """The most that quantising moved an action on the stored observations, as a share of its range."""
     dynamics: Dynamics | None = None
     """No call uses it. It is kept only for `objdream replay`."""
 
@@ -76,7 +78,9 @@ class Policy:
         policy = cls.eager(run)
         if backend != "torch":
             load_plugin("backends", backend)(run, policy)
-        policy.description["fingerprint"] = digest(run.weights(), backend, run.config.precision, str(policy.dtype))
+        policy.description["fingerprint"] = digest(
+            run.weights(), backend, run.config.precision, str(policy.dtype), run.config.annotate.parser
+        )
         policy.speed_up(load_observations(run, policy.spec) if run.config.precision in QUANTISED else ())
         return policy
 

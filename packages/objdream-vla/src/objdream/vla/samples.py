@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from objdream.core.data.checks import all_rows, idle_frames
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.rows import all_rows, idle_frames
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation, draw_seeds
 from objdream.core.nn.device import pick_device

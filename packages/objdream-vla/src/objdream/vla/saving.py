@@ -2,15 +2,17 @@
 
 import json
 import textwrap
+from operator import attrgetter
 from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, require_new
+from objdream.core.files import atomic, require_new, write_text
 from objdream.core.run import STAGE_KINDS, Run
-from objdream.core.settings import override
+from objdream.core.settings import override, preset_config
+from objdream.encoder.frozen import FROZEN_MODELS
 from objdream.vla.observations import FILE as OBSERVATIONS_FILE
 
 CARD_INSTRUCTIONS = 20
@@ -59,15 +61,22 @@ def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list
         n for n in STAGE_KINDS if n == 2 or STAGE_KINDS[n] in policy.parents or (n == 3 and run.artifact(n).exists())
     ]
     headers = {n: run.require(n) for n in stages}
-    if folders := [name for name in _models(policy) if Path(name).is_absolute()]:
-        raise ObjDreamError(
-            f"the policy needs the folder {folders[0]}, so it would load on no other machine: copy the run"
+    if folders := [
+        name for name in [*_models(policy), run.config.annotate.parser] if Path(name).expanduser().is_absolute()
+    ]:
+        fix = (
+            "name one on the Hub with --set annotate.parser"
+            if folders == [run.config.annotate.parser]
+            else "copy the run"
         )
-    local = {"device": "auto", "precision": "auto", "compile": None, "training.start_from": None}
-    local |= {
-        f"annotate.{key}": Path(value).name
-        for key, value in run.config.annotate
-        if key in ("tracker", "detector", "parser") and Path(value).is_absolute()
+        raise ObjDreamError(f"the policy needs the folder {folders[0]}, which no other machine has: {fix}")
+    annotating = preset_config(policy.config.preset).annotate.model_dump() | {"parser": run.config.annotate.parser}
+    local = {
+        "device": "auto",
+        "precision": "auto",
+        "compile": None,
+        "training.start_from": None,
+        "annotate": annotating,
     }
     with atomic(folder.resolve()) as partial:
         partial.mkdir()
@@ -84,14 +93,12 @@ def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list
 def write_lerobot_file(folder: Path) -> None:
     """By which LeRobot finds its plug-in."""
     if not (path := folder / "config.json").exists():
-        with atomic(path) as partial:
-            partial.write_text(json.dumps({"type": "objdream"}))
+        write_text(path, json.dumps({"type": "objdream"}))
 
 
 def _models(policy: Header) -> list[str]:
-    config = policy.config
-    frozen = [config.encoder.backbone, config.encoder.reference, config.encoder.text]
-    return list(dict.fromkeys([config.vlm.model, *frozen * config.components.object_interface]))
+    names = ["vlm.model", *FROZEN_MODELS * policy.config.components.object_interface]
+    return list(dict.fromkeys(attrgetter(name)(policy.config) for name in names))
 
 
 def _card(headers: dict[int, Header]) -> str:

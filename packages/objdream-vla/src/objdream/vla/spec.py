@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import Field
 
 from objdream.core.config import Strict
-from objdream.core.data.checks import all_rows, followed_states
 from objdream.core.data.conventions import Conventions, is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
+from objdream.core.data.rows import all_rows, followed_states
 from objdream.core.errors import ObjDreamError
 from objdream.core.phrases import PhraseBook
 from objdream.vla.vlm import Template

@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_map
 
 from objdream.core.artifacts import Header
 from objdream.core.config import Config, Stage3Config
-from objdream.core.data.checks import all_rows
 from objdream.core.data.motion import Motion
+from objdream.core.data.rows import all_rows
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.nn.augment import draw_seeds
 from objdream.core.nn.monitor import mask_sheet
 from objdream.core.nn.plan import Footprint
-from objdream.core.nn.replay import compile_parts, is_compiled
+from objdream.core.nn.speed import compile_parts, is_compiled
 from objdream.core.nn.stage import Stage
 from objdream.core.phrases import PhraseBook
 from objdream.core.settings import override

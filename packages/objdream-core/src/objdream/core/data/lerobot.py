@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,7 @@ class _Reader:
         self.placements = self._placements() if self.is_v3 else {}
         self.faults: dict[int | str, str] = {}
         self.problems: list[str] = []
-        self.columns: dict[Path, list[str]] = {}
-        self.conventions = Conventions()
+        self.columns = cache(lambda file: pq.read_schema(file).names)
 
     def read(self) -> Dataset:
         files: dict[int, Path] = {}
@@ -105,7 +105,7 @@ class _Reader:
 
         def read(file: Path) -> pa.Table | None:
             try:
-                return _parquet(file, needed, lambda name: name == "frame_index", self.columns.setdefault(file, []))
+                return _parquet(file, needed, lambda name: name == "frame_index")
             except ObjDreamError as error:
                 number = file.stem.removeprefix("episode_")
                 self.faults[int(number) if number.isdecimal() else str(file)] = str(error)
@@ -137,7 +137,7 @@ class _Reader:
         if others:
             raise ObjDreamError(f"{file}: the instruction changes within episode {index}: split it into one per task")
         actions, states = (matrix(rows, parts, file, index) for parts in (self.action, self.state))
-        return Episode(index, instruction, actions, states, {}, self.conventions)
+        return Episode(index, instruction, actions, states, {})
 
     def _tasks(self) -> dict[int, str]:
         file = self.root / "meta" / ("tasks.parquet" if self.is_v3 else "tasks.jsonl")
@@ -184,7 +184,7 @@ class _Reader:
 
     def _source(self, camera: str, episode: Episode, file: Path) -> FrameSource | None:
         if self.info.features[camera].dtype == "image":
-            return ParquetPictures(file, camera, episode.index) if camera in self.columns[file] else None
+            return ParquetPictures(file, camera, episode.index) if camera in self.columns(file) else None
         fields: dict[str, Any] = {
             "episode_index": episode.index,
             "episode_chunk": episode.index // self.info.chunks_size,
@@ -229,12 +229,10 @@ def _parquet_files(folder: Path) -> list[Path]:
     return sorted(folder.rglob("[!.]*.parquet"), key=str)
 
 
-def _parquet(
-    path: Path, needed: Sequence[str], is_wanted: Callable[[str], bool], names: list[str] | None = None
-) -> pa.Table:
-    """The `needed` columns, and the wanted ones that the file has. Fills `names` with all that it has."""
+def _parquet(path: Path, needed: Sequence[str], is_wanted: Callable[[str], bool]) -> pa.Table:
+    """The `needed` columns, and the wanted ones that the file has."""
     with reading(path, "cannot be read as parquet", pa.ArrowException), pq.ParquetFile(path, pre_buffer=False) as file:
-        (names := [] if names is None else names).extend(file.schema_arrow.names)
+        names = file.schema_arrow.names
         if missing := [name for name in needed if name not in names]:
             raise ObjDreamError(f"{path} has no column {missing[0]!r}")
         return file.read([name for name in names if name in needed or is_wanted(name)], use_threads=False)

@@ -7,9 +7,9 @@ from typing import Literal, Self
 import numpy as np
 
 from objdream.core.config import Strict
-from objdream.core.data.checks import all_rows, followed_states, gripper_dimensions
 from objdream.core.data.conventions import is_libero
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.rows import all_rows, followed_states, gripper_dimensions
 from objdream.core.errors import ObjDreamError
 
 MOVES = 0.6  # the correlation with a state's change from which an action counts as a movement

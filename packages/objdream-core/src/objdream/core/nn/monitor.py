@@ -12,7 +12,7 @@ from torch import Tensor
 
 from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest
+from objdream.core.files import digest, write_text
 from objdream.core.masks import SLOT_COLOURS
 from objdream.core.run import Run
 
@@ -32,10 +32,9 @@ class Monitor:
         """`begun` tells this attempt at the stage from earlier ones."""
         name, self.accelerator, self.path = f"stage{number}", accelerator, run.folder / f"logs/stage{number}.jsonl"
         lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
-        with atomic(self.path) as partial:
-            partial.write_text(
-                "".join(each for each in lines if each.endswith("\n") and json.loads(each)["step"] <= step)
-            )
+        write_text(
+            self.path, "".join(each for each in lines if each.endswith("\n") and json.loads(each)["step"] <= step)
+        )
         wandb = {"name": f"{run.folder.resolve().name} {name}", "dir": self.path.parent}
         wandb |= {"id": digest(name, begun), "resume": "allow", "config": run.config.model_dump(mode="json")}
         accelerator.init_trackers("objdream", init_kwargs={"tensorboard": {"purge_step": step + 1}, "wandb": wandb})

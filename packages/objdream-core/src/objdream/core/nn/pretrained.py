@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.hub import download
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja"]
 
@@ -28,14 +28,8 @@ def locate(source: str, weights: bool = True) -> Path:
     """The model's folder, downloaded if need be. Pickled weights are never fetched."""
     if (folder := Path(source).expanduser()).is_dir():
         return folder.resolve()
-    repo, _, revision = source.partition("@")
     patterns = [*_DESCRIPTIONS, "*.safetensors"] if weights else _DESCRIPTIONS
-    try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=patterns, tqdm_class=_SlowOnly))
-    except Exception as error:  # the hub's client raises many kinds, from several libraries
-        raise ObjDreamError(
-            f"could not get model {source} ({first_line(error)}): check its name and the network, or name a folder"
-        ) from error
+    return download(source, "model", allow_patterns=patterns, tqdm_class=_SlowOnly)
 
 
 def pin(source: str) -> str:

@@ -55,12 +55,7 @@ class Stage(ABC):
         self.camera = self.dataset.external_camera(self.config.data.camera)
         self.annotation_hashes = []
         for episode in self.dataset:
-            path = self.annotations.paths.get(episode.index)
-            if not path or (header := read_header(path)).parents["episode"] != episode.fingerprint(self.camera):
-                raise ObjDreamError(
-                    f"episode {episode.index} has no annotation of its present {self.camera} video: "
-                    f"run `objdream annotate --camera {self.camera}`"
-                )
+            header = self.annotations.current(episode, self.camera)
             self.annotation_hashes += [header.hash, *map(str, verdicts.flagged(episode.index))]
         if new := [why for key, why in self.dataset.faults.items() if key in verdicts.quality.episodes]:
             raise ObjDreamError(f"{new[0]}, or run `objdream annotate` to go on without it")

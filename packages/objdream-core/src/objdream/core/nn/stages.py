@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,11 +52,7 @@ def preflight(stages: Sequence[Stage]) -> None:
         if index not in first.dataset.faults:
             raise ObjDreamError(f"{why}, or run `objdream annotate` to go on without it")
     footprints = [stage.footprint() for stage in stages]
-    stored = {
-        run.folder / "cache": sum(
-            each.cache_bytes for n, each in enumerate(footprints) if stages[n].number < 3 or not n
-        )
-    }
+    stored = dict[Path, float]()
     for stage, footprint in zip(stages, footprints, strict=True):
         plan, size = stage.plan, stage.team.size
         length = f"{stage.schedule.hours:.3g} hours" if stage.schedule.hours else f"{stage.steps} steps"
@@ -67,7 +64,11 @@ def preflight(stages: Sequence[Stage]) -> None:
         stored[run.artifact(stage.number)] = footprint.artifact_bytes
     advice = "make room, or lower data.cache_gb or stage2.augmentations, or set stage2.lora_rank=32"
     if first.team.leads:
-        needed = require_disk(run.folder, stored, max(list(stored.values())[1:]), advice)
+        # Stage 3 shares stage 2's cache.
+        cache = sum(
+            own.cache_bytes for stage, own in zip(stages, footprints, strict=True) if stage.number < 3 or stage is first
+        )
+        needed = require_disk(run.folder, stored | {run.folder / "cache": cache}, max(stored.values()), advice)
         say(f"{len(first.held_out)} of {len(first.dataset)} episodes are held out. Disk: {needed / 1e9:.1f} GB more.")
 
 

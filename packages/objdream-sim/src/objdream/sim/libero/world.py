@@ -73,8 +73,5 @@ class Libero(World):
     def state(self) -> np.ndarray:
         return self.simulator.state()
 
-    def run(self, actions: np.ndarray) -> tuple[int, bool]:
-        for count, action in enumerate(actions, 1):
-            if self.simulator.step(action, self.hold):
-                return count, True
-        return len(actions), False
+    def step(self, action: np.ndarray) -> bool:
+        return self.simulator.step(action, self.hold)

@@ -61,9 +61,6 @@ class TabletopBenchmark(World):
     def state(self) -> np.ndarray:
         return self.world.state()
 
-    def run(self, actions: np.ndarray) -> tuple[int, bool]:
-        for count, action in enumerate(actions, 1):
-            self.world.step(action - self.is_absolute * self.world.state() * [1, 1, 1, 0])
-            if self.world.succeeded():
-                return count, True
-        return len(actions), False
+    def step(self, action: np.ndarray) -> bool:
+        self.world.step(action - self.is_absolute * self.world.state() * [1, 1, 1, 0])
+        return self.world.succeeded()

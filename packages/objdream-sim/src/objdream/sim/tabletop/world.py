@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import mujoco
 import numpy as np
@@ -55,10 +54,7 @@ class Tabletop:
         self._renderer = make_renderer(self.model, IMAGE_SIZE)
         self._substeps = round(1 / FPS / self.model.opt.timestep)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._renderer.close()
 
     def reset(self, rng: np.random.Generator, change: "Callable[[Tabletop], None] | None" = None) -> None:

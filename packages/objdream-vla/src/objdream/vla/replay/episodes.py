@@ -30,14 +30,21 @@ def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> t
     """At most so many, those with masks first. Episodes without an annotation get one that has only phrases."""
     annotations: Mapping[int, Annotation] = {}
     if source is None:
-        stage = JointStage(replace(run, config=policy.config))
+        as_trained = replace(run, config=policy.config)
+        if run.require(2).format_version == 1:  # which held nothing out
+            as_trained = as_trained.with_settings({"training.held_out": 0})
+        stage = JointStage(as_trained)
         stage.earlier(2)  # other data would hold other episodes out
         if not stage.held_out:
             raise ObjDreamError(f"{run.folder} was trained on every episode: name a dataset or a run to replay")
         dataset, annotations = stage.dataset.without({each.index for each in stage.training_set}), stage.annotations
     elif (source / RUN_FILE).is_file():
-        dataset, annotations = Run.open(source).open_dataset(), load_annotations(source)
-        dataset = dataset.without(annotations.verdicts.review.excluded)
+        annotations = stored = load_annotations(source)
+        dataset = (
+            Run.open(source).open_dataset().without({*stored.verdicts.review.excluded, *stored.verdicts.quality.faults})
+        )
+        for episode in dataset:
+            stored.current(episode, policy.spec.external_camera)
     else:
         dataset = replace(run, datasets=[]).with_datasets([source]).open_dataset()
     spec = policy.spec
@@ -53,8 +60,6 @@ def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> t
     spread.sort(key=lambda index: index not in annotations or not annotations[index].labelled[-1].any())
     dataset = dataset.without(set(spread[most:]))
     found = {each.index: annotations.get(each.index) or _named(each, policy) for each in dataset}
-    if other := {each.camera for each in found.values()} - {spec.external_camera}:
-        raise ObjDreamError(f"{source} annotates {other.pop()}, and the policy's objects are in {spec.external_camera}")
     return dataset, found
 
 
