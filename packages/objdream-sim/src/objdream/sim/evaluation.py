@@ -17,7 +17,7 @@ from objdream.sim.episode import Outcome, Protocol, play
 from objdream.sim.report import write_report
 from objdream.sim.scores import score, scores_by
 from objdream.sim.worker import Hosting, simulators
-from objdream.sim.world import Case, Selection
+from objdream.sim.world import SHIFTS, Case, Selection
 
 VIDEOS = 50
 
@@ -72,7 +72,12 @@ def evaluate(
 
 
 def _name(selection: Selection, protocol: Protocol) -> str:
-    part = [*selection.suites, *selection.tasks, *selection.shifts]
+    shifts = [*(each for each in selection.shifts if each not in SHIFTS), "all"]
+    part = [
+        *selection.suites,
+        *selection.tasks,
+        *(shifts if set(selection.shifts) >= set(SHIFTS) else selection.shifts),
+    ]
     ways = [protocol.backend, protocol.precision if protocol.precision in QUANTISED else None, protocol.control]
     ways += [*part] if len(part) <= 3 and all(map(str.isidentifier, part)) else [digest(part)[:6]]
     ways += [None if protocol.delay is None else f"delay{protocol.delay}", f"seed{protocol.seed}"]

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from objdream.core.data.video import video_writer
 from objdream.core.masks import SLOT_COLOURS
 
-HEIGHT, ROW, BAR, TINT = 256, 18, 70, 0.45
+HEIGHT, ROW, BAR, TINT = 256, 18, 70, 0.25
 PAPER, INK, TRACK = (24, 27, 32), (235, 235, 235), (62, 66, 74)
 BARS = ("importance", "attention")
 
