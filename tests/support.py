@@ -119,6 +119,8 @@ def write_video(path, numbers, first_pts=0, codec="libx264", **options):
             frame.pts, frame.time_base = first_pts + at, Fraction(1, 10)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if codec == "libsvtav1" and sys.platform == "linux":  # as root, it leaves this thread at real-time priority
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def write_lerobot(root, version, lengths, images=False, first_pts=0):

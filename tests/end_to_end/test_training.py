@@ -7,6 +7,7 @@ import torch
 
 from objdream.core import ObjDreamError, open_dataset
 from objdream.core.artifacts import read_header, read_tensors
+from objdream.core.nn.loop import Tally, Trainer
 from objdream.core.nn.stages import train_stages
 from objdream.core.plugins import load_plugin
 from objdream.core.run import Run
@@ -42,10 +43,15 @@ def test_a_stage_trains_all_of_its_weights_and_no_other(run_copy, monkeypatch, n
     assert len(before) > len(meant) + 100
 
 
-def test_losses_fall(trained_run):
+@torch.no_grad()
+def test_losses_fall(run_copy):
     for number, terms in {1: ["mask", "geometry", "visibility"], 2: ["action", "current", "future"]}.items():
-        tally = read_header(Run.open(trained_run).artifact(number)).info["training"]
-        assert all(tally["last_losses"][term] < tally["first_losses"][term] for term in terms)
+        stage = load_plugin("stages", str(number))(Run.open(run_copy, {f"stage{number}.batch_size": 16}), restart=True)
+        trainer = Trainer(stage, Tally())
+        before = trainer.losses(batches := trainer.draw(0))
+        stage.model.load_state_dict(read_tensors(stage.run.artifact(number), "pt"))
+        after = trainer.losses(batches)  # of the same samples and noise
+        assert all(after[term] < before[term] for term in terms)
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])

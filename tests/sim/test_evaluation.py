@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import av
@@ -90,7 +91,10 @@ def test_a_mistaken_selection_is_named(trained_run):
 
 def test_ctrl_c_leaves_a_collection_that_resumes_to_the_same_dataset(tabletop, tmp_path):
     words = ["collect", "tabletop", str(tmp_path / "data"), "--workers", "1"]
-    with subprocess.Popen([PROGRAM, *words, "--episodes", "5000"], stderr=subprocess.PIPE, text=True) as process:
+    listening = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a test run in the background ignores it
+    with subprocess.Popen(
+        [PROGRAM, *words, "--episodes=500"], stderr=subprocess.PIPE, text=True, preexec_fn=listening
+    ) as process:
         while len(done := list(tmp_path.glob(".data.episodes/*.npz"))) < 2:
             assert process.poll() is None
             time.sleep(0.02)

@@ -41,7 +41,9 @@ def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
         return snapshot_download(repo, **options, cache_dir=tmp_path / "hub", local_files_only=True)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", cached)
-    assert np.array_equal(first_actions(f"owner/name@{'0' * 40}", episode), expected)
+    assert Run.open(snapshot).weights() == Run.open(run_copy).weights()
+    # Mapped weights lie otherwise in memory behind another header, which changes the rounding.
+    np.testing.assert_allclose(first_actions(f"owner/name@{'0' * 40}", episode), expected, atol=1e-5)
     with pytest.raises(ObjDreamError, match="owner/other: it is no folder here"):
         Policy.load("owner/other")
     assert "already exists" in refusal("save", snapshot, "--run", run_copy)

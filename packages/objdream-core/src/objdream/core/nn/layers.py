@@ -49,7 +49,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
         if mask is not None:
             logits = logits + mask if mask.is_floating_point() else logits.where(mask, -torch.inf)
         return logits.softmax(-1) @ value
-    is_plain = mask is None and not grouped and query.shape[2] >= LONG and not torch.compiler.is_exporting()
+    is_plain = mask is None and not grouped and query.shape[2] >= LONG and not torch.onnx.is_in_onnx_export()
     if is_plain and query.is_cpu and query.dtype == torch.bfloat16:  # twice as fast as the CPU's fused kernel
         return ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
     return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
