@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from objdream.annotate.jobs import Jobs
-from objdream.annotate.locating import locate_objects
 from objdream.annotate.prompts import Prompt, in_slot_order, with_grippers
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
@@ -102,6 +101,7 @@ def unify_wording(episodes: Sequence[Episode], parsed: dict[int, list[str]]) -> 
 
 def detect_boxes(jobs: Jobs, phrases: dict[Episode, list[str]], camera: str, config: Config) -> dict[int, list[Prompt]]:
     from objdream.annotate.detector import Detector
+    from objdream.annotate.locating import locate_objects
 
     def detect(detector: Detector, episode: Episode) -> list[dict[str, Any]]:
         found = locate_objects(detector, episode, camera, phrases[episode], config.annotate.detector_threshold)

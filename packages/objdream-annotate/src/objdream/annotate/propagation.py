@@ -10,7 +10,6 @@ import numpy as np
 from objdream.annotate.jobs import Jobs, fresh
 from objdream.annotate.original_sam2 import OriginalTracker, is_original
 from objdream.annotate.prompts import Prompt
-from objdream.annotate.tracker import Tracker
 from objdream.core.annotations import Annotation, annotation_path
 from objdream.core.artifacts import read_header
 from objdream.core.config import Config
@@ -74,6 +73,14 @@ def _spread(indices: list[int], most: int | None) -> set[int]:
     return {indices[round(at)] for at in np.linspace(0, len(indices) - 1, min(len(indices), most or len(indices)))}
 
 
+def _load_tracker(config: Config) -> Any:
+    from objdream.annotate.tracker import (
+        Tracker,
+    )  # transformers takes seconds to import, and there may be nothing to do
+
+    return (OriginalTracker if is_original(config.annotate.tracker) else Tracker)(config)
+
+
 def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Config) -> int:
     """Returns the number of frames that went through the tracker."""
     parents = {
@@ -89,7 +96,6 @@ def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Confi
     pending = sorted(map(by_index.__getitem__, changed), key=lambda each: -plans[each].length)
     own = jobs.team.share(pending)
     frames = sum(plans[episode].length for episode in own)
-    kind = OriginalTracker if is_original(config.annotate.tracker) else Tracker
 
     def masks(episode: Episode, prompts: Sequence[Sequence[Prompt]], length: int) -> Iterator[np.ndarray]:
         for each in tracker.track(read_ahead(itertools.islice(episode.stream(camera), length), FRAMES_AHEAD), prompts):
@@ -105,7 +111,7 @@ def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Confi
         annotation = Annotation.from_masks(objects, camera, size, plan.labelled(len(episode)), tracked)
         annotation.save(paths[episode], config, parents[episode])
 
-    tracker: Any = fresh(lambda: kind(config)) if frames else None
+    tracker: Any = fresh(lambda: _load_tracker(config)) if frames else None
     with progress("Tracking masks", frames) as advance:
         jobs.run(own, annotate, tracker.episodes_at_once if tracker else 1)
     return sum(plans[episode].length for episode in pending)

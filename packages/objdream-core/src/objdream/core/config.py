@@ -15,6 +15,7 @@ Names = Annotated[tuple[str, ...], _Listed]
 Orientation = Literal["upright", "upside_down", "mirrored", "rotated"]
 
 ROBOT_SLOTS = 2
+FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name them
 QUANTISED = ("fp8", "int8")
 LOCAL_SETTINGS = ("device", "precision", "compile", "annotate")  # those that a trained policy leaves open
 

@@ -16,7 +16,7 @@ from objdream.core.settings import default_preset, merge, override, preset_confi
 if TYPE_CHECKING:
     from objdream.core.data.dataset import Dataset
 
-RUN_FILE = "run.json"
+RUN_FILE, OBSERVATIONS_FILE = "run.json", "observations.safetensors"
 # The artifact that each stage leaves.
 STAGE_KINDS = {1: "encoder", 2: "policy", 3: "expert"}
 

@@ -70,17 +70,20 @@ def serve(
     run = options.open_trained_run(only_reads=True)
     run.require(2)
     from objdream.core.progress import say
+    from objdream.core.run import OBSERVATIONS_FILE
     from objdream.deploy.server import Server
     from objdream.deploy.sessions import Service
     from objdream.vla import Policy
-    from objdream.vla.observations import FILE, load_observations
+    from objdream.vla.observations import load_observations
 
     def load() -> Service:
         policy = Policy.from_run(run, backend)
         if prompt is not None:
             policy.text(prompt)  # refuses a blank or long one now
         if not (observations := load_observations(run, policy.spec)):
-            say(f"Warning: {run.folder} has no {FILE}, so live pictures cannot be compared with training's.")
+            say(
+                f"Warning: {run.folder} has no {OBSERVATIONS_FILE}, so live pictures cannot be compared with training's."
+            )
         return Service(policy, observations, prompt, trust_pictures)
 
     def stop_when_detached() -> None:

@@ -19,7 +19,6 @@ from objdream.core.phrases import Phrase, canonical, slot_indices
 from objdream.core.run import Run
 from objdream.encoder.model import Queries
 
-FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name them
 FROZEN_PARAMETERS = 130e6  # of the `paper` preset's backbone and reference, for estimating memory
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from objdream.core.artifacts import read_tensors
-from objdream.core.config import ROBOT_SLOTS, Config, Stage1Config
+from objdream.core.config import FROZEN_MODELS, ROBOT_SLOTS, Config, Stage1Config
 from objdream.core.masks import GEOMETRY_WIDTH
 from objdream.core.nn.frames import cached_bytes
 from objdream.core.nn.monitor import mask_sheet
@@ -17,7 +17,7 @@ from objdream.core.nn.pretrained import load_weights
 from objdream.core.nn.stage import Stage
 from objdream.core.nn.team import Team
 from objdream.encoder import losses
-from objdream.encoder.frozen import FROZEN_MODELS, FROZEN_PARAMETERS
+from objdream.encoder.frozen import FROZEN_PARAMETERS
 from objdream.encoder.model import FrozenWidths, ObjectEncoder, ObjectState
 from objdream.encoder.perception import Perception
 from objdream.encoder.samples import Batch, WindowSampler, window_depth

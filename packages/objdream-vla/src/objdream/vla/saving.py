@@ -8,12 +8,11 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
+from objdream.core.config import FROZEN_MODELS
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import atomic, require_new, write_text
-from objdream.core.run import STAGE_KINDS, Run
+from objdream.core.run import OBSERVATIONS_FILE, STAGE_KINDS, Run
 from objdream.core.settings import override, preset_config
-from objdream.encoder.frozen import FROZEN_MODELS
-from objdream.vla.observations import FILE as OBSERVATIONS_FILE
 
 CARD_INSTRUCTIONS = 20
 CARD = """---

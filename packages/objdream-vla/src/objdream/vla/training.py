@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from objdream.core.artifacts import Header
-from objdream.core.config import Config, Stage3Config
+from objdream.core.config import FROZEN_MODELS, Config, Stage3Config
 from objdream.core.data.motion import Motion
 from objdream.core.data.rows import all_rows
 from objdream.core.errors import ObjDreamError
@@ -22,7 +22,6 @@ from objdream.core.nn.speed import compile_parts, is_compiled
 from objdream.core.nn.stage import Stage
 from objdream.core.phrases import PhraseBook
 from objdream.core.settings import override
-from objdream.encoder.frozen import FROZEN_MODELS
 from objdream.encoder.perception import Perception
 from objdream.vla.adapting import add_lora, merge_lora, start_from
 from objdream.vla.expert import ActionExpert, Flow

@@ -45,10 +45,14 @@ def load_model(kind: Any, source: str, **options: Any) -> Any:
     logging.disable_progress_bar()
     folder = locate(source)
     options.setdefault("dtype", torch.float32)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # its remarks on a publisher's config are nothing that a user could act on
     try:
         model, report = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ObjDreamError(f"could not load {source} as {kind.__name__}: {first_line(error)}") from error
+    finally:
+        logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise ObjDreamError(f"{source} is no complete {kind.__name__}: it lacks {missing[0]}")
     return model.eval()
