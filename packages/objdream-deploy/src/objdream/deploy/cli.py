@@ -81,9 +81,7 @@ def serve(
         if prompt is not None:
             policy.text(prompt)  # refuses a blank or long one now
         if not (observations := load_observations(run, policy.spec)):
-            say(
-                f"Warning: {run.folder} has no {OBSERVATIONS_FILE}, so live pictures cannot be compared with training's."
-            )
+            say(f"Warning: {run.folder} has no {OBSERVATIONS_FILE}, so live pictures cannot be checked.")
         return Service(policy, observations, prompt, trust_pictures)
 
     def stop_when_detached() -> None:

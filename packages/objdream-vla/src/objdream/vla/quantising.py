@@ -11,8 +11,9 @@ from torchao import quantization
 from torchao.utils import should_reduce_range
 
 from objdream.core.errors import ObjDreamError
+from objdream.core.run import OBSERVATIONS_FILE
 from objdream.vla.model import VLM_LAYERS
-from objdream.vla.observations import FILE, Stored
+from objdream.vla.observations import Stored
 
 if TYPE_CHECKING:
     from objdream.vla.policy import Policy
@@ -37,7 +38,9 @@ def quantise(policy: "Policy", observations: Sequence[Stored]) -> float:
     if "backbone" in policy.call.replaced:
         raise ObjDreamError(f"precision {precision} is for the PyTorch backbone, and this export has its own: unset it")
     if not observations:
-        raise ObjDreamError(f"precision {precision} must be checked on stored observations: copy {FILE} from the run")
+        raise ObjDreamError(
+            f"precision {precision} must be checked on stored observations: copy {OBSERVATIONS_FILE} from the run"
+        )
     if precision == "fp8":
         recipe = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
     else:
