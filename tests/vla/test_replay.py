@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,7 @@ from tests.support import objdream, refusal
 
 def test_forecasts_are_scored_on_the_papers_subsets(run_copy, tabletop):
     assert "trained on every episode" in refusal("replay", "--run", run_copy)
-    result = objdream("replay", run_copy, "--episodes", 1, "--run", run_copy)
+    result = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
     episode, annotation = open_dataset(tabletop)[0], load_annotations(run_copy)[0]
     centres, visible = annotation.geometry[:, :2, :2], annotation.visible[:, :2] & annotation.trusted[:, :2]
     moved, guessed = [], []
@@ -34,6 +36,7 @@ def test_forecasts_are_scored_on_the_papers_subsets(run_copy, tabletop):
 
 
 def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypatch):
+    tabletop = shutil.copytree(tabletop, run_copy.with_name("unannotated"))
     see, objects = Backbone.see, Origins.batch
     seeing = objdream("replay", tabletop, "--run", run_copy)
     assert "forecasts" not in seeing and len(set(seeing["action_error"].values())) == 5

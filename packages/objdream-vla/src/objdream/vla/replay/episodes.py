@@ -29,6 +29,8 @@ PLAIN = AugmentConfig(crop=0, colour=0, noise=0)
 def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> tuple[Dataset, dict[int, Annotation]]:
     """At most so many, those with masks first. Episodes without an annotation get one that has only phrases."""
     annotations: Mapping[int, Annotation] = {}
+    if source and list(run.datasets) == [source.resolve()]:  # its own dataset, which it has annotated
+        source = run.folder
     if source is None:
         as_trained = replace(run, config=policy.config)
         if run.require(2).format_version == 1:  # which held nothing out
