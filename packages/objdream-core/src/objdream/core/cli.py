@@ -1,6 +1,5 @@
 """The `objdream` command, and what its subcommands share. Heavy imports belong inside a command's body."""
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -71,9 +70,8 @@ def main() -> None:
 
 def _tune_memory() -> None:
     """Only for the command: a program that imports ObjDream keeps its own settings."""
-    # torch and transformers make a million objects that last, which Python would search again and again, and at exit.
+    # torch and transformers make a million objects that last, which Python would search again and again.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     # glibc returns large blocks to the kernel at once, so each step on a CPU would pay to have them paged in again.
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
