@@ -15,9 +15,10 @@ from pydantic import Field
 from objdream.core.config import Config, Strict
 from objdream.core.errors import ObjDreamError, first_line
 from objdream.core.files import atomic, write_text
+from objdream.core.migration import migrated
 from objdream.core.settings import validate
 
-FORMAT_VERSION = 3  # each adds settings and files to the one before, and changes none
+FORMAT_VERSION = 4
 
 
 class Header(Strict):
@@ -47,7 +48,7 @@ class Document(Strict):
         except (ValueError, RecursionError) as error:
             raise ObjDreamError(f"{path} is not valid JSON: {error}") from None
         check_version(values, path)
-        return validate(cls, values, str(path))
+        return validate(cls, migrated(values), str(path))
 
     def save(self, folder: Path) -> None:
         write_text(
@@ -72,7 +73,7 @@ def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Hea
     for name in sorted(contents):
         hasher.update(name.encode())
         hasher.update(contents[name].reshape(-1))
-    header = header.model_copy(update={"hash": hasher.hexdigest()[:16]})
+    header = header.model_copy(update={"hash": hasher.hexdigest()[:16], "format_version": FORMAT_VERSION})
     try:
         with atomic(path) as partial:
             save(tensors, partial, metadata={"objdream": header.model_dump_json()})
@@ -88,7 +89,7 @@ def read_header(path: Path, kind: str | None = None) -> Header:
         raise ObjDreamError(f"{path} is a safetensors file, but not one that ObjDream wrote")
     values = json.loads(stored)
     check_version(values, path)
-    header = validate(Header, values, str(path))
+    header = validate(Header, migrated(values), str(path))
     if kind and header.kind != kind:
         raise ObjDreamError(f"{path} holds an artifact of kind {header.kind!r} where {kind!r} is needed")
     return header

@@ -119,6 +119,8 @@ class EncoderConfig(Strict):
     """T: the frames that the encoder sees."""
     slots: Annotated[int, Field(gt=ROBOT_SLOTS, le=64)] = 8
     """N_s. The last two are for grippers."""
+    mask_feedback: bool = True
+    """Whether a slot also gets the features under its predicted mask, and that mask's confidence."""
 
 
 class VlmConfig(Strict):
@@ -126,6 +128,10 @@ class VlmConfig(Strict):
     """A Qwen3-VL or SmolVLM2 model. With `architecture`, only its tokenizer is used."""
     architecture: dict[str, Any] | None = None
     """A transformers config, to train the VLM from scratch."""
+    image_tower: Literal["trained", "frozen", "sam2"] = "trained"
+    """The VLM's own tower, trained or frozen, or in its place the frozen SAM2 model of `encoder.backbone`."""
+    train_embeddings: bool = True
+    """Whether the word embeddings are trained. They are most of a small VLM, and few instructions use few of them."""
     image_size: Pixels = 256
     """The side to which every view is resized."""
     instruction_tokens: Annotated[int, Field(gt=0, le=1024)] = 64
@@ -143,10 +149,18 @@ class VlmConfig(Strict):
 class PolicyConfig(Strict):
     horizon: Annotated[int, Field(gt=0, le=1024)] | None = None
     """H_a: the actions in a chunk. Follows `horizon_s` if unset."""
-    horizon_s: Annotated[float, Field(gt=0, le=10)] = 1.0
-    """The length of a chunk, in seconds."""
-    relative_actions: bool = False
-    """Learn joint targets as offsets from the joints' present state. A rollout still returns absolute ones."""
+    horizon_s: Annotated[float, Field(gt=0, le=10)] | None = None
+    """The length of a chunk, in seconds. If unset, 1, or half of a typical demonstration if that is shorter."""
+    relative_actions: bool | None = None
+    """Whether joint targets are learnt as offsets from the state. If unset, they are wherever the data has any."""
+    prediction: Literal["action", "velocity"] = "action"
+    """What the expert's last layer gives: the clean action, from which the velocity follows, or the velocity."""
+    noise_scale: Share = 0.25
+    """The standard deviation of the noise that inference starts from. Less gives more typical actions."""
+    geometry_features: Literal["relative", "fourier"] = "relative"
+    """How an object's geometry enters its token: with its offsets from the grippers, or as Fourier features."""
+    contextual_gate: bool = True
+    """Whether the importance gate reads the instruction, state and scene, and learns which objects are handled."""
     flow_steps: Count = 4
     """Euler steps from noise to actions."""
     expert_width: Annotated[int, Field(gt=0, multiple_of=8)] = 1024
@@ -172,9 +186,6 @@ class PolicyConfig(Strict):
             raise ValueError(f"expert_heads ({self.expert_heads}) must divide expert_width ({self.expert_width})")
         return self
 
-    def horizon_at(self, fps: float) -> int:
-        return self.horizon or max(1, round(self.horizon_s * fps))
-
 
 class Components(Strict):
     object_interface: bool = True
@@ -198,19 +209,42 @@ class AugmentConfig(Strict):
     """The largest standard deviation of pixel noise, where white is 1."""
     camera: Annotated[float, Field(ge=0, le=0.5)] = 0
     """The largest share of a side by which the external view also backs off; it slides by half that."""
-    tint: Share = 0
+    tint: Share = 0.15
     """The largest relative change of each of red, green and blue."""
-    blur: Share = 0
+    blur: Share = 0.8
     """The largest weight of a blurred copy, mixed into half the pictures."""
-    overlay: Share = 0
+    overlay: Share = 0.3
     """The largest weight of a random pattern, laid over half the pictures."""
+
+
+class RegulariseConfig(Strict):
+    """What keeps a policy from telling its demonstrations apart, and replaying them."""
+
+    views: Share = 0.5
+    """The probability that a view is left out of a sample."""
+    appearance: Share = 0.5
+    """The probability that the slots' appearance is left out."""
+    identity: Share = 0.5
+    """The probability that the slots' visual references are left out."""
+    words: Share = 0.5
+    """The probability that an instruction loses some tokens and gains random ones."""
+    gripper: Share = 0.05
+    """The probability that the grippers are hidden, as they are outside the picture."""
+    feature_noise: Weight = 0.5
+    """The standard deviation of noise on appearance and on frozen image features, relative to their size."""
+    geometry_noise: Share = 0.003
+    """The standard deviation of noise on each object's position and size, as a fraction of the picture."""
+    state_noise: Weight = 0.06
+    """The standard deviation of noise on the state, whose usual range is 2."""
+    camera: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """The largest zoom, turn and slide of all geometry together. If unset, 0.05 if a gripper is usually in view."""
 
 
 class TrainingConfig(Strict):
     start_from: str | None = None
     """A trained run whose weights this one starts from. Its robot may have other action and state sizes."""
-    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.05
-    """The share of the tracked episodes, and of the rest, kept for validation: rounded down, and at most 50."""
+    held_out: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """The share of episodes kept for validation, at most 50. If unset, a tenth, and one from five episodes on."""
     sharding: bool | None = None
     """FSDP2 in place of DDP. If unset, only where memory needs it."""
     optimiser_bits: Literal[8, 32] | None = None
@@ -223,8 +257,9 @@ class TrainingConfig(Strict):
 
 class StageConfig(Strict):
     steps: Count | None = None
-    """Optimiser steps. If unset, `epochs` of the dataset, but at least 1,000 and at most `most_steps`."""
+    """Optimiser steps. If unset, `epochs` of the dataset, but from `least_steps` to `most_steps`."""
     epochs: Positive = 10
+    least_steps: Count = 1000
     most_steps: Count = 30_000
     hours: Positive | None = None
     """If set, the stage lasts this long in place of `steps`, its loading and caching included."""
@@ -234,14 +269,26 @@ class StageConfig(Strict):
     """The peak of the schedule."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0625
     """The share of the stage over which the learning rate rises."""
+    optimiser: Literal["adamw", "muon"] = "adamw"
+    """With `muon`, the linear layers that start from random weights take orthogonalised updates."""
+    weight_decay: Weight = 1e-8
+    """Decoupled from the gradient, as in AdamW."""
 
 
 class Stage1Config(StageConfig):
     batch_size: Count | None = 64
     learning_rate: Positive = 3e-4
-    augment: AugmentConfig = AugmentConfig(crop=0.25)
-    background_share: Share = 0.25
+    augment: AugmentConfig = AugmentConfig(crop=0.25, camera=0.15)
+    background_share: Share = 0.5
     """The share of windows whose background, outside the masks, is replaced."""
+    pasted_share: Share = 0.8
+    """The share of windows into which objects from other episodes are pasted."""
+    erased_share: Share = 0.2
+    """The share of windows from which an object is erased."""
+    blank_share: Share = 0.03
+    """The share of windows that end in blank frames."""
+    absent_share: Share = 0.5
+    """The share of windows that also ask for things that are not in the dataset."""
     reuse: Count = 1
     """How often a window is trained on for each pass through the frozen backbone."""
     mask_weight: Weight = 1.0
@@ -275,22 +322,19 @@ class Stage2Config(Stage3Config):
     """Train the VLM through LoRA, or with 0 in full. If unset, 32 only where a GPU's memory needs it."""
     checkpointing: bool | None = None
     """Recompute the VLM's activations in the backward pass. If unset, only where memory needs it."""
-    augment: AugmentConfig = AugmentConfig()
-    augmentations: Count = 4
-    """Fixed augmentations of each episode, for which encoder outputs are cached. Stage 3 uses them too."""
-    reference_dropout: Share = 0
-    """The share of slots whose visual reference is left out, so that a policy cannot tell episodes apart by it."""
-    self_labelling: bool = False
-    """Where frames have no masks, supervise the object states with the frozen encoder's own predictions."""
-    stray_tokens: Annotated[int, Field(ge=0, le=64)] = 0
-    """The most random tokens put into an instruction, for a VLM that has not learnt to pass over unknown words."""
+    augment: AugmentConfig = AugmentConfig(crop=0.05)
+    augmentations: Count | None = 4
+    """Fixed augmentations for which frozen models' outputs are cached. If unset, from 1 to 4 by the dataset's size."""
+    regularise: RegulariseConfig = RegulariseConfig()
     single_frame_share: Share = 0.15
     """The share of samples that are one-frame episodes."""
-    committed_share: Share = 0.25
-    """The share of flow-matching draws in which the start of the chunk is given."""
+    committed_share: Share = 0
+    """The share of flow-matching draws in which the chunk's start is given. With 0, a rollout splices chunks."""
+    flow_time_power: Positive = 3
+    """The flow's time is a uniform draw to this power. Early times, which show the least of the answer, teach most."""
     demonstrated_share: Share = 0.2
     """The share of the stage in which demonstrated actions condition the dynamics module."""
-    action_weight: Weight = 1.0
+    action_weight: Weight = 10.0
     """w_act."""
     geometry_weight: Weight = 1.0
     """Of geometry within L_cur and L_fut, where visibility and masks have 1."""
@@ -317,3 +361,10 @@ class Config(Strict):
     stage1: Stage1Config = Stage1Config()
     stage2: Stage2Config = Stage2Config()
     stage3: Stage3Config = Stage3Config()
+
+
+def policy_models(config: Config) -> list[str]:
+    """Returns the settings that name the pretrained models which a policy needs."""
+    if config.components.object_interface:
+        return ["vlm.model", *FROZEN_MODELS]
+    return ["vlm.model", "encoder.backbone"] if config.vlm.image_tower == "sam2" else ["vlm.model"]

@@ -10,6 +10,7 @@ from objdream.core.errors import ObjDreamError
 
 GRIPPER = "robot gripper"
 MAX_PHRASE_CHARS = 200
+PREPOSITIONS = "on|onto|in|into|inside|to|at|from|under|over|above|below|beside|behind|near|next to|between|against"
 UNPARSED = "give the phrases"  # ends each message of the parser's about an instruction that it cannot read
 
 
@@ -34,8 +35,11 @@ def gripper_phrases(count: int) -> list[str]:
 
 
 def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
-    """The order in which the instruction mentions `phrases`. Those it does not mention come last, as given."""
-    text = canonical(instruction)
+    """The order in which the instruction mentions `phrases`. Those it does not mention come last, as given.
+
+    A place that opens the sentence counts as said last: "on the plate, put the cup" mentions the cup first.
+    """
+    text = _unfronted(canonical(instruction))
 
     def position(index: int) -> int:
         words = canonical(phrases[index]).split()
@@ -44,6 +48,17 @@ def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
         return next((match.start() for match in tails if match), len(text))
 
     return sorted(range(len(phrases)), key=position)
+
+
+def _unfronted(text: str) -> str:
+    match = re.fullmatch(rf"((?:{PREPOSITIONS}) [^,]+), (.+)", text)
+    return f"{match[2]} {match[1]}" if match else text
+
+
+def follows_preposition(phrase: str, instruction: str) -> bool:
+    """Returns whether the instruction names the phrase as a place, as in "onto the plate"."""
+    pattern = rf"\b(?:{PREPOSITIONS}|of) (?:the |an? )?{re.escape(canonical(phrase))}\b"
+    return bool(re.search(pattern, canonical(instruction)))
 
 
 def slot_indices(objects: Sequence[Phrase], slots: int) -> list[int]:

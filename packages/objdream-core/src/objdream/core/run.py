@@ -11,7 +11,7 @@ from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import locked
 from objdream.core.progress import say
-from objdream.core.settings import default_preset, merge, override, preset_config
+from objdream.core.settings import default_preset, override, preset_config
 
 if TYPE_CHECKING:
     from objdream.core.data.dataset import Dataset
@@ -48,8 +48,6 @@ class Run:
         preset = preset or named
         if (folder / RUN_FILE).is_file():
             record = _Record.load(folder)
-            if record.format_version == 1:  # it trained on every episode, and took its normalisation from them all
-                overrides = merge({"training": {"held_out": 0}}, overrides)
             if preset not in (None, record.config.preset):
                 raise ObjDreamError(f"{folder} uses preset {record.config.preset}: give {preset} a new --run folder")
             return cls(folder, override(record.config, overrides), record.datasets)

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer, Dinov2Model, Sam2VideoModel
+from transformers import AutoModel, AutoTokenizer, Dinov2Model, Sam2VideoConfig, Sam2VideoModel
 
 from objdream.core.config import EncoderConfig
 from objdream.core.errors import ObjDreamError, first_line
 from objdream.core.nn.cache import cached
 from objdream.core.nn.hiera import Hiera
 from objdream.core.nn.images import imagenet_normalise
+from objdream.core.nn.layers import masked_mean
 from objdream.core.nn.pretrained import load_described, load_model, locate
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase, canonical, slot_indices
@@ -25,6 +26,12 @@ FROZEN_PARAMETERS = 130e6  # of the `paper` preset's backbone and reference, for
 def load_backbone(config: EncoderConfig) -> Hiera:
     stock = load_model(Sam2VideoModel, config.backbone).vision_encoder.backbone
     return Hiera(stock, config.image_size, config.backbone_stages).requires_grad_(False)
+
+
+def backbone_channels(config: EncoderConfig) -> list[int]:
+    """Returns the width of each stage that runs, without loading any weights."""
+    hiera = load_described(Sam2VideoConfig, config.backbone).vision_config.backbone_config
+    return list(hiera.embed_dim_per_stage[: config.backbone_stages])
 
 
 class Patches(nn.Module):
@@ -65,11 +72,15 @@ class PhraseEmbedder:
         self._embed = _ClipText(config.text) if is_clip else _SentenceText(config.text)
         self.width = len(self.embed("object"))
 
-    @torch.no_grad()
     def embed(self, phrase: str) -> Tensor:
-        """A unit vector [E]."""
+        """Returns a unit vector [E]."""
+        return self.embed_all([phrase])[0]
+
+    @torch.no_grad()
+    def embed_all(self, phrases: Sequence[str]) -> Tensor:
+        """Returns unit vectors [len(phrases), E]."""
         with torch.autocast("cpu", enabled=False):
-            return F.normalize(self._embed(canonical(phrase)), dim=-1)
+            return F.normalize(self._embed(list(map(canonical, phrases))), dim=-1)
 
     def queries(self, episodes: Sequence[Sequence[Phrase]]) -> Queries:
         """One row for each episode's phrases."""
@@ -112,14 +123,14 @@ class _ClipText:
         self.tokenizer = open_clip.get_tokenizer(name)
         del self.model.visual
 
-    def __call__(self, phrase: str) -> Tensor:
-        return self.model.encode_text(self.tokenizer([phrase]))[0]
+    def __call__(self, phrases: list[str]) -> Tensor:
+        return self.model.encode_text(self.tokenizer(phrases))
 
 
 class _SentenceText:
     def __init__(self, source: str) -> None:
         self.model, self.tokenizer = load_model(AutoModel, source), load_described(AutoTokenizer, source)
 
-    def __call__(self, phrase: str) -> Tensor:
-        tokens = self.tokenizer(phrase, return_tensors="pt", truncation=True, split_special_tokens=True)
-        return self.model(**tokens).last_hidden_state[0].mean(0)
+    def __call__(self, phrases: list[str]) -> Tensor:
+        tokens = self.tokenizer(phrases, return_tensors="pt", padding=True, truncation=True, split_special_tokens=True)
+        return masked_mean(self.model(**tokens).last_hidden_state, tokens["attention_mask"].bool()[..., None], 1)

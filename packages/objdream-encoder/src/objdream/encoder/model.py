@@ -71,6 +71,7 @@ class ObjectEncoder(nn.Module):
         self.spatial_layers = nn.ModuleList(_Layer(width, cross=True) for _ in range(config.spatial_layers))
         self.pixel_head = mlp(width, width, width)
         self.mask_head = mlp(width, width, width)
+        self.mask_feedback = _MaskFeedback(width) if config.mask_feedback else None
         centres = (torch.arange(config.image_size // 4) + 0.5) / (config.image_size // 4)
         self.register_buffer("grid", torch.stack(torch.meshgrid(centres, centres, indexing="xy"), dim=-1), False)
 
@@ -113,13 +114,17 @@ class ObjectEncoder(nn.Module):
 
         pixels = self.pixel_head(levels[-1] + position)
         mask_logits = (self.mask_head(slots) @ pixels.flatten(1, 2).transpose(1, 2)).float() + MASK_PRIOR
+        if self.mask_feedback is not None:
+            # A query finds a best match in any picture. Only the mask tells whether that is a good one.
+            under_mask = _mask_weights(mask_logits.detach()).to(pixels.dtype) @ levels[-1].flatten(1, 2)
+            confidence = (mask_logits.detach().amax(-1, keepdim=True) / 2).clamp(-4, 4)
+            slots = slots + self.mask_feedback(F.layer_norm(under_mask, under_mask.shape[-1:]), confidence)
         slots = torch.cat([slots.float(), self._moments(mask_logits)], dim=-1)
         return Frame(slots, mask_logits.unflatten(2, pixels.shape[1:3]), levels[-1])
 
     def _moments(self, mask_logits: Tensor) -> Tensor:
         """Geometry [B, N, 7] from logits [B, N, M * M]. Written without matrix products, which autocast would round."""
-        # Cubed probabilities, so that faint background does not pull the centre toward the middle.
-        weights = (-3 * F.softplus(-mask_logits)).softmax(-1).unflatten(2, self.grid.shape[:2])
+        weights = _mask_weights(mask_logits).unflatten(2, self.grid.shape[:2])
         marginals = torch.stack([weights.sum(2), weights.sum(3)], dim=2)  # [B, N, (x, y), M]
         places = self.grid[0, :, 0]
         centre = (marginals * places).sum(-1)
@@ -151,12 +156,28 @@ class ObjectEncoder(nn.Module):
         return ObjectState(*(part[:, -1] for part in self.temporal(slots, present)))
 
 
+def _mask_weights(mask_logits: Tensor) -> Tensor:
+    """Returns weights [B, N, M * M] that sum to 1. Cubing keeps faint background from pulling at the centre."""
+    return (-3 * F.softplus(-mask_logits)).softmax(-1)
+
+
 def _unit_variance(unit_vectors: Tensor) -> Tensor:
     return unit_vectors * math.sqrt(unit_vectors.shape[-1])
 
 
 def _double(grid: Tensor) -> Tensor:
     return F.interpolate(grid.permute(0, 3, 1, 2), scale_factor=2.0, mode="bilinear").permute(0, 2, 3, 1)
+
+
+class _MaskFeedback(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.features = nn.Linear(width, width)
+        self.confidence = nn.Linear(1, width, bias=False)
+
+    def forward(self, features: Tensor, confidence: Tensor) -> Tensor:
+        """Returns an addition to the slots, from the features under their masks [B, N, D] and confidence [B, N, 1]."""
+        return self.features(features) + self.confidence(confidence)
 
 
 class _Attention(nn.Module):

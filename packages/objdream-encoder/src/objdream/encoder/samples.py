@@ -1,6 +1,7 @@
 """Stage 1's batches: augmented windows, passed through the frozen backbone, with their targets."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from objdream.core.annotations import Annotation, Annotations
+from objdream.core.config import ROBOT_SLOTS
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.defaults import choose_horizon
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation, draw_seeds
 from objdream.core.nn.cache import cached
@@ -18,12 +21,19 @@ from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
 from objdream.core.phrases import slot_indices
 from objdream.core.run import Run
+from objdream.encoder.absence import absent_phrases, blank_like, erase, mixed_phrase
 from objdream.encoder.frozen import cached_queries
 from objdream.encoder.model import Queries
+from objdream.encoder.pasting import are_distinct, paste
 from objdream.encoder.perception import Perception
-from objdream.encoder.targets import Targets, draw_windows, resized_masks, slot_targets
+from objdream.encoder.targets import Targets, draw_windows, mask_targets, resized_masks
 
 MAX_DEPTH = 16
+REMEMBERED_ANNOTATIONS = 64
+SINGLE_FRAME_SHARE = 0.6  # frames of one window are alike, so single frames teach more for each pass of the backbone
+MOST_ABSENT_PHRASES = 2
+MOST_BORROWED = 4  # phrases of other episodes, in one window
+PASTED_SHARE = 0.7  # of those. The others are absent
 
 
 class Batch(NamedTuple):
@@ -40,6 +50,7 @@ class Batch(NamedTuple):
 class _Window(NamedTuple):
     episode: int
     present: Tensor
+    queries: Queries
     targets: Targets
     stages: list[Tensor]
     image: Tensor
@@ -66,13 +77,22 @@ class WindowSampler:
     ) -> None:
         self.config, self.perception = run.config, perception
         self.device = perception.encoder.grid.device
-        self.horizon = run.config.policy.horizon_at(dataset.fps)
-        self.annotations, self.episodes, phrases, lengths = annotations, [], [], {}
+        self.horizon = choose_horizon(run.config, dataset)
+        self.episodes: list[int] = []
+        phrases = []
+        lengths = {}
+        # By phrase: each episode and track that shows its object.
+        self.donors: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         for episode in dataset:
             if (labelled := np.flatnonzero((annotation := annotations[episode.index]).trusted.any(1))).size:
+                for track in np.flatnonzero((annotation.trusted & annotation.visible).any(0)).tolist():
+                    phrase = annotation.objects[track]
+                    if phrase.role == "object" and episode.index not in held_out:
+                        self.donors[phrase.text].append((len(self.episodes), track))
                 self.episodes.append(episode.index)
                 phrases.append(annotation.objects)
                 lengths[episode] = int(labelled[-1]) + 1
+        self._annotation = functools.lru_cache(REMEMBERED_ANNOTATIONS)(lambda at: annotations[self.episodes[at]])
         self.is_held_out = np.isin(self.episodes, list(held_out))
         if self.is_held_out.all():
             raise ObjDreamError("no episode has masks that can be trusted: look at them with `objdream review`")
@@ -82,6 +102,8 @@ class WindowSampler:
             run, "encoder frames", lengths, [annotation.camera], perception.config.image_size, team
         )
         self.queries = cached_queries(run, team, perception.embedder, phrases, "annotated phrases")
+        known = {phrase.text for own in phrases for phrase in own if phrase.role == "object"}
+        self.absent = absent_phrases(perception.embedder.embed_all, sorted(known))
         key = key, perception.config.model_dump()
         self.references = torch.tensor(
             cached(run, team, "annotated references", key, {"d": len(lengths)}, self._references)["d"]
@@ -113,7 +135,7 @@ class WindowSampler:
         episodes = [each.episode for each in windows for _ in each.targets.labelled]
         return Batch(
             [torch.cat(stage) for stage in zip(*(each.stages for each in windows), strict=True)],
-            Queries(*(part[episodes].to(self.device) for part in self.queries)),
+            Queries(*(torch.cat(part).to(self.device) for part in zip(*(w.queries for w in windows), strict=True))),
             self.references[episodes].to(self.device),
             Targets(*(torch.cat(part).to(self.device) for part in zip(*(w.targets for w in windows), strict=True))),
             torch.stack([each.present for each in windows]).to(self.device),
@@ -127,28 +149,89 @@ class WindowSampler:
             rng = np.random.default_rng([self.config.seed, 0, *seed])
             episodes.append(episode := int(np.searchsorted(bounds, rng.random() * bounds[-1], side="right")))
             [row] = draw_windows(rng.integers(self.lengths[[episode]]), self.config.encoder.window, self.horizon, rng)
+            if rng.random() < SINGLE_FRAME_SHARE:
+                row[:-1] = -1
             numbers.append(row)
             drawn.append(self._draw(episode, row[row >= 0], rng))
-        stages = self.perception.step.backbone(torch.cat([images for images, _ in drawn]))
-        pieces = zip(*(stage.split([len(images) for images, _ in drawn]) for stage in stages), strict=True)
+        pictures = [images for images, _, _ in drawn]
+        stages = self.perception.step.backbone(torch.cat(pictures))
+        pieces = zip(*(stage.split(list(map(len, pictures))) for stage in stages), strict=True)
         return [
-            _Window(episode, torch.from_numpy(row >= 0), targets, list(own), images[-1])
-            for episode, row, (images, targets), own in zip(episodes, numbers, drawn, pieces, strict=True)
+            _Window(episode, torch.from_numpy(row >= 0), queries, targets, list(own), images[-1])
+            for episode, row, (images, queries, targets), own in zip(episodes, numbers, drawn, pieces, strict=True)
         ]
 
     def _read(self, episode: int, frames: np.ndarray) -> tuple[Annotation, Tensor, Tensor]:
-        annotation = self.annotations[self.episodes[episode]]
+        annotation = self._annotation(episode)
         images = self.frames[self.starts[episode] + frames][:, 0].to(self.device) / 255
         return annotation, images, resized_masks(annotation, frames, self.config.encoder.image_size, self.device)
 
-    def _draw(self, episode: int, frames: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Targets]:
+    def _draw(self, episode: int, frames: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Queries, Targets]:
         config = self.config.encoder
+        stage = self.config.stage1
         annotation, images, masks = self._read(episode, frames)
-        if rng.random() < self.config.stage1.background_share:
+        trusted = annotation.trusted[frames]
+        is_replaced = rng.random() < stage.background_share
+        if is_replaced:
             images = torch.lerp(_pattern(config.image_size, rng).to(self.device), images, masks.amax(1, keepdim=True))
-        augmentation = Augmentation.draw(self.config.stage1.augment, rng)
-        targets = slot_targets(annotation, frames, masks, augmentation, config, config.image_size // 4)
-        return augmentation.apply(images, draw_seeds(rng)), targets
+
+        # A real background may hold any known object unlabelled, so other episodes' phrases are not asked of it.
+        asked: list[Tensor] = []  # the embeddings of the tracks that are added to `masks`
+        for phrase in self._borrowed_phrases(annotation, rng) if rng.random() < stage.pasted_share else ():
+            donor, track = self.donors[phrase][rng.integers(len(self.donors[phrase]))]
+            with_donor = F.pad(masks, (0, 0, 0, 0, 0, 1))
+            if rng.random() < PASTED_SHARE:
+                images, with_donor = paste(images, masks, *self._cut_out(donor, track, rng), rng)
+            if is_replaced:
+                masks = with_donor
+                asked.append(self._embedding(donor, track))
+        if rng.random() < stage.absent_share:
+            count = int(rng.integers(1, MOST_ABSENT_PHRASES + 1))
+            masks = F.pad(masks, (0, 0, 0, 0, 0, count))
+            asked += [mixed_phrase(self.absent, rng) for _ in range(count)]
+
+        # Things vanish from some frame on, so that the temporal stage learns not to go by the earlier ones.
+        start = rng.integers(len(frames))
+        erasable = np.flatnonzero(trusted.all(0))
+        if rng.random() < stage.erased_share and len(erasable):
+            images[start:], masks[start:] = erase(images[start:], masks[start:], rng.choice(erasable), rng)
+        augmentation = Augmentation.draw(stage.augment, rng)
+        images = augmentation.apply(images, draw_seeds(rng))
+        if rng.random() < stage.blank_share:
+            images[start:] = blank_like(images[start:], rng)
+            masks[start:] = 0
+
+        text, valid = (part[episode].clone() for part in self.queries)
+        spare = np.flatnonzero(~valid[:-ROBOT_SLOTS].numpy())[: len(asked)].tolist()
+        for slot, embedding in zip(spare, asked, strict=False):
+            text[slot] = embedding
+            valid[slot] = True
+        slots = [*slot_indices(annotation.objects, config.slots), *spare]
+        labelled = np.pad(trusted, ((0, 0), (0, len(spare))), constant_values=True)
+        masks = augmentation.warp(masks[:, : len(slots)])
+        targets = mask_targets(masks, labelled, slots, config.slots, config.image_size // 4)
+        return images, Queries(text.expand(len(frames), -1, -1), valid.expand(len(frames), -1)), targets
+
+    def _borrowed_phrases(self, annotation: Annotation, rng: np.random.Generator) -> list[str]:
+        """Returns a few phrases of other episodes, which name neither this episode's objects nor each other's."""
+        known = list(self.donors)
+        borrowed: list[str] = []
+        for at in rng.choice(len(known), min(len(known), MOST_BORROWED), replace=False):
+            if all(are_distinct(known[at], other) for other in (*annotation.phrases, *borrowed)):
+                borrowed.append(known[at])
+        return borrowed
+
+    def _cut_out(self, episode: int, track: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Returns a frame [3, S, S] in which a track's object shows, and its mask [S, S]."""
+        annotation = self._annotation(episode)
+        areas = annotation.geometry[:, track, -1] * annotation.trusted[:, track]
+        clear = np.flatnonzero(areas >= np.median(areas[areas > 0]))  # the less hidden half
+        _, images, masks = self._read(episode, rng.choice(clear, 1))
+        return images[0], masks[0, track]
+
+    def _embedding(self, episode: int, track: int) -> Tensor:
+        objects = self._annotation(episode).objects
+        return self.queries.text[episode, slot_indices(objects, self.config.encoder.slots)[track]]
 
     @torch.no_grad()
     def _references(self) -> Iterator[dict[str, np.ndarray]]:

@@ -44,14 +44,18 @@ def slot_targets(
     mask_size: int,
 ) -> Targets:
     """`resized_masks`, cropped like their image and put into their slots."""
-    masks = augmentation.warp(masks)
+    slots = slot_indices(annotation.objects, config.slots)
+    return mask_targets(augmentation.warp(masks), annotation.trusted[frames], slots, config.slots, mask_size)
+
+
+def mask_targets(masks: Tensor, labelled: np.ndarray, slots: list[int], count: int, mask_size: int) -> Targets:
+    """Returns targets for `count` slots, of which those listed take `masks` [T, K, S, S] and `labelled` [T, K]."""
     # Cut at half of each mask's own peak, so that an object thinner than a pixel stays visible.
     geometry = torch.from_numpy(
         mask_geometry((masks > masks.amax((2, 3), keepdim=True).clamp(min=0.1) / 2).cpu().numpy())
     )
-    slots = slot_indices(annotation.objects, config.slots)
-    parts = F.adaptive_avg_pool2d(masks, mask_size).cpu(), geometry, torch.from_numpy(annotation.trusted[frames])
-    targets = Targets(*(part.new_zeros(len(frames), config.slots, *part.shape[2:]) for part in parts))
+    parts = F.adaptive_avg_pool2d(masks, mask_size).cpu(), geometry, torch.from_numpy(labelled)
+    targets = Targets(*(part.new_zeros(len(masks), count, *part.shape[2:]) for part in parts))
     for target, part in zip(targets, parts, strict=True):
         target[:, slots] = part
     return targets

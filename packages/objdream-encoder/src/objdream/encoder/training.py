@@ -91,9 +91,9 @@ class EncoderStage(Stage):
         )
         self.can_validate = bool(self.sampler.is_held_out.any())
 
-    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], held_out: bool) -> list[Batch]:
+    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool) -> list[Batch]:
         [rows] = parts
-        return [self.sampler.batch(step, self.batch_size, rng, rows, held_out)]
+        return [self.sampler.batch(step, self.batch_size, rng, rows, validating and self.can_validate)]
 
     def losses(self, batch: Batch, share: float) -> dict[str, Tensor]:
         return encoder_losses(self.model, batch, self.config.stage1, self.team)

@@ -80,7 +80,7 @@ def collect(
 @click.option("--backend", type=click.Choice(["torch", "onnx", "trt"]), default="torch", show_default=True)
 @click.option("--server", metavar="URL", help="Evaluate a running server, in place of the run's policy.")
 @click.option("--delay", type=click.IntRange(0), help="Execute asynchronously, with each chunk so many steps late.")
-@click.option("--replan", type=click.IntRange(1), help="Actions to run from each chunk.  [default: half of it]")
+@click.option("--replan", type=click.IntRange(1), help="Actions to run from each chunk.  [default: the policy's]")
 @click.option(
     "--control",
     type=click.Choice(["blank-images", "wrong-instruction"]),

@@ -35,7 +35,7 @@ def evaluate(
     with connect() as policy:
         described = policy.description
     if protocol.delay is None:
-        protocol = replace(protocol, replan=protocol.replan or max(1, described["horizon"] // 2))
+        protocol = replace(protocol, replan=protocol.replan or described["replan"])
     if (protocol.replan or 0) > described["horizon"]:
         raise ObjDreamError(f"--replan is {protocol.replan}, and a chunk has only {described['horizon']} actions")
 

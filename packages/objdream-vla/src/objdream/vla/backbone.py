@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.layers import attention_bias
+from objdream.core.nn.layers import attention_bias, masked_mean
 from objdream.vla.layers import Rope, Route, TextLayer
 from objdream.vla.routing import Router
-from objdream.vla.vision import Qwen3Vision, SmolVision
+from objdream.vla.vision import FrozenVision, Qwen3Vision, Sam2Vision, SmolVision
 from objdream.vla.vlm import Instruction, Template
 
 
@@ -25,6 +26,7 @@ class Prefix(NamedTuple):
     values: Tensor
     layers: Tensor  # [B, L, I, D]
     mask: Tensor  # bool [B, I]
+    summary: Tensor  # [B, D]: the mean of its word embeddings
 
 
 class Sight(NamedTuple):
@@ -47,14 +49,13 @@ class Backbone(nn.Module):
     frequencies: Tensor
     axes: Tensor
 
-    def __init__(self, stock: Any, template: Template, image_size: int, views: int, block_length: int) -> None:
+    def __init__(self, stock: Any, template: Template, settings: Config, views: int, block_length: int) -> None:
         super().__init__()
         is_qwen = stock.config.model_type == "qwen3_vl"
         text, config = stock.language_model if is_qwen else stock.text_model, stock.config.text_config
-        self.vision = (Qwen3Vision if is_qwen else SmolVision)(stock, image_size)
-        if image_size % (stride := _token_stride(stock.config)):
-            raise ObjDreamError(f"vlm.image_size must be a multiple of {stride} for this VLM, and is {image_size}")
+        self.vision = _tower(stock, settings)
         self.embed_tokens, self.layers = text.embed_tokens, nn.ModuleList(map(TextLayer, text.layers))
+        self.embed_tokens.requires_grad_(settings.vlm.train_embeddings)
         self.width: int = config.hidden_size
         self.heads: int = config.num_attention_heads
 
@@ -86,10 +87,18 @@ class Backbone(nn.Module):
             x, key, value = layer(x, rope, bias, None, None)
             parts.append((key, value, x))
         keys, values, layers = (torch.stack(each, dim=1) for each in zip(*parts, strict=True))
-        return Prefix(keys, values, layers, instruction.mask)
+        return Prefix(keys, values, layers, instruction.mask, self.summary(instruction))
 
-    def see(self, images: Tensor) -> Sight:
-        """From [B, V, 3, H, W] in 0..1."""
+    def summary(self, text: Instruction | Prefix) -> Tensor:
+        """Returns the mean of the instruction's word embeddings [B, D], which passes no gradient."""
+        if isinstance(text, Prefix):
+            return text.summary
+        return masked_mean(self.embed_tokens(text.ids).detach(), text.mask[..., None], 1)
+
+    def see(self, images: Tensor, features: Tensor | None = None) -> Sight:
+        """From [B, V, 3, H, W] in 0..1, or from a frozen tower's cached `features` [B, V, P, C] of those."""
+        if features is not None:
+            return Sight(*self.vision.embed(features.flatten(0, 1)))
         return Sight(*self.vision(2 * images.flatten(0, 1) - 1))
 
     def forward(
@@ -143,6 +152,17 @@ class Backbone(nn.Module):
         """[B, 3, S] -> cosines and sines [B, 1, S, head width]."""
         angles = (positions[:, self.axes].transpose(1, 2) * self.frequencies).repeat(1, 1, 2)[:, None]
         return angles.cos(), angles.sin()
+
+
+def _tower(stock: Any, config: Config) -> Any:
+    size = config.vlm.image_size
+    width = stock.config.text_config.hidden_size
+    if config.vlm.image_tower == "sam2":
+        return Sam2Vision(config.encoder, size, width)
+    if size % (stride := _token_stride(stock.config)):
+        raise ObjDreamError(f"vlm.image_size must be a multiple of {stride} for this VLM, and is {size}")
+    tower = Qwen3Vision(stock, size) if stock.config.model_type == "qwen3_vl" else SmolVision(stock, size)
+    return FrozenVision(tower, width) if config.vlm.image_tower == "frozen" else tower
 
 
 def _token_stride(config: Any) -> int:

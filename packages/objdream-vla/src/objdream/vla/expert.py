@@ -24,6 +24,7 @@ from objdream.core.nn.layers import (
 from objdream.vla.backbone import Context
 
 TIME_OCTAVES = 4
+QUADRATIC_ERROR = 0.05  # the loss is quadratic below this error, where an action's usual range is 2
 
 
 class Flow(NamedTuple):
@@ -34,13 +35,13 @@ class Flow(NamedTuple):
     committed: Tensor  # bool [B, R, H]: the start of the chunk, which is given as it is
 
     @classmethod
-    def draw(cls, shape: Sequence[int], draws: int, committed_share: float, seed: int) -> "Flow":
-        """On the host, for actions of `shape` [B, H, A]."""
+    def draw(cls, shape: Sequence[int], draws: int, committed_share: float, seed: int, power: float = 1) -> "Flow":
+        """On the host, for actions of `shape` [B, H, A]. The time is a uniform draw raised to `power`."""
         (batch, horizon, width), generator = shape, torch.Generator().manual_seed(seed)
         time, chance, length = torch.rand(3, batch, draws, generator=generator)
         length = (length * horizon / 2).ceil().clamp(max=horizon - 1) * (chance < committed_share)
         committed = torch.arange(horizon) < length[..., None]
-        return cls(torch.randn(batch, draws, horizon, width, generator=generator), time, committed)
+        return cls(torch.randn(batch, draws, horizon, width, generator=generator), time**power, committed)
 
     def counted(self, in_episode: Tensor) -> Tensor:
         """bool [B, R, H]: the actions that have a loss."""
@@ -80,6 +81,8 @@ class ActionExpert(nn.Module):
     def __init__(self, config: PolicyConfig, layers: int, context_width: int, horizon: int, action_width: int) -> None:
         super().__init__()
         width, self.flow_steps = config.expert_width, config.flow_steps
+        self.predicts_action = config.prediction == "action"
+        self.noise_scale = config.noise_scale
         self.action_in = nn.Linear(action_width + 1, width)
         self.position = nn.Parameter(0.5 * torch.randn(horizon, width))
         self.time_in = nn.Sequential(mlp(fourier_width(1, TIME_OCTAVES), width, width), nn.SiLU())
@@ -95,10 +98,11 @@ class ActionExpert(nn.Module):
         """Actions [B, H, A] from `noise`. Where `committed` [B, H], they are held to `given` at every Euler step."""
         memories, sees = self._read(Context(context, context_mask), draws=1)
         modulations = self._modulate_steps() if self.step_modulations is None else self.step_modulations
-        actions = torch.where(committed[..., None], given, noise)
+        actions = torch.where(committed[..., None], given, self.noise_scale * noise)
         for step in range(self.flow_steps):
             at_step = modulations[:, :, step : step + 1].unbind()
-            velocity = self._velocity(actions[:, None], committed[:, None], at_step, memories, sees)[:, 0]
+            output = self._predict(actions[:, None], committed[:, None], at_step, memories, sees)[:, 0]
+            velocity = (output - actions) / (1 - step / self.flow_steps) if self.predicts_action else output
             actions = torch.where(committed[..., None], given, actions + velocity / self.flow_steps)
         return actions
 
@@ -108,8 +112,13 @@ class ActionExpert(nn.Module):
         time = torch.where(flow.committed, 1, flow.time[..., None])[..., None]
         noisy = (1 - time) * flow.noise + time * actions
         memories, sees = self._read(context, draws=flow.time.shape[1])
-        velocity = self._velocity(noisy, flow.committed, self._modulate(flow.time), memories, sees)
-        return masked_mean((velocity - (actions - flow.noise)) ** 2, flow.counted(in_episode)[..., None])
+        output = self._predict(noisy, flow.committed, self._modulate(flow.time), memories, sees)
+        if self.predicts_action:
+            # This is Eq. 2's error times 1 - tau. The loss is linear in large errors, which are mostly slips.
+            errors = F.smooth_l1_loss(output, actions.expand_as(output), reduction="none", beta=QUADRATIC_ERROR)
+        else:
+            errors = (output - (actions - flow.noise)) ** 2
+        return masked_mean(errors, flow.counted(in_episode)[..., None])
 
     def _read(self, context: Context, draws: int) -> tuple[list[Tensor], Tensor]:
         """Each block's keys and values, shared by all Euler steps and noise draws, and the attention mask."""
@@ -130,10 +139,10 @@ class ActionExpert(nn.Module):
         embedded = self.time_in(fourier(time[..., None], TIME_OCTAVES)).to(self.dtype)
         return [block.modulation(embedded) for block in self._blocks()]
 
-    def _velocity(
+    def _predict(
         self, noisy: Tensor, committed: Tensor, modulations: Sequence[Tensor], memories: list[Tensor], sees: Tensor
     ) -> Tensor:
-        """v_theta: float32 [B, R, H, A]."""
+        """Returns the clean actions, or else v_theta: float32 [B, R, H, A]."""
         x = (self.action_in(torch.cat([noisy, committed[..., None].float()], dim=-1)) + self.position).to(self.dtype)
         for block, modulation, memory in zip(self.blocks, modulations, memories, strict=True):
             x = block(x, modulation, memory, sees)

@@ -6,6 +6,7 @@ from torch import nn
 
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.defaults import choose_augmentations
 from objdream.core.nn.frames import cached_bytes
 from objdream.core.nn.plan import Footprint, activation_bytes
 from objdream.encoder.frozen import FROZEN_PARAMETERS
@@ -40,7 +41,7 @@ class _Sizes:
         self.one_layer = self.text / len(backbone.layers) + self.vision / 8  # the vision layers' inputs are kept too
         self.perception = FROZEN_PARAMETERS * dtype.itemsize
         self.cache: float = cached_bytes(frames, len(spec.cameras), config.vlm.image_size, config.data.cache_gb)[0]
-        self.cache += slot_cache_bytes(config, frames) * config.components.object_interface
+        self.cache += choose_augmentations(config, dataset) * slot_cache_bytes(config, frames) * config.components.object_interface
 
     def flow(self, draws: int) -> float:
         return self.context + activation_bytes(self.model.expert, draws * self.spec.horizon, self.dtype)

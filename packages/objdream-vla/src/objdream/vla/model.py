@@ -6,15 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from objdream.core.config import Config
-from objdream.core.nn.layers import fourier, fourier_width, mlp
+from objdream.core.nn.layers import fourier, fourier_width, masked_mean, mlp
 from objdream.encoder.targets import Targets
 from objdream.vla.backbone import Backbone, Context, Prefix, Sight
 from objdream.vla.dynamics import Dynamics, split_targets
 from objdream.vla.expert import ActionExpert, ExpertBlock, Flow
+from objdream.vla.importance import gate_loss
 from objdream.vla.layers import Parts, Qwen3VisionLayer, SmolVisionLayer, TextLayer
 from objdream.vla.routing import Router
 from objdream.vla.spec import PolicySpec
-from objdream.vla.tokens import Objects, ObjectTokens, block_length, gate_loss
+from objdream.vla.tokens import Objects, ObjectTokens, block_length
+from objdream.vla.vision import Sam2Vision
 from objdream.vla.vlm import Instruction
 
 STATE_OCTAVES = 2
@@ -26,6 +28,7 @@ class Observation(NamedTuple):
     images: Tensor  # [B, views, 3, S, S] in 0..1
     state: Tensor  # [B, state width], normalised
     objects: Objects | None  # None without the object interface
+    features: Tensor | None = None  # [B, views, P, C]: a frozen image tower's cached output, used in place of `images`
 
 
 class Batch(NamedTuple):
@@ -54,7 +57,8 @@ class ObjDream(nn.Module):
         """`vlm` is the stock transformers model, whose weights this takes over."""
         super().__init__()
         self.slots = config.encoder.slots
-        self.backbone = Backbone(vlm, spec.template, config.vlm.image_size, len(spec.cameras), block_length(config))
+        self.supervises_gate = config.policy.contextual_gate
+        self.backbone = Backbone(vlm, spec.template, config, len(spec.cameras), block_length(config))
         width, layers = self.backbone.width, len(self.backbone.layers)
         self.state_token = mlp(fourier_width(len(spec.states), STATE_OCTAVES), config.policy.object_width, width)
         self.expert = ActionExpert(config.policy, layers, width, spec.horizon, len(spec.actions))
@@ -71,6 +75,8 @@ class ObjDream(nn.Module):
     def freeze(self, device: torch.device, dtype: torch.dtype, expert: bool = True) -> Self:
         """For inference. The large parts take `dtype`; what touches geometry, state or actions keeps float32."""
         self.dynamics = None
+        if isinstance(self.backbone.vision, Sam2Vision):
+            self.backbone.vision.load_frozen(dtype)
         for module in (self.backbone, self.routers, *[self.expert.blocks] * expert):
             for parameter in module.parameters():  # not buffers: rotary angles need float32
                 parameter.data = parameter.data.to(device, dtype)
@@ -101,19 +107,28 @@ class ObjDream(nn.Module):
         tokens = self.state_token(fourier(state, STATE_OCTAVES))[:, None]
         valid, importance = torch.ones_like(state[:, :1], dtype=torch.bool), None
         if self.tokens is not None and objects is not None:
-            block, in_block, importance = self.tokens(objects)
+            situation = torch.cat([self.backbone.summary(text)[:, None].to(tokens), tokens], dim=1)
+            block, in_block, importance = self.tokens(objects, situation)
             tokens, valid = torch.cat([tokens, block], dim=1), torch.cat([valid, in_block], dim=1)
         routes = [] if addresses is None else list(zip(self._routers(), addresses.unbind(1), strict=True))
         return self.backbone(text, sight, tokens, valid, routes, watched), importance
 
     def uncached_context(self, instruction: Instruction, seen: Observation) -> tuple[Context, Tensor | None]:
         addresses = self.addresses(seen.objects.identity, seen.objects.valid) if seen.objects else None
-        return self.context(instruction, self.backbone.see(seen.images), seen.state, seen.objects, addresses)
+        sight = self.backbone.see(seen.images, seen.features)
+        return self.context(instruction, sight, seen.state, seen.objects, addresses)
 
     def object_states(self, context: Context) -> Tensor:
         """The last layer's output [B, N, D] at the base object tokens."""
         start = self.backbone.block_start - self.backbone.offsets.shape[1]  # from the end
         return context.layers[-1, :, start:][:, : self.slots]
+
+    def action_error(self, batch: Batch, flow: Flow) -> Tensor:
+        """Returns the mean absolute error of the actions that inference gives from the first noise draw."""
+        context, _ = self.uncached_context(batch.instruction, batch.observation)
+        noise = flow.noise[:, 0]
+        actions = self.expert(*context, noise, noise, torch.zeros_like(batch.in_episode))
+        return masked_mean((actions - batch.actions).abs(), batch.in_episode[..., None])
 
     def _routers(self) -> list[Router]:
         return cast(list[Router], list(self.routers))
@@ -127,5 +142,5 @@ class ObjDream(nn.Module):
             hidden, valid = self.object_states(context), objects.valid
             losses |= self.dynamics(hidden, valid, batch.targets, actions, batch.in_episode, demonstrated)
             if importance is not None:
-                losses["gate"] = gate_loss(importance, valid)
+                losses["gate"] = gate_loss(importance, valid, batch.targets if self.supervises_gate else None)
         return losses

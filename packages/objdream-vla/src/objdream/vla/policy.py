@@ -29,6 +29,7 @@ from objdream.vla.call import Call, Episode, Reply, Request
 from objdream.vla.dynamics import Dynamics
 from objdream.vla.model import REPEATED, ObjDream
 from objdream.vla.observations import Stored, load_observations, made_up_observation
+from objdream.vla.rewording import Vocabulary
 from objdream.vla.rollout import Rollout
 from objdream.vla.saving import save_policy
 from objdream.vla.spec import PolicySpec
@@ -55,6 +56,7 @@ class Policy:
         self.model = model.freeze(self.device, self.dtype)
         self.perception = perception.place(self.device, self.dtype).requires_grad_(False) if perception else None
         self.tokenizer, self.call = Tokenizer(config.vlm), Call(self.model, self.perception, self.device)
+        self.vocabulary = Vocabulary(spec.phrases, perception.embedder.embed if perception else None)
         self.text = lru_cache(REMEMBERED_PROMPTS)(self._text)
         self.queries = lru_cache(REMEMBERED_PROMPTS)(self._queries)
         self._turn, self._parsing = threading.Lock(), threading.Lock()
@@ -205,12 +207,18 @@ class Policy:
         if self.perception is None:
             return None
         with self._turn:
-            queries = self.perception.embedder.queries([self.spec.phrases.with_grippers(phrases)])
+            names = [self.vocabulary.trained_name(phrase) for phrase in phrases]
+            queries = self.perception.embedder.queries([self.spec.phrases.with_grippers(names)])
         return Queries(*(part.to(self.device) for part in queries))
 
     def parse(self, instruction: str, frame: np.ndarray | None) -> list[str]:
         with self._parsing:
-            return self.parser(instruction, frame)
+            phrases = self.parser(instruction, frame)
+        return self.in_slot_order(phrases, instruction)
+
+    def in_slot_order(self, phrases: Sequence[str], instruction: str) -> list[str]:
+        with self._turn:
+            return self.vocabulary.in_slot_order(phrases, instruction)
 
     @cached_property
     def parser(self) -> Callable[[str, np.ndarray | None], list[str]]:

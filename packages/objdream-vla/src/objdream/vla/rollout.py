@@ -10,7 +10,7 @@ from torch import Tensor
 from objdream.core.errors import ObjDreamError
 from objdream.core.masks import BOX
 from objdream.core.nn.images import resize
-from objdream.core.phrases import MAX_PHRASE_CHARS, mention_order, slot_indices
+from objdream.core.phrases import MAX_PHRASE_CHARS, slot_indices
 from objdream.vla.call import Episode, Reply, Request
 from objdream.vla.inputs import checked_images, checked_numbers, count_rows
 
@@ -23,6 +23,7 @@ class Asked(NamedTuple):
 
     inputs: tuple[Request, Episode]
     state: np.ndarray
+    spliced: np.ndarray  # [k, A]: the committed actions, unless the expert is given them
     phrases: list[str] | None
     size: tuple[int, ...]  # the external frame's height and width
 
@@ -40,8 +41,10 @@ class Rollout:
             raise ObjDreamError(f"the instruction must be text, and is {type(instruction).__name__}")
         self.policy, self.instruction = policy, instruction
         policy.text(instruction)  # is checked and computed now, and not while a robot waits
-        self.phrases = policy.spec.phrases.settled(instruction) if phrases is None else _in_order(phrases, instruction)
+        self.phrases = policy.spec.phrases.settled(instruction)
         """None until the parser has seen the first frame."""
+        if phrases is not None:
+            self.phrases = policy.in_slot_order(_checked_phrases(phrases), instruction)
         self._queries = None if self.phrases is None else policy.queries(tuple(self.phrases))
         self._rng = np.random.default_rng(seed)
         self._noise: np.ndarray | None = None
@@ -95,7 +98,12 @@ class Rollout:
         policy, spec = self.policy, self.policy.spec
         frames = checked_images(spec, images)
         state = checked_numbers("state", state, (len(spec.states),))
-        given, is_committed = self._committed(committed, state)
+        committed = self._checked_committed(committed)
+        # Only an expert that was trained to go on from given actions gets them.
+        count = len(committed) if policy.config.stage2.committed_share else 0
+        given = np.zeros((spec.horizon, len(spec.actions)), np.float32)
+        given[:count] = spec.normalise_actions(committed[:count], state)
+        is_committed = np.arange(spec.horizon) < count
         if noise is None:  # kept until it has been used, so that a refused call draws none
             noise = self._noise = self._rng.standard_normal(given.shape) if self._noise is None else self._noise
         numbers = spec.normalise_state(state), checked_numbers("noise", noise, given.shape).astype(np.float32)
@@ -113,23 +121,23 @@ class Rollout:
         episode = Episode(
             policy.text(self.instruction), queries, self._last[0].memory if self._last else policy.call.empty_memory
         )
-        return Asked((request, episode), state, phrases, frames[spec.external_camera].shape[:2])
+        return Asked((request, episode), state, committed[count:], phrases, frames[spec.external_camera].shape[:2])
 
     def take(self, asked: Asked, reply: Reply) -> np.ndarray:
         self.phrases, self._queries = asked.phrases, asked.inputs[1].queries
         self._last, self._noise = (reply, asked.size), None
         self.details = self._details(asked, reply) if self.detail else []
-        return self.policy.spec.restore_actions(reply.actions[0].numpy(), asked.state)
+        actions = self.policy.spec.restore_actions(reply.actions[0].numpy(), asked.state)
+        return self.policy.spec.splice(actions, asked.spliced) if len(asked.spliced) else actions
 
-    def _committed(self, committed: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Normalised actions [horizon, A], and which of them are given."""
-        spec, count = self.policy.spec, 0 if committed is None else count_rows(committed)
+    def _checked_committed(self, committed: Any) -> np.ndarray:
+        """Returns the committed actions as [k, A], where k may be 0."""
+        spec = self.policy.spec
+        count = 0 if committed is None else count_rows(committed)
         if count >= spec.horizon:
             raise ObjDreamError(f"{count} actions are committed, which leaves none of {spec.horizon} to predict")
-        given = np.zeros((spec.horizon, len(spec.actions)), np.float32)
-        if count:
-            given[:count] = spec.normalise_actions(checked_numbers("committed", committed, given[:count].shape), state)
-        return given, np.arange(spec.horizon) < count
+        shape = count, len(spec.actions)
+        return checked_numbers("committed", committed, shape) if count else np.zeros(shape)
 
 
 def _resized(picture: Tensor, size: int) -> Tensor:
@@ -137,9 +145,9 @@ def _resized(picture: Tensor, size: int) -> Tensor:
     return resize(picture, size).movedim(1, -1).contiguous()
 
 
-def _in_order(phrases: Sequence[str], instruction: str) -> list[str]:
+def _checked_phrases(phrases: Sequence[str]) -> Sequence[str]:
     if isinstance(phrases, str) or not all(isinstance(each, str) and each.strip() for each in phrases):
         raise ObjDreamError(f"phrases must be a list of names, such as ['red cup', 'plate'], and is {phrases!r:.80}")
     if any(len(phrase) > MAX_PHRASE_CHARS for phrase in phrases):
         raise ObjDreamError(f"a phrase is over {MAX_PHRASE_CHARS} characters: name the object in a few words")
-    return [phrases[at] for at in mention_order(phrases, instruction)]
+    return phrases

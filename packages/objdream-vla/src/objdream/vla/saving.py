@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
-from objdream.core.config import FROZEN_MODELS
+from objdream.core.config import policy_models
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import atomic, require_new, write_text
 from objdream.core.run import OBSERVATIONS_FILE, STAGE_KINDS, Run
@@ -96,8 +96,7 @@ def write_lerobot_file(folder: Path) -> None:
 
 
 def _models(policy: Header) -> list[str]:
-    names = ["vlm.model", *FROZEN_MODELS * policy.config.components.object_interface]
-    return list(dict.fromkeys(attrgetter(name)(policy.config) for name in names))
+    return list(dict.fromkeys(attrgetter(name)(policy.config) for name in policy_models(policy.config)))
 
 
 def _card(headers: dict[int, Header]) -> str:

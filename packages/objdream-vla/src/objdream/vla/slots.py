@@ -11,6 +11,7 @@ from torch import Tensor
 from objdream.core.annotations import Annotation
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.defaults import choose_augmentations
 from objdream.core.masks import GEOMETRY_WIDTH
 from objdream.core.nn.augment import Augmentation, draw_seeds
 from objdream.core.nn.cache import cached
@@ -26,10 +27,10 @@ from objdream.vla.tokens import Objects
 CHUNK_FRAMES = 32
 
 
-def fixed_augmentations(config: Config, episodes: int) -> Augmentation:
+def fixed_augmentations(config: Config, dataset: Dataset) -> Augmentation:
     """Draw `copy` of the episode at `position` is row `position * augmentations + copy`."""
     rng = np.random.default_rng([config.seed, 0])
-    return Augmentation.draw(config.stage2.augment, rng, episodes * config.stage2.augmentations)
+    return Augmentation.draw(config.stage2.augment, rng, len(dataset) * choose_augmentations(config, dataset))
 
 
 def reference_frames(config: Config, dataset: Dataset) -> np.ndarray:
@@ -41,14 +42,9 @@ def reference_frames(config: Config, dataset: Dataset) -> np.ndarray:
 
 
 def slot_cache_bytes(config: Config, frames: int) -> float:
-    """With a reference as wide as DINOv2-base's."""
+    """Of one augmentation, with a reference as wide as DINOv2-base's."""
     slot = 4 * (config.encoder.width + 2 * GEOMETRY_WIDTH) + config.policy.mask_size**2 + 1
-    return (
-        frames
-        * config.stage2.augmentations
-        * config.encoder.slots
-        * (slot + 4 * 768 * config.stage2.single_frame_share)
-    )
+    return frames * config.encoder.slots * (slot + 4 * 768 * config.stage2.single_frame_share)
 
 
 class SlotCache:
@@ -62,7 +58,11 @@ class SlotCache:
         perception: Perception,
         key: object,
         team: Team,
+        self_labelling: bool = True,
     ):
+        """With `self_labelling`, the encoder's own predictions are the targets wherever a frame has no mask."""
+        self.self_labelling = self_labelling
+        self.copies = choose_augmentations(run.config, dataset)
         self.config, self.dataset, self.annotations, self.perception = run.config, dataset, annotations, perception
         self.device = perception.encoder.grid.device
         phrases = [annotations[episode.index].objects for episode in dataset]
@@ -71,25 +71,17 @@ class SlotCache:
         self.starts = np.flatnonzero(self.has_reference)
         rows = dict.fromkeys(("slots", *Targets._fields), len(self.has_reference))
         rows["references"] = len(self.starts)
-        settings = run.config.stage2.model_dump(
-            include={"augment", "augmentations", "single_frame_share", "self_labelling"}
-        )
-        key = key, settings, run.config.seed, run.config.policy.mask_size
+        settings = run.config.stage2.model_dump(include={"augment", "single_frame_share"})
+        key = key, settings, self.copies, self_labelling, run.config.seed, run.config.policy.mask_size
         self.arrays = cached(run, team, "object slots", key, rows, self._pieces)  # each [rows, augmentations, N, ...]
 
     @torch.no_grad()
-    def objects(
-        self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray, referenced: np.ndarray
-    ) -> Objects:
-        """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`.
-
-        Only the slots that are `referenced` [B, N] get it.
-        """
+    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
+        """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`."""
         queries = Queries(*(part[episode].to(self.device) for part in self.queries))
         slots = self._read("slots", window.clip(0), copy[:, None])
         state = self.perception.encoder.newest(slots, torch.from_numpy(window >= 0).to(self.device))
         reference = self._read("references", np.searchsorted(self.starts, first), copy)
-        reference = reference * torch.from_numpy(referenced[..., None]).to(self.device)
         return Objects(self.perception.encoder.identity(queries, reference), state, queries.valid)
 
     def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
@@ -101,8 +93,8 @@ class SlotCache:
         return torch.from_numpy(self.arrays[field][rows, copy]).to(self.device)
 
     def _pieces(self) -> Iterator[dict[str, np.ndarray]]:
-        copies = self.config.stage2.augmentations
-        draws, done = fixed_augmentations(self.config, len(self.dataset)), 0
+        copies = self.copies
+        draws, done = fixed_augmentations(self.config, self.dataset), 0
         for position, episode in enumerate(self.dataset):
             annotation, rng = self.annotations[episode.index], np.random.default_rng([self.config.seed, position])
             queries = Queries(*(part[position : position + 1].to(self.device) for part in self.queries))
@@ -138,7 +130,7 @@ class SlotCache:
         self, annotation: Annotation, frames: np.ndarray, masks: Tensor, draw: Augmentation, predicted: Targets
     ) -> dict[str, Tensor]:
         targets = slot_targets(annotation, frames, masks, draw, self.perception.config, self.config.policy.mask_size)
-        for own, other in zip(targets, predicted, strict=True) if self.config.stage2.self_labelling else ():
+        for own, other in zip(targets, predicted, strict=True) if self.self_labelling else ():
             own[~targets.labelled] = other[~targets.labelled]  # `labelled` itself comes last
         return targets._replace(masks=(255 * targets.masks).round().to(torch.uint8))._asdict()
 

@@ -10,13 +10,14 @@ from objdream.core.config import Strict
 from objdream.core.data.conventions import Conventions, is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
-from objdream.core.data.rows import all_rows, followed_states
-from objdream.core.errors import ObjDreamError
+from objdream.core.data.rows import all_rows, gripper_dimensions
 from objdream.core.phrases import PhraseBook
+from objdream.vla.splicing import splice
 from objdream.vla.vlm import Template
 
 MAX_NORMALISED = 10.0
-MEASURED_LEADS = 6  # places in a chunk at which offsets are measured
+MEASURED_ACTIONS = 200_000  # in a spread of chunks, from which offsets get their scale
+LEAST_GROWTH = 0.1
 
 
 class Range(Strict):
@@ -50,35 +51,61 @@ class Range(Strict):
 
 
 class Relative(Strict):
-    """Joint targets that are learnt as offsets from the state in which their chunk starts."""
+    """Actions that are learnt as offsets from where the robot is when their chunk starts.
+
+    A joint's target is counted from that joint's state. A delta is added to those before it, so that an error in one
+    step is made up for by the next, and does not add up over the chunk.
+    """
 
     joints: dict[int, int]
-    """The state dimension of each such action dimension."""
+    """The state dimension of each action dimension that is a joint's target."""
+    deltas: list[int] = Field(default_factory=list)
+    """The action dimensions that are summed along the chunk."""
     offsets: Range
+    growth: list[list[float]] | None = None
+    """[H, A]: the typical size of each step's offset, relative to the last step's."""
 
     @classmethod
-    def measure(cls, dataset: Dataset, horizon: int) -> Self:
-        if not (joints := followed_states(dataset)):
-            raise ObjDreamError(
-                "policy.relative_actions is on, and no action dimension is a target for a state's: unset it"
-            )
-        leads = np.unique(np.linspace(0, horizon - 1, MEASURED_LEADS, dtype=int))
+    def measure(cls, dataset: Dataset, horizon: int, motion: Motion) -> Self | None:
+        """Returns None if no action dimension is a joint's target or a delta."""
+        joints = {at: joint for at, joint, _, _ in motion.leads if at not in gripper_dimensions(dataset)}
+        deltas = [at for at, kind in enumerate(motion.kinds) if kind == "delta"]
+        if not joints and not deltas:
+            return None
         actions, states = all_rows(dataset)
         lengths = [len(episode) for episode in dataset]
-        rows, lasts, origins = (
-            np.arange(len(actions)),
-            np.repeat(np.cumsum(lengths) - 1, lengths),
-            _origin(joints, states, actions),
-        )
-        offsets = [actions[np.minimum(rows + lead, lasts)] - origins for lead in leads]
-        return cls(joints=joints, offsets=Range.measure(np.concatenate(offsets)))
+        rows = np.unique(np.linspace(0, len(actions) - 1, MEASURED_ACTIONS // horizon, dtype=int))
+        lasts = np.repeat(np.cumsum(lengths) - 1, lengths)[rows, None]
+        ahead = rows[:, None] + np.arange(horizon)
+        offsets = _offsets(joints, deltas, actions[np.minimum(ahead, lasts)], states[rows])
+        scale = Range.measure(offsets[ahead <= lasts])
+        sizes = np.abs(scale.normalise(offsets)).mean(0)
+        growth = np.ones_like(sizes)
+        growing = [*joints, *deltas]
+        growth[:, growing] = (sizes / np.maximum(sizes[-1], 1e-9)).clip(LEAST_GROWTH, 1)[:, growing]
+        return cls(joints=joints, deltas=deltas, offsets=scale, growth=growth.tolist())
+
+    def normalise(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """From the first K actions [..., K, A] of chunks that start in `state` [..., S]."""
+        offsets = self.offsets.normalise(_offsets(self.joints, self.deltas, actions, state))
+        return offsets / self._growth(actions)
+
+    def restore(self, chunks: np.ndarray, state: np.ndarray) -> np.ndarray:
+        actions = self.offsets.restore(chunks * self._growth(chunks)).astype(np.float64)
+        actions[..., self.deltas] = np.diff(actions[..., self.deltas], axis=-2, prepend=0)
+        actions[..., list(self.joints)] += state[..., None, list(self.joints.values())]
+        return actions
+
+    def _growth(self, chunks: np.ndarray) -> np.ndarray:
+        return np.array(self.growth or [[1]], np.float32)[: chunks.shape[-2]]
 
 
-def _origin(joints: dict[int, int], states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """[..., A]: what offsets are counted from, and zero in the other dimensions."""
-    origin = np.zeros((*states.shape[:-1], actions.shape[-1]))
-    origin[..., list(joints)] = states[..., list(joints.values())]
-    return origin
+def _offsets(joints: dict[int, int], deltas: list[int], actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """[..., K, A] and [..., S] -> [..., K, A], in which the other dimensions are as they were."""
+    offsets = actions.astype(np.float64)
+    offsets[..., deltas] = offsets[..., deltas].cumsum(-2)
+    offsets[..., list(joints)] -= state[..., None, list(joints.values())]
+    return offsets
 
 
 class PolicySpec(Strict):
@@ -90,11 +117,17 @@ class PolicySpec(Strict):
     conventions: Conventions = Conventions()
     fps: float
     horizon: int
+    replan: int | None = None
+    """How many actions of a chunk to run before the next call. If unset, half of them."""
+    forecast_steps: list[int] | None = None
+    """How many frames ahead each of the dynamics module's forecasts is. If unset, they are the next ones."""
     actions: Range
     """Actions keep the dataset's units and conventions, the gripper's included."""
     relative: Relative | None = None
     action_names: list[str] = Field(default_factory=list)
     motion: Motion | None = None
+    grippers: list[int] = Field(default_factory=list)
+    """The action dimensions that open and close a gripper."""
     states: Range
     phrases: PhraseBook
     identity_width: int
@@ -116,11 +149,19 @@ class PolicySpec(Strict):
         return self.model_dump(
             mode="json", include={"cameras", "external_camera", "fps", "horizon", "action_names", "motion"}
         ) | {
+            "replan": self.replan or max(1, self.horizon // 2),
             "action_width": widths[0],
             "state_width": widths[1],
             "gripper": self.conventions.model_dump(mode="json")["gripper"],
             "is_libero": self.is_libero,
         }
+
+    def splice(self, chunk: np.ndarray, committed: np.ndarray) -> np.ndarray:
+        """Returns `chunk` [H, A] as it goes on from the `committed` actions [k, A], within the dataset's range."""
+        assert self.motion is not None
+        reach = np.maximum(np.abs(self.actions.minimum), np.abs(self.actions.maximum))
+        actions = splice(chunk, committed, self.motion, reach, self.grippers)
+        return actions.clip(self.actions.minimum, self.actions.maximum).astype(np.float32)
 
     def normalise_state(self, state: np.ndarray) -> np.ndarray:
         """Held to training's range. Past it, Fourier features come round again, and high would pass for low."""
@@ -130,11 +171,11 @@ class PolicySpec(Strict):
         """Chunks [..., H, A] that start in `state` [..., S], as the expert deals in them."""
         if self.relative is None:
             return self.actions.normalise(actions)
-        return self.relative.offsets.normalise(actions - _origin(self.relative.joints, state[..., None, :], actions))
+        return self.relative.normalise(actions, state)
 
     def restore_actions(self, chunks: np.ndarray, state: np.ndarray) -> np.ndarray:
         """The inverse, within the range of the dataset's actions."""
         if self.relative is None:
             return self.actions.restore(chunks)
-        actions = self.relative.offsets.restore(chunks) + _origin(self.relative.joints, state[..., None, :], chunks)
+        actions = self.relative.restore(chunks, state)
         return actions.clip(self.actions.minimum, self.actions.maximum).astype(np.float32)

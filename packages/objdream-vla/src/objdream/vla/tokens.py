@@ -6,15 +6,15 @@ Axes: B batch, N slots, D the VLM's width.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from objdream.core.config import Config
-from objdream.core.masks import GEOMETRY_WIDTH
-from objdream.core.nn.layers import fourier, fourier_width, masked_mean, mlp
+from objdream.core.nn.layers import masked_mean, mlp
 from objdream.encoder.model import ObjectState
+from objdream.vla.geometry import GEOMETRY_FEATURES
 
 PROSPECTIVE = 2  # N_p
-OCTAVES = 4
 VALIDITY_WIDTH = 16
 
 
@@ -46,27 +46,29 @@ def block_length(config: Config) -> int:
     return config.encoder.slots + (1 + PROSPECTIVE) * config.components.relation
 
 
-def state_features(state: ObjectState) -> Tensor:
-    """e_state [B, N, ...], with the geometry in Fourier features: a grasp turns on a hundredth of the image."""
-    visibility = state.visibility_logit.sigmoid()[..., None]
-    return torch.cat([state.appearance, fourier(state.geometry, OCTAVES), visibility, state.rank], dim=-1)
-
-
 class ObjectTokens(nn.Module):
     def __init__(self, config: Config, identity_width: int, width: int) -> None:
         super().__init__()
         inner = config.policy.object_width
-        state_width = config.encoder.width + fourier_width(GEOMETRY_WIDTH, OCTAVES) + 1 + config.encoder.window
+        self.geometry = GEOMETRY_FEATURES[config.policy.geometry_features]
+        state_width = config.encoder.width + self.geometry.slot_width + 1 + config.encoder.window
         injection = FactorizedInjection if config.components.factorized_injection else JointInjection
         self.injection = injection(identity_width, state_width, inner, width)
-        self.relation = Relation(inner, width) if config.components.relation else None
+        self.relation = None
+        if config.components.relation:
+            self.relation = Relation(self.geometry.pair_width, inner, width, config.policy.contextual_gate)
 
-    def forward(self, objects: Objects) -> Block:
+    def forward(self, objects: Objects, situation: Tensor) -> Block:
+        """`situation` [B, 2, D] is the instruction's summary and the state token, which the importance gate reads."""
         objects = objects.cleaned()
-        tokens = self.injection(objects.identity, state_features(objects.state), objects.valid)
+        state = objects.state
+        visibility = state.visibility_logit.sigmoid() * objects.valid
+        geometry = self.geometry.slots(state.geometry, visibility)
+        e_state = torch.cat([self.geometry.other_scale * state.appearance, geometry, visibility[..., None], state.rank], dim=-1)
+        tokens = self.injection(self.geometry.other_scale * objects.identity, e_state, objects.valid)
         if self.relation is None:
             return Block(tokens, objects.valid, None)
-        return self.relation(tokens, objects.state.geometry, objects.valid)
+        return self.relation(tokens, self.geometry.pairs(state.geometry, visibility), objects.valid, situation)
 
 
 class FactorizedInjection(nn.Module):
@@ -96,22 +98,27 @@ class JointInjection(nn.Module):
 
 
 class Relation(nn.Module):
-    def __init__(self, inner: int, width: int) -> None:
+    def __init__(self, pair_width: int, inner: int, width: int, contextual_gate: bool) -> None:
         super().__init__()
         # Differences are encoded before they are pooled: as they are, those of (i, j) and (j, i) would cancel.
-        self.pair = nn.Sequential(nn.Linear(fourier_width(GEOMETRY_WIDTH, OCTAVES), inner), nn.SiLU())
+        self.pair = nn.Sequential(nn.Linear(pair_width, inner), nn.SiLU())
         self.phi_rel = mlp(width + inner, inner, width)
-        self.gate = nn.Linear(width, 1)
+        self.contextual_gate = contextual_gate
+        self.gate = mlp(4 * width, inner, 1) if contextual_gate else nn.Linear(width, 1)
         self.phi_pro = mlp(2 * width, inner, width)
 
-    def forward(self, tokens: Tensor, geometry: Tensor, valid: Tensor) -> Block:
+    def forward(self, tokens: Tensor, differences: Tensor, valid: Tensor, situation: Tensor) -> Block:
         """Eq. 6 and 7: h_rel and h_pro, after the base `tokens` [B, N, D]."""
-        delta_g = self.pair(fourier(geometry[:, :, None] - geometry[:, None], OCTAVES))
+        delta_g = self.pair(differences)
         pairs = valid[:, :, None] & valid[:, None] & ~torch.eye(valid.shape[1], dtype=torch.bool, device=valid.device)
         pooled = masked_mean(tokens, valid[..., None], 1), masked_mean(delta_g, pairs[..., None], (1, 2))
         relation = self.phi_rel(torch.cat(pooled, dim=-1))[:, None]
 
-        logits = self.gate(tokens)[..., 0].float()
+        gate_inputs = tokens
+        if self.contextual_gate:
+            shared = F.layer_norm(torch.cat([situation.to(relation), relation], dim=1), relation.shape[-1:])
+            gate_inputs = torch.cat([tokens, shared.flatten(1)[:, None].expand(-1, tokens.shape[1], -1)], dim=-1)
+        logits = self.gate(gate_inputs)[..., 0].float()
         importance = logits.sigmoid() * valid
         top = torch.where(valid, logits, -torch.inf).topk(PROSPECTIVE).indices
         chosen = tokens.gather(1, top[..., None].expand(-1, -1, tokens.shape[2]))
@@ -120,8 +127,3 @@ class Relation(nn.Module):
         prospective = prospective * importance.gather(1, top)[..., None]
         valid = torch.cat([valid, valid.any(1, keepdim=True), valid.gather(1, top)], dim=1)
         return Block(torch.cat([tokens, relation, prospective], dim=1), valid, importance)
-
-
-def gate_loss(importance: Tensor, valid: Tensor) -> Tensor:
-    """L_gate: pulls the sum of the gates toward the number of slots chosen."""
-    return ((importance.sum(1) - valid.sum(1).clamp(max=PROSPECTIVE)) ** 2).mean()

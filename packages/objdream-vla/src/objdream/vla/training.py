@@ -1,7 +1,9 @@
 """Stage 2, which trains the policy over the frozen encoder, and stage 3, which refines the expert alone (Sec. 4)."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from objdream.core.artifacts import Header
-from objdream.core.config import FROZEN_MODELS, Config, Stage3Config
+from objdream.core.config import Config, Stage3Config, policy_models
+from objdream.core.data.defaults import choose_horizon, choose_replan
 from objdream.core.data.motion import Motion
-from objdream.core.data.rows import all_rows
+from objdream.core.data.rows import all_rows, gripper_dimensions
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.nn.augment import draw_seeds
@@ -28,14 +31,18 @@ from objdream.vla.expert import ActionExpert, Flow
 from objdream.vla.footprints import expert_footprint, joint_footprint
 from objdream.vla.model import REPEATED, VLM_LAYERS, Batch, ObjDream
 from objdream.vla.observations import ensure_observations
+from objdream.vla.regularising import Perturbation, Regulariser
 from objdream.vla.samples import Sampler
 from objdream.vla.saving import write_lerobot_file
 from objdream.vla.slots import SlotCache
 from objdream.vla.spec import PolicySpec, Range, Relative
 from objdream.vla.store import load_stage2
+from objdream.vla.vision import Sam2Vision
 from objdream.vla.vlm import Instruction, Tokenizer, architecture, initial_vlm
 
 LORA_RANK = 32
+CAMERA_MOVE = 0.05
+USUALLY = 0.8  # of the frames
 
 
 class _PolicyStage(Stage):
@@ -43,7 +50,7 @@ class _PolicyStage(Stage):
     schedule: Stage3Config
 
     def pretrained(self, config: Config) -> list[str]:
-        return ["vlm.model", *(FROZEN_MODELS if config.components.object_interface else ())]
+        return policy_models(config)
 
     def parents(self) -> dict[str, str]:
         encoder = {"encoder": self.earlier(1).hash} if self.config.components.object_interface else {}
@@ -67,8 +74,15 @@ class _PolicyStage(Stage):
     @cached_property
     def spec(self) -> PolicySpec:
         """Until the encoder is loaded, its identity width is a stand-in."""
-        dataset, horizon = self.training_set, self.config.policy.horizon_at(self.dataset.fps)
+        dataset = self.training_set
+        horizon = choose_horizon(self.config, self.dataset)
+        forecasts = self.config.policy.future_steps
+        motion = Motion.measure(dataset, self.config.data.deltas)
+        relative = None if self.config.policy.relative_actions is False else Relative.measure(dataset, horizon, motion)
+        if self.config.policy.relative_actions and relative is None:
+            raise ObjDreamError("policy.relative_actions is on, and no action is a joint's target or a delta: unset it")
         actions, states = all_rows(dataset)
+        switches = {at for at, kind in enumerate(motion.kinds) if kind != "delta" and len(np.unique(actions[:, at])) == 2}
         self.tokenizer.check_fits(values := architecture(self.config.vlm))
         return PolicySpec(
             cameras={camera: dataset[0].image_size(camera) for camera in self.cameras},
@@ -76,10 +90,13 @@ class _PolicyStage(Stage):
             fps=dataset.fps,
             conventions=dataset.conventions,
             horizon=horizon,
+            replan=choose_replan(dataset, horizon),
+            forecast_steps=[-(-step * horizon // forecasts) for step in range(1, forecasts + 1)],
             actions=Range.measure(actions),
-            relative=Relative.measure(dataset, horizon) if self.config.policy.relative_actions else None,
+            relative=relative,
             action_names=list(dataset.action_names),
-            motion=Motion.measure(dataset, self.config.data.deltas),
+            motion=motion,
+            grippers=sorted(gripper_dimensions(dataset) | switches),
             states=Range.measure(states),
             phrases=PhraseBook.collect(
                 (each.instruction, self.annotations[each.index].objects) for each in self.dataset
@@ -88,6 +105,19 @@ class _PolicyStage(Stage):
             architecture=values,
             template=self.tokenizer.template(),
         )
+
+    @cached_property
+    def camera_move(self) -> float:
+        """How far all geometry is moved together. Only a gripper in view tells where the objects then really are."""
+        if (setting := self.config.stage2.regularise.camera) is not None:
+            return setting
+        seen = labelled = 0
+        for episode in self.training_set:
+            annotation = self.annotations[episode.index]
+            grippers = annotation.trusted & [phrase.role == "robot" for phrase in annotation.objects]
+            seen += (grippers & annotation.visible).any(1).sum()
+            labelled += grippers.any(1).sum()
+        return CAMERA_MOVE if seen > USUALLY * labelled else 0
 
     def load_perception(self) -> None:
         if self.config.components.object_interface:
@@ -100,15 +130,30 @@ class _PolicyStage(Stage):
             slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, parents, self.team)
         self.sampler = Sampler(self.run, self.dataset, self.spec, self.instructions, slots, self.team, self.held_out)
         self.can_validate = bool(len(self.sampler.frames[True]))
+        if self.config.vlm.image_tower != "trained":
+            tower = copy.deepcopy(policy.backbone.vision)
+            if isinstance(tower, Sam2Vision):
+                tower.load_frozen(self.dtype)
+            key = self.dataset.fingerprint, [episode.fingerprint(camera) for episode in self.dataset for camera in self.cameras], self.config.encoder.model_dump(), self.origin.weights() if self.origin else None
+            self.sampler.cache_features(self.run, self.team, tower.to(self.device, self.dtype).features, key)
+        width = self.config.encoder.width
+        reference = slice(width, self.spec.identity_width - width)
+        self.regulariser = Regulariser(self.config.stage2.regularise, self.spec.architecture["text_config"]["vocab_size"], reference)
         if is_compiled(self.config):
             compile_parts(policy, *REPEATED)
 
-    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], held_out: bool) -> list[Any]:
-        choice, batches = self.sampler.choose(self.batch_size, rng, held_out), []
+    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool) -> list[Any]:
+        choice, batches = self.sampler.choose(self.batch_size, rng, validating and self.can_validate), []
         shape = self.batch_size, self.spec.horizon, len(self.spec.actions)
-        flow = Flow.draw(shape, self.schedule.noise_draws, self.config.stage2.committed_share, int(draw_seeds(rng)[0]))
+        stage2 = self.config.stage2
+        seed = int(draw_seeds(rng)[0])
+        flow = Flow.draw(shape, self.schedule.noise_draws, stage2.committed_share, seed, stage2.flow_time_power)
+        perturbation = Perturbation.draw(self.config.stage2.regularise, self.camera_move, self.batch_size, len(self.cameras), rng)
         for rows in parts:
-            batch = self.sampler.batch(tree_map(lambda each: each[rows], choice), self.number == 2)  # noqa: B023
+            chosen, drawn = tree_map(itemgetter(rows), (choice, perturbation))
+            batch = self.sampler.batch(chosen, with_targets=self.number == 2, with_images=validating)
+            if not validating:
+                batch = self.regulariser(batch, drawn)
             batches.append((batch, Flow(*(each[rows].to(self.device) for each in flow))))
         return batches
 
@@ -163,18 +208,22 @@ class JointStage(_PolicyStage):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         vlm: list[nn.Parameter] = [] if self.lora_rank else list(self.model.backbone.parameters())
+        vlm = [each for each in vlm if each.requires_grad]
         if self.model.dynamics is not None:
             vlm += self.model.dynamics.final_norm.parameters()
         pretrained = set(vlm)
         rest = [each for each in self.model.parameters() if each.requires_grad and each not in pretrained]
         return [
-            {"params": vlm, "lr": self.config.stage2.vlm_learning_rate},
+            {"params": vlm, "lr": self.config.stage2.vlm_learning_rate, "pretrained": not self.config.vlm.architecture},
             {"params": rest, "lr": self.schedule.learning_rate},
         ]
 
     def losses(self, batch: tuple[Batch, Flow], share: float) -> dict[str, Tensor]:
         losses = self.model(*batch, demonstrated=share < self.config.stage2.demonstrated_share)
         return losses | {"action": self.config.stage2.action_weight * losses["action"]}
+
+    def action_error(self, batch: tuple[Batch, Flow]) -> Tensor:
+        return self.model.action_error(*batch)
 
     def picture(self, batch: tuple[Batch, Flow]) -> np.ndarray | None:
         """Over the present view: the predicted masks of now and of the last future step, each beside the true ones."""
@@ -224,3 +273,6 @@ class ExpertStage(_PolicyStage):
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):  # as a rollout computes it
             context, _ = self.policy.uncached_context(samples.instruction, samples.observation)
         return {"action": self.model.loss(context, samples.padded_actions(), samples.in_episode, flow)}
+
+    def action_error(self, batch: tuple[Batch, Flow]) -> Tensor:
+        return self.policy.action_error(*batch)

@@ -18,8 +18,9 @@ from torch.distributed.tensor import DTensor
 
 from objdream.core.artifacts import Header
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.checkpoint import load_checkpoint, make_optimiser, save_checkpoint
+from objdream.core.nn.checkpoint import load_checkpoint, save_checkpoint
 from objdream.core.nn.monitor import Monitor
+from objdream.core.nn.optimisers import linear_weights, make_optimisers
 from objdream.core.nn.parallel import Parallel
 from objdream.core.nn.stage import Stage
 from objdream.core.progress import progress, say
@@ -42,6 +43,8 @@ class Tally:
     first_losses: dict[str, float] | None = None
     last_losses: dict[str, float] | None = None
     validation_losses: dict[str, float] | None = None
+    action_error: float | None = None
+    """The latest, on held-out episodes."""
 
     def share(self, stage: Stage, ahead: float = 0) -> float:
         """How much of the schedule will be done in `ahead` more steps."""
@@ -67,13 +70,17 @@ class Trainer:
         torch.manual_seed(stage.config.seed)
         stage.prepare()
         self.parallel = Parallel(stage)
-        self.optimiser = make_optimiser(stage.parameter_groups(), stage.plan.optimiser_bits)
-        self.peaks = [float(group["lr"]) for group in self.optimiser.param_groups]
+        matrices = linear_weights(stage.model) if stage.schedule.optimiser == "muon" else []
+        self.optimisers = make_optimisers(
+            stage.parameter_groups(), stage.plan.optimiser_bits, stage.schedule.weight_decay, matrices, stage.dtype
+        )
+        self.groups = [group for optimiser in self.optimisers for group in optimiser.param_groups]
+        self.peaks = [float(group["lr"]) for group in self.groups]
         rows = np.arange(stage.batch_size)[self.team.rank :: self.team.size]
         self.parts = np.array_split(rows, -(-len(rows) // stage.plan.micro_batch))
         if tally.steps:
             say(f"Resuming stage {stage.number} from step {tally.steps}.")
-            load_checkpoint(stage.run.checkpoint(stage.number), stage.model, self.optimiser)
+            load_checkpoint(stage.run.checkpoint(stage.number), stage.model, self.optimisers)
         else:
             tally.setup_seconds = self.team.gather(time.monotonic() - started)[0]
 
@@ -118,22 +125,23 @@ class Trainer:
         made = (self.draw(step) for step in itertools.count(self.tally.steps))
         return read_ahead(made, 2) if self.stage.device.type == "cuda" else made  # a CPU has no idle cores for that
 
-    def draw(self, step: int, held_out: bool = False) -> list[Any]:
+    def draw(self, step: int, validating: bool = False) -> list[Any]:
         # Everything random follows from the step's number, so a resumed run repeats one that was left alone.
         rng = np.random.default_rng([self.stage.config.seed, self.stage.number, step])
-        return self.stage.draw(step, rng, self.parts, held_out)
+        return self.stage.draw(step, rng, self.parts, validating)
 
     def step(self, batches: list[Any]) -> dict[str, float]:
         factor = rate_factor(self.tally.share(self.stage, ahead=0.5), self.stage.schedule.warmup)
-        for group, peak in zip(self.optimiser.param_groups, self.peaks, strict=True):
+        for group, peak in zip(self.groups, self.peaks, strict=True):
             group["lr"] = group["lr"].fill_(peak * factor) if isinstance(group["lr"], Tensor) else peak * factor
         losses = self.losses(batches)
         norm = torch.nn.utils.clip_grad_norm_(self.stage.model.parameters(), MAX_GRADIENT_NORM, foreach=True)
         values = self.finite(losses | {"norm": norm.full_tensor() if isinstance(norm, DTensor) else norm})
         del values["norm"]
-        self.optimiser.step()
-        # DDP's gradients are views of its buckets. Dropped, they would be allocated a second time.
-        self.optimiser.zero_grad(set_to_none=self.team.size == 1 or self.parallel.is_sharded)
+        for optimiser in self.optimisers:
+            optimiser.step()
+            # DDP's gradients are views of its buckets. Dropped, they would be allocated a second time.
+            optimiser.zero_grad(set_to_none=self.team.size == 1 or self.parallel.is_sharded)
         return values
 
     def losses(self, batches: list[Any]) -> dict[str, Tensor]:
@@ -144,7 +152,7 @@ class Trainer:
         for at, batch in enumerate(batches):
             with self.parallel.accumulating(at + 1 < len(batches)):
                 own = dict(zip(counted[at], weights[at], strict=True))
-                terms = self.parallel.objective(batch, self.tally.share(self.stage))
+                terms = self.parallel.objective(self.stage.losses, batch, self.tally.share(self.stage))
                 terms = {name: term * own[name] for name, term in terms.items()}
                 terms = {"total": torch.stack(list(terms.values())).sum()} | terms
                 if torch.is_grad_enabled():
@@ -168,16 +176,26 @@ class Trainer:
     @torch.no_grad()
     def validate(self) -> None:
         """On the same held-out samples every time. Without any, the picture is of training samples."""
-        tally, held_out = self.tally, self.stage.can_validate
-        drawn = [self.draw(n, held_out=True) for n in range(VALIDATION_BATCHES)] if held_out else []
-        picture = self.parallel.objective((drawn or [self.draw(tally.steps)])[0][0], tally.share(self.stage), True)
-        tally.validation_losses = _mean([self.finite(self.losses(each)) for each in drawn]) if drawn else None
-        if self.monitor and tally.validation_losses:
-            self.monitor.log(
-                tally.steps, {f"validation/{name}": each for name, each in tally.validation_losses.items()}
-            )
+        stage, tally = self.stage, self.tally
+        drawn = [self.draw(n, validating=True) for n in range(VALIDATION_BATCHES if stage.can_validate else 1)]
+        picture = self.parallel.objective(stage.picture, drawn[0][0])
+        if stage.can_validate:
+            tally.validation_losses = _mean([self.finite(self.losses(each)) for each in drawn])
+            tally.action_error = self.action_error([part for parts in drawn for part in parts])
+            values = tally.validation_losses | ({} if tally.action_error is None else {"action_error": tally.action_error})
+            if self.monitor:
+                self.monitor.log(tally.steps, {f"validation/{name}": each for name, each in values.items()})
         if self.monitor and picture is not None:
             self.monitor.show(tally.steps, picture)
+
+    def action_error(self, batches: list[Any]) -> float | None:
+        """Returns the mean over the `batches` of all processes, or None in a stage that trains no actions."""
+        errors = [self.parallel.objective(self.stage.action_error, batch) for batch in batches]
+        if errors[0] is None:
+            return None
+        counts = torch.stack([self.stage.counts(batch)["proposal"] for batch in batches])
+        total, count = self.team.sum(torch.stack([(torch.stack(errors) * counts).sum(), counts.sum()])).tolist()
+        return total / count
 
     def save(self) -> None:
         stage = self.stage
@@ -186,7 +204,7 @@ class Trainer:
         header = Header(
             kind="checkpoint", config=stage.config, parents=stage.parents(), info={"training": vars(self.tally)}
         )
-        save_checkpoint(stage.run.checkpoint(stage.number), header, stage.model, self.optimiser, self.team)
+        save_checkpoint(stage.run.checkpoint(stage.number), header, stage.model, self.optimisers, self.team)
 
 
 def _mean(losses: Any) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Checkpointing activations and spreading a stage over processes, applied from outside its model."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -22,9 +23,9 @@ class _Objective(nn.Module):
         super().__init__()
         self.stage, self.model = stage, stage.model
 
-    def forward(self, batch: Any, share: float, picture: bool = False) -> Any:
+    def forward(self, method: Callable[..., Any], *arguments: Any) -> Any:
         with autocast(self.stage.config):
-            return self.stage.picture(batch) if picture else self.stage.losses(batch, share)
+            return method(*arguments)
 
 
 class Parallel:

@@ -27,7 +27,10 @@ from objdream.core.settings import override
 MODEL_SECTIONS = {1: ("encoder",), 2: ("vlm", "policy", "components"), 3: ()}
 
 
-SAMPLES_A_PROCESS, FEWEST_STEPS, MOST_HELD_OUT = 16, 1000, 50
+SAMPLES_A_PROCESS = 16
+HELD_OUT_SHARE = 0.1
+MOST_HELD_OUT = 50
+FEWEST_TO_HOLD_OUT = 5  # episodes: a smaller dataset cannot spare one
 
 
 class Stage(ABC):
@@ -91,17 +94,21 @@ class Stage(ABC):
         if self.schedule.steps:
             return self.schedule.steps
         by_epochs = round(self.schedule.epochs * sum(map(len, self.training_set)) / self.batch_size)
-        return min(self.schedule.most_steps, max(FEWEST_STEPS, by_epochs))
+        return min(self.schedule.most_steps, max(self.schedule.least_steps, by_epochs))
 
     @cached_property
     def held_out(self) -> set[int]:
         """The indices of the validation episodes: a spread of those with masks throughout, and one of the rest."""
-        share, held = min(self.config.training.held_out, MOST_HELD_OUT / len(self.dataset)), set[int]()
+        setting = self.config.training.held_out
+        share = min(HELD_OUT_SHARE if setting is None else setting, MOST_HELD_OUT / len(self.dataset))
+        held = set[int]()
         tracked = {episode.index: bool(self.annotations[episode.index].labelled[-1:].any()) for episode in self.dataset}
         for kind in (True, False):
             indices = [index for index in tracked if tracked[index] == kind]
             count = int(share * len(indices) + 1e-9)
             held |= {indices[(2 * n + 1) * len(indices) // (2 * count)] for n in range(count)}
+        if setting is None and not held and len(tracked) >= FEWEST_TO_HOLD_OUT:
+            held.add(min(reversed(tracked), key=tracked.__getitem__))  # masks are scarcer than actions
         return held
 
     @cached_property
@@ -179,8 +186,11 @@ class Stage(ABC):
     def prepare(self) -> None: ...
 
     @abstractmethod
-    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], held_out: bool) -> list[Any]:
-        """A batch for each of `parts`, which are rows of the step's whole batch. A row follows from `rng` alone."""
+    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool) -> list[Any]:
+        """Returns a batch for each of `parts`, which are rows of the step's whole batch. Each follows from `rng` alone.
+
+        When `validating`, the samples are of the held-out episodes if `can_validate`, and are not regularised.
+        """
 
     @abstractmethod
     def losses(self, batch: Any, share: float) -> dict[str, Tensor]:
@@ -189,6 +199,10 @@ class Stage(ABC):
     @abstractmethod
     def counts(self, batch: Any) -> dict[str, Tensor]:
         """How many things each term is the mean of, so that parts of a batch add up to the whole."""
+
+    def action_error(self, batch: Any) -> Tensor | None:
+        """Returns the error of the actions that inference would give, in a stage that trains them."""
+        return None
 
     def picture(self, batch: Any) -> np.ndarray | None:
         """uint8 [H, W, 3]: what the model predicts."""

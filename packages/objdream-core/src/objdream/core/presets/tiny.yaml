@@ -34,18 +34,24 @@ vlm:
       out_hidden_size: 96
       num_position_embeddings: 16
       deepstack_visual_indexes: [0]
+  image_tower: sam2
+  train_embeddings: false
   image_size: 64
   opening: ""
   before_image: "[CLS]"
   after_image: ""
   action_prompt: "[SEP]"
 policy: {expert_width: 96, expert_heads: 4, object_width: 96, routing_width: 16, mask_size: 16}
-stage1: {steps: 1000, batch_size: 16, learning_rate: 3.0e-3, reuse: 8}
+stage1: {least_steps: 1200, most_steps: 3000, batch_size: 16, learning_rate: 3.0e-3, reuse: 6}
 stage2:
-  steps: 2000
+  least_steps: 1200
+  most_steps: 20000
   batch_size: 32
-  learning_rate: 2.0e-3
-  vlm_learning_rate: 1.0e-3
-  augmentations: 2
-  action_weight: 10  # a VLM this small would otherwise spend itself on masks
-stage3: {steps: 300, batch_size: 32, learning_rate: 2.0e-4, noise_draws: 8}
+  noise_draws: 2
+  optimiser: muon
+  learning_rate: 6.0e-3
+  vlm_learning_rate: 6.0e-3
+  weight_decay: 0.05
+  augmentations: null
+  action_weight: 40  # a VLM this small would otherwise spend itself on masks
+stage3: {least_steps: 200, most_steps: 2000, batch_size: 32, learning_rate: 2.0e-4, noise_draws: 8}

@@ -23,7 +23,7 @@ from objdream.vla.slots import SlotCache
 from objdream.vla.training import JointStage
 
 MOST_ORIGINS, BATCH = 2000, 16
-PLAIN = AugmentConfig(crop=0, colour=0, noise=0)
+PLAIN = AugmentConfig(crop=0, colour=0, noise=0, tint=0, blur=0, overlay=0)
 
 
 def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> tuple[Dataset, dict[int, Annotation]]:
@@ -32,10 +32,7 @@ def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> t
     if source and list(run.datasets) == [source.resolve()]:  # its own dataset, which it has annotated
         source = run.folder
     if source is None:
-        as_trained = replace(run, config=policy.config)
-        if run.require(2).format_version == 1:  # which held nothing out
-            as_trained = as_trained.with_settings({"training.held_out": 0})
-        stage = JointStage(as_trained)
+        stage = JointStage(replace(run, config=policy.config))
         stage.earlier(2)  # other data would hold other episodes out
         if not stage.held_out:
             raise ObjDreamError(f"{run.folder} was trained on every episode: name a dataset or a run to replay")
@@ -102,12 +99,12 @@ class Origins:
         annotations: Mapping[int, Annotation],
         cache: Path,
     ) -> None:
-        plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0, "stray_tokens": 0}
-        plain["self_labelling"] = False  # forecasts are scored against annotations alone
+        plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0}
         config = policy.config.model_copy(update={"stage2": policy.config.stage2.model_copy(update=plain)})
         run, team, slots = Run(cache, config), Team(), None
         if policy.perception:
-            slots = SlotCache(run, dataset, annotations, policy.perception, instructions, team)
+            # Forecasts are scored against annotations alone.
+            slots = SlotCache(run, dataset, annotations, policy.perception, instructions, team, self_labelling=False)
         self.sampler = Sampler(run, dataset, policy.spec, policy.tokenizer(instructions), slots, team)
         self.dataset, usable = dataset, self.sampler.timeline
         self.frames = usable[np.linspace(0, len(usable) - 1, min(MOST_ORIGINS, len(usable)), dtype=int)]
@@ -126,9 +123,9 @@ class Origins:
         """`earlier` goes back so many frames, as far as the episode does."""
         config, spec, first = self.sampler.config, self.sampler.spec, self.firsts[rows]
         frame = np.maximum(self.frames[rows] - earlier, first)
-        window = frame[:, None] - max(1, spec.horizon // 2) * np.arange(config.encoder.window)[::-1]
+        window = frame[:, None] - spec.description()["replan"] * np.arange(config.encoder.window)[::-1]
         draws = Augmentation.draw(PLAIN, np.random.default_rng(0), len(rows) * len(spec.views))
         draws = Augmentation(*(torch.unflatten(part, 0, (len(rows), -1)) for part in draws))
         window[window < first[:, None]] = -1
-        zeros, referenced = np.zeros_like(frame), np.ones((len(rows), config.encoder.slots), bool)
-        return self.sampler.batch(Choice(frame, zeros, first, window, referenced, draws, zeros))
+        zeros = np.zeros_like(frame)
+        return self.sampler.batch(Choice(frame, zeros, first, window, draws, zeros))

@@ -1,0 +1,33 @@
+"""Finding the steps in which a robot did not do as it was told: it slipped, was pushed, or was taken over."""
+
+import numpy as np
+
+from objdream.core.data.dataset import Dataset
+from objdream.core.data.rows import all_rows
+
+PREDICTABLE = 0.3  # a state dimension counts if a linear model leaves less than this much of its usual change
+DISTURBANCE = 0.5  # of the largest usual change in one step
+MOST_EPISODES = 2 / 3  # what happens in more of them than this, such as a contact, is part of the task
+
+
+def disturbed_steps(dataset: Dataset, moving: np.ndarray) -> np.ndarray:
+    """Returns bool [frames]: the rows after which the state changed in a way that their action does not explain.
+
+    Only the rows that are `moving`, bool [frames], are looked at.
+    """
+    actions, states = (values.astype(np.float64) for values in all_rows(dataset))
+    episodes = np.repeat(np.arange(len(dataset)), list(map(len, dataset)))
+    disturbed = np.zeros(len(states), bool)
+    rows = np.flatnonzero((episodes[1:] == episodes[:-1]) & moving[:-1])
+    earlier = np.where(episodes[rows - 1] == episodes[rows], np.maximum(rows - 1, 0), rows)
+    causes = np.column_stack([actions[rows], states[rows], states[earlier], np.ones(len(rows))])
+    if len(rows) < 4 * causes.shape[1]:
+        return disturbed
+    changes = states[rows + 1] - states[rows]
+    errors = np.abs(changes - causes @ np.linalg.lstsq(causes, changes, rcond=None)[0])
+    predictable = np.median(errors, axis=0) < PREDICTABLE * np.median(np.abs(changes), axis=0)
+    limits = DISTURBANCE * np.quantile(np.abs(changes), 0.99, axis=0)
+    for wrong in (errors > limits).T[predictable]:
+        if len(np.unique(episodes[rows[wrong]])) <= MOST_EPISODES * len(dataset):
+            disturbed[rows[wrong]] = True
+    return disturbed

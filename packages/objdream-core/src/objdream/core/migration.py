@@ -1,0 +1,39 @@
+"""Reading the settings that earlier format versions stored."""
+
+from typing import Any
+
+from objdream.core.settings import merge
+
+# The values of version 4's new settings with which a model is built and run as it was before.
+_BEFORE_4 = {
+    "encoder.mask_feedback": False,
+    "vlm.image_tower": "trained",
+    "policy": {
+        "relative_actions": False,
+        "prediction": "velocity",
+        "noise_scale": 1,
+        "geometry_features": "fourier",
+        "contextual_gate": False,
+    },
+    "training.held_out": 0,  # version 1 trained on every episode, and later ones stored this setting
+    "stage1": {"pasted_share": 0, "erased_share": 0, "blank_share": 0, "absent_share": 0},
+    **{f"stage{number}.augment": {"camera": 0, "tint": 0, "blur": 0, "overlay": 0} for number in (1, 2)},
+    "stage2.flow_time_power": 1,
+    "stage2.regularise": dict.fromkeys(
+        ("views", "appearance", "gripper", "feature_noise", "geometry_noise", "state_noise", "camera"), 0
+    ),
+}
+
+
+def migrated(document: Any) -> Any:
+    """Returns a stored header or JSON document with its `config`, if it has one, in today's settings."""
+    if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
+        return document
+    if document.get("format_version") not in (1, 2, 3):
+        return document
+    config = merge(merge({}, _BEFORE_4), document["config"])
+    stage2 = config["stage2"]
+    stage2.pop("self_labelling", None)
+    stage2["regularise"]["identity"] = stage2.pop("reference_dropout", 0)
+    stage2["regularise"]["words"] = 0.5 if stage2.pop("stray_tokens", 0) else 0
+    return document | {"config": config}

@@ -1,0 +1,93 @@
+"""A stage's optimisers: AdamW, and Muon for the matrices of a small model that is trained from scratch."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+BETAS = (0.9, 0.95)  # StarVLA's recipe
+MOMENTUM = 0.9
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of Jordan et al., 2024
+NEWTON_SCHULZ_STEPS = 5
+ADAM_UPDATE_SIZE = 0.2  # the usual root mean square of AdamW's update, so that one learning rate suits both
+NARROWEST_MATRIX = 16
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum with orthogonalised updates.
+
+    torch's own takes one matrix at a time and always works in bfloat16, which is ten times slower on some processors.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(groups, {"weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for weight in group["params"]:
+                state = self.state[weight]
+                if not state:
+                    state["exp_avg"] = torch.zeros_like(weight)
+                direction = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
+                direction = direction.full_tensor() if isinstance(direction, DTensor) else direction
+                by_shape[weight.shape].append((weight, direction))
+            for shape, pairs in by_shape.items():
+                weights, directions = zip(*pairs, strict=True)
+                updates = orthogonalised(torch.stack(directions), self.dtype)
+                size = group["lr"] * ADAM_UPDATE_SIZE * max(shape) ** 0.5
+                for weight, update in zip(weights, updates, strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(laid_out_like(weight, update), alpha=size)
+
+
+def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `matrices` [K, rows, columns] with every singular value brought near 1. It computes in `dtype`."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype).contiguous()
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if is_tall else x).to(matrices.dtype)
+
+
+def laid_out_like(own: Tensor, whole: Tensor) -> Tensor:
+    """Returns `whole` on the device of `own`, and sharded as that is."""
+    if isinstance(own, DTensor):
+        return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)
+    return whole if whole.device == own.device else whole.to(own.device)
+
+
+def linear_weights(model: nn.Module) -> list[Tensor]:
+    """Returns the weights that suit Muon: those of the linear layers that are not narrow."""
+    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
+    return [layer.weight for layer in layers if min(layer.weight.shape) >= NARROWEST_MATRIX]
+
+
+def make_optimisers(
+    groups: list[dict[str, Any]],
+    bits: int,
+    weight_decay: float = 0,
+    matrices: Iterable[Tensor] = (),
+    dtype: torch.dtype = torch.float32,
+) -> list[torch.optim.Optimizer]:
+    """Muon takes the `matrices` of the groups that are not `pretrained`. AdamW, with `bits` of state, takes the rest."""
+    suitable = set(matrices)
+    for_muon = []
+    for_adam = []
+    for group in groups:
+        own = set() if group.get("pretrained") else suitable
+        for_muon.append(group | {"params": [weight for weight in group["params"] if weight in own]})
+        for_adam.append(group | {"params": [weight for weight in group["params"] if weight not in own]})
+    muon = Muon(for_muon, weight_decay, dtype)
+    if bits == 32:
+        return [torch.optim.AdamW(for_adam, betas=BETAS, weight_decay=weight_decay, fused=True), muon]
+    from torchao.optim import AdamW8bit
+
+    return [AdamW8bit(for_adam, betas=BETAS, weight_decay=weight_decay), muon]

@@ -1,0 +1,48 @@
+"""Joining a new chunk to the actions that a robot is already committed to.
+
+A chunk is a path, planned from where the robot was when the cameras looked. The robot joins that path at the point
+nearest to where its committed actions leave it. So it skips no grasp when it is behind, and turns back if it went wrong.
+"""
+
+import numpy as np
+
+from objdream.core.data.motion import Motion
+
+# These are in units of the largest step that the demonstrations have.
+LATENESS_COST = 0.1  # for each step by which the joint is moved from its place in time
+GRIPPER_WEIGHT = 2.0
+NEARLY_THERE = 1.3
+
+
+def splice(chunk: np.ndarray, committed: np.ndarray, motion: Motion, reach: np.ndarray, grippers: list[int]) -> np.ndarray:
+    """Returns [H, A]: the `committed` actions [k, A], and then the rest of `chunk` [H, A].
+
+    `reach` [A] is the largest size of each action dimension, which bounds a delta.
+    """
+    horizon = len(chunk)
+    count = len(committed)
+    is_delta = np.array(motion.kinds) == "delta"
+    is_gripper = np.isin(np.arange(len(is_delta)), grippers)
+    unit = np.where(is_delta, reach, motion.largest_change)
+    unit = np.where(unit > 0, unit, np.inf)
+    path = np.where(is_delta, chunk.cumsum(0, np.float64), chunk)
+    place = np.where(is_delta, committed.sum(0), committed[-1])
+
+    gaps = (path[: horizon - count] - place) / unit * np.where(is_gripper, GRIPPER_WEIGHT, 1)
+    lateness = np.abs(np.arange(len(gaps)) - (count - 1))
+    goal = int(np.argmin(np.linalg.norm(gaps, axis=1) + LATENESS_COST * lateness))
+    goal += bool(np.abs(gaps[goal]).max() < 1)
+
+    actions = list(committed)
+    while len(actions) < horizon:
+        goal = min(goal, horizon - 1)
+        step = path[goal] - place
+        distance = np.abs(step / unit)[~is_gripper].max(initial=0)
+        step[~is_gripper] /= max(1, distance)
+        if distance <= NEARLY_THERE:
+            goal += 1
+        elif goal:  # a gripper acts only on arrival
+            step[is_gripper] = (path[goal - 1] - place)[is_gripper]
+        place = place + step
+        actions.append(np.where(is_delta, step, place))
+    return np.array(actions)
