@@ -91,7 +91,7 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """As many episodes at once as `annotate` runs. Every object moves in every frame, so none is spared a look."""
     tracker, prompts = Tracker(config), [[Prompt(phrase="box", box=box)] for box in BOXES]
     # Random weights find nothing, so these are told that the object is there, and fills most of its window.
-    decoder, look, looks = tracker.model.model.mask_decoder, tracker.look.function, []
+    decoder, look, looks = tracker.model.model.mask_decoder, tracker.look, []
 
     def found(_: object, __: object, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         masks, quality, tokens, presence = outputs[:4]
@@ -99,7 +99,7 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
         return masks * 0 + 0.5 - torch.maximum(off_centre, off_centre[:, None]), quality, tokens, presence * 0 + 1
 
     decoder.register_forward_hook(found)
-    tracker.look.function = lambda batch: looks.append(len(batch)) or look(batch)
+    tracker.look = lambda batch: looks.append(len(batch)) or look(batch)
 
     def episode(length: int) -> int:
         return sum(bool(masks.any()) for masks in tracker.track(Pictures(length).read(0), prompts))

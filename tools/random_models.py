@@ -10,15 +10,18 @@ from tokenizers import Tokenizer as WordTokenizer
 from tokenizers import models, pre_tokenizers
 
 from objdream.core.config import Config
+from objdream.core.data.motion import Motion
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.phrases import Phrase, PhraseBook
 from objdream.core.settings import override, preset_config
+from objdream.encoder.frozen import backbone_channels
 from objdream.encoder.model import ObjectState
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets
 from objdream.vla.model import Batch, ObjDream, Observation
 from objdream.vla.spec import PolicySpec, Range
 from objdream.vla.tokens import Objects
+from objdream.vla.vision import SAM2_CELLS, SAM2_TOKEN_STRIDE
 from objdream.vla.vlm import Tokenizer, new_vlm
 
 INSTRUCTION = "pick up the black bowl between the plate and the ramekin and place it on the plate"
@@ -110,8 +113,10 @@ def random_spec(config: Config, identity_width: int, views: int = 2, horizon: in
         external_camera="camera0",
         fps=20,
         horizon=horizon,
+        motion=Motion(kinds=["target"] * 7, largest_change=[20] * 7, leads=[]),
         actions=Range(minimum=[-10] * 7, maximum=[10] * 7, centre=[0] * 7, radius=[1] * 7),
         states=Range.measure(np.array([[-1] * 8, [1] * 8])),
+        state_motion=config.policy.state_motion,
         phrases=PhraseBook.collect([(INSTRUCTION, objects)]),
         identity_width=identity_width,
         architecture=config.vlm.architecture,
@@ -147,5 +152,9 @@ def random_batch(config: Config, spec: PolicySpec, size: int) -> Batch:
     in_episode = torch.arange(spec.horizon) < spec.horizon - torch.arange(size)[:, None] % spec.horizon
     if not config.components.object_interface:
         objects = targets = None
-    observation = Observation(images, torch.randn(size, len(spec.states)), objects)
+    features = None
+    if config.vlm.image_tower == "sam2":
+        cells = (SAM2_CELLS * config.vlm.image_size // SAM2_TOKEN_STRIDE) ** 2
+        features = torch.randn(size, len(spec.cameras), cells, backbone_channels(config.encoder)[-1])
+    observation = Observation(images, torch.randn(size, spec.model_state_width), objects, features)
     return Batch(instruction, observation, torch.randn(size, spec.horizon, len(spec.actions)), in_episode, targets)

@@ -23,10 +23,11 @@ from objdream.core.nn.speed import compile_parts
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.targets import Targets
 from objdream.vla import Policy
-from objdream.vla.expert import TIME_OCTAVES, Flow
+from objdream.vla.expert import QUADRATIC_ERROR, TIME_OCTAVES, Flow
+from objdream.vla.importance import SUM_WEIGHT, handled_objects
 from objdream.vla.model import STATE_OCTAVES, Batch
 from objdream.vla.spec import PolicySpec
-from objdream.vla.tokens import OCTAVES, PROSPECTIVE, Objects, state_features
+from objdream.vla.tokens import PROSPECTIVE, Objects
 from objdream.vla.vlm import Instruction
 
 
@@ -50,10 +51,15 @@ class Reference:
             patch = vlm.config.vision_config.patch_size
             self.processor = Qwen2VLImageProcessor(patch_size=patch, image_mean=half, image_std=half)
 
-    def object_block(self, objects: Objects) -> tuple[Tensor, list[bool], list[Tensor]]:
+    def object_block(self, objects: Objects, situation: Tensor) -> tuple[Tensor, list[bool], dict[int, Tensor]]:
         """X_obj [K, D], which of its tokens are valid, and the importance of the valid slots, for a batch of one."""
         injection, relation = self.model.tokens.injection, self.model.tokens.relation
-        e_id, e_state, g = objects.identity[0], state_features(objects.state)[0], objects.state.geometry[0]
+        features = self.model.tokens.geometry
+        appearance, g, visibility_logit, rank = objects.state
+        visibility = visibility_logit.sigmoid() * objects.valid
+        e_id = features.other_scale * objects.identity[0]
+        parts = features.other_scale * appearance, features.slots(g, visibility), visibility[..., None], rank
+        e_state = torch.cat(parts, dim=2)[0]
         nu = objects.valid[0].tolist()
         phi = injection.phi_valid(objects.valid[0].long())
         if self.config.components.factorized_injection:
@@ -61,43 +67,58 @@ class Reference:
         else:
             h = injection.p_joint(torch.cat([e_id, e_state, phi], 1))
         if not self.config.components.relation:
-            return h, nu, []
+            return h, nu, {}
 
         valid = [i for i, is_valid in enumerate(nu) if is_valid]
-        delta_g = [relation.pair(fourier(g[i] - g[j], OCTAVES)) for i in valid for j in valid if i != j]
+        differences = features.pairs(g, visibility)[0]
+        delta_g = [relation.pair(differences[i, j]) for i in valid for j in valid if i != j]
         pooled_pairs = torch.stack(delta_g).mean(0) if delta_g else h.new_zeros(self.config.policy.object_width)
         h_rel = relation.phi_rel(torch.cat([h[valid].mean(0), pooled_pairs]))
-        gates = {i: relation.gate(h[i])[0].sigmoid() for i in valid}
+        shared = F.layer_norm(torch.cat([situation, h_rel[None]]), h_rel.shape).flatten()
+        read = torch.cat([h, shared.expand(len(h), -1)], 1) if self.config.policy.contextual_gate else h
+        gates = {i: relation.gate(read[i])[0].sigmoid() for i in valid}
         top = sorted(valid, key=lambda i: -gates[i].item())[:PROSPECTIVE]
         h_pro = [gates[i] * relation.phi_pro(torch.cat([h[i], h_rel])) for i in top]
         spare = PROSPECTIVE - len(top)
         tokens = torch.stack([*h, h_rel, *h_pro, *[torch.zeros_like(h_rel)] * spare])
-        return tokens, [*nu, True, *[True] * len(top), *[False] * spare], list(gates.values())
+        return tokens, [*nu, True, *[True] * len(top), *[False] * spare], gates
 
-    def context(self, ids: list[int], images: Tensor, state: Tensor, objects: Objects | None) -> dict[str, Any]:
+    def context(
+        self, ids: list[int], images: Tensor, state: Tensor, objects: Objects | None, features: Tensor | None = None
+    ) -> dict[str, Any]:
         """C_t for one sample: `layers`, a list of [S, D], and `keys` [S], false at invalid slots."""
-        inserted, valid, gates = self.model.state_token(fourier(state, STATE_OCTAVES))[None], [], []
+        inserted, valid, gates = self.model.state_token(fourier(state, STATE_OCTAVES))[None], [], {}
         if objects is not None:
-            block, valid, gates = self.object_block(objects)
+            words = self.text.embed_tokens.weight[ids].detach().mean(0, keepdim=True)
+            block, valid, gates = self.object_block(objects, torch.cat([words.to(inserted), inserted]))
             inserted = torch.cat([inserted, block])
         given = (torch.tensor([each], device=images.device) for each in (ids, [True] * len(ids), [True, *valid]))
         ids, real, valid = given
-        layers, keys, o = self.hidden_states(Instruction(ids, real), images[None], inserted[None], valid, objects)
+        features = None if features is None else features[None]
+        instruction = Instruction(ids, real)
+        layers, keys, o = self.hidden_states(instruction, images[None], inserted[None], valid, objects, features)
         return {"layers": [layer[0] for layer in layers], "keys": keys[0], "o": o[0], "gates": gates}
 
     def hidden_states(
-        self, instruction: Instruction, images: Tensor, inserted: Tensor, valid: Tensor, objects: Objects | None
+        self,
+        instruction: Instruction,
+        images: Tensor,
+        inserted: Tensor,
+        valid: Tensor,
+        objects: Objects | None,
+        features: Tensor | None = None,
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         """The stock VLM on a batch: each layer's output, which keys count, and the object tokens' final states.
 
         `inserted` [B, 1 + K, D] and `valid` are the state token and block. Without objects, transformers' own attention
-        and mask run.
+        and mask run. With `vlm.image_tower` at `sam2`, that tower's tokens go in as words do.
         """
         template, (ids, real), count = self.spec.template, instruction, inserted.shape[1]
         per_image = self.model.backbone.vision.tokens_per_side**2
-        views = (
-            template.before_image + [self.vlm.config.image_token_id] * per_image + template.after_image
-        ) * images.shape[1]
+        is_own_tower = self.config.vlm.image_tower != "sam2"
+        view = template.before_image + [self.vlm.config.image_token_id] * per_image + template.after_image
+        views = view * images.shape[1]
+        is_image = F.pad(ids.new_tensor(views) == self.vlm.config.image_token_id, (ids.shape[1], 0))
         j = ids.shape[1] + len(views) + 1  # the position of the first object token
         ids = torch.cat([ids, ids.new_tensor(views + [0] * count + template.action_prompt).expand(len(ids), -1)], 1)
         keys = F.pad(real, (0, ids.shape[1] - real.shape[1]), value=True)
@@ -110,7 +131,10 @@ class Reference:
         mask = torch.where(allowed & keys[:, None] | eye, 0, -torch.inf)[:, None]
 
         def insert(_: Any, __: Any, embedded: Tensor) -> Tensor:
-            return torch.cat([embedded[:, : j - 1], inserted.to(embedded), embedded[:, j - 1 + count :]], 1)
+            early = embedded[:, : j - 1].clone()
+            if not is_own_tower:
+                early[:, is_image] = self.model.backbone.see(images, features).tokens.view(len(ids), -1, early.shape[2])
+            return torch.cat([early, inserted.to(embedded), embedded[:, j - 1 + count :]], 1)
 
         # A layer's output, after DeepStack, is what the next layer or the final norm is given.
         given: list[Tensor] = []
@@ -131,7 +155,8 @@ class Reference:
                 hooks.enter_context(layer.register_forward_pre_hook(route))
             hooks.enter_context(self.text.norm.register_forward_pre_hook(lambda _, last: given.append(last[0])))
             self.text.config._attn_implementation = "sdpa" if objects is None else "routed"
-            final = self.vlm(input_ids=ids, use_cache=False, **padding, **self._pixels(images, ids)).last_hidden_state
+            model, pixels = (self.vlm, self._pixels(images, ids)) if is_own_tower else (self.text, {})
+            final = model(input_ids=ids, use_cache=False, **padding, **pixels).last_hidden_state
         return given[1:], keys, final[:, j : j + self.config.encoder.slots]
 
     def _pixels(self, images: Tensor, ids: Tensor) -> dict[str, Tensor]:
@@ -148,7 +173,8 @@ class Reference:
         sees = F.pad(context["keys"], (0, len(x)), value=True)
         for block, layer in zip(expert.blocks, context["layers"], strict=True):
             x = self.expert_block(block, x, time, layer, sees)
-        return expert.action_out(x.float())
+        output = expert.action_out(x.float())
+        return (output - noisy) / (1 - tau) if self.config.policy.prediction == "action" else output
 
     @staticmethod
     def expert_block(block: Any, x: Tensor, time: Tensor, layer: Tensor, sees: Tensor) -> Tensor:
@@ -164,11 +190,21 @@ class Reference:
         return x + block.mlp(F.layer_norm(x, x.shape[-1:]))
 
     def actions(self, context: dict[str, Any], noise: Tensor) -> Tensor:
-        steps, actions = self.config.policy.flow_steps, noise
+        steps, actions = self.config.policy.flow_steps, self.config.policy.noise_scale * noise
         committed = torch.zeros(len(noise), dtype=torch.bool, device=noise.device)
         for step in range(steps):
             actions = actions + self.velocity(context, actions, noise.new_tensor(step / steps), committed) / steps
         return actions
+
+    def gate_loss(self, gates: dict[int, Tensor], targets: Targets, valid: Tensor) -> Tensor:
+        """L_gate, for a batch of one."""
+        excess = (sum(gates.values()) - min(PROSPECTIVE, len(gates))) ** 2
+        if not self.config.policy.contextual_gate:
+            return excess
+        targets = targets._replace(labelled=targets.labelled & valid)
+        handled = handled_objects(targets)[0].float()
+        known = [i for i in range(len(handled)) if targets.labelled[0, 0, i]]
+        return SUM_WEIGHT * excess + sum(F.binary_cross_entropy(gates[i], handled[i]) / len(known) for i in known)
 
     def losses(self, batch: Batch, flow: Flow, demonstrated: bool) -> dict[str, Tensor]:
         """Stage 2's terms, each the mean over all that it applies to in the batch."""
@@ -176,20 +212,30 @@ class Reference:
         current, future = [], []
         for n, (images, state) in enumerate(zip(batch.observation.images, batch.observation.state, strict=True)):
             objects = sample_of(batch.observation.objects, n)
-            context = self.context(batch.instruction.ids[n, batch.instruction.mask[n]].tolist(), images, state, objects)
+            features = None if batch.observation.features is None else batch.observation.features[n]
+            ids = batch.instruction.ids[n, batch.instruction.mask[n]].tolist()
+            context = self.context(ids, images, state, objects, features)
             real = batch.in_episode[n]
             a_star = torch.where(real[:, None], batch.actions[n], batch.actions[n, real][-1])
             for z, tau, committed in zip(flow.noise[n], flow.time[n], flow.committed[n], strict=True):
                 a_tau = torch.where(committed[:, None], a_star, (1 - tau) * z + tau * a_star)
                 error = self.velocity(context, a_tau, tau, committed) - (a_star - z)
-                terms["action"].append(error[real & ~committed].flatten() ** 2)
+                error = error[real & ~committed].flatten()
+                if self.config.policy.prediction == "action":
+                    size = (1 - tau) * error.abs()
+                    small = size**2 / (2 * QUADRATIC_ERROR)
+                    terms["action"].append(torch.where(size < QUADRATIC_ERROR, small, size - QUADRATIC_ERROR / 2))
+                else:
+                    terms["action"].append(error**2)
             if objects is None:
                 continue
 
             o, valid, dynamics = context["o"], objects.valid[0], self.model.dynamics
             current.append(dynamics.d_cur(o[None]))
             if context["gates"]:
-                terms["gate"].append((sum(context["gates"]) - min(PROSPECTIVE, int(valid.sum())))[None] ** 2)
+                terms["gate"].append(
+                    self.gate_loss(context["gates"], Targets(*(p[n : n + 1] for p in batch.targets)), valid)[None]
+                )
             if self.config.components.dynamics:
                 f = dynamics.future
                 a_tilde = f.proposal_head(o[valid].detach().mean(0)).view_as(a_star)
@@ -249,6 +295,7 @@ class ReferencePolicy:
         queries = policy.perception.embedder.queries([policy.spec.phrases.with_grippers(phrases)])
         self.queries = Queries(*(part.to(policy.device) for part in queries))
         self.window: list[Tensor] = []
+        self.states: list[np.ndarray] = []
 
     @torch.inference_mode()
     def act(self, images: dict[str, np.ndarray], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -267,7 +314,8 @@ class ReferencePolicy:
             self.e_id = perception.encoder.identity(self.queries, d)
 
         views = torch.cat([resize(picture, policy.config.vlm.image_size) for picture in pictures.values()]) / 255
-        s_t = torch.tensor(spec.states.normalise(state), device=policy.device)
+        self.states = [*self.states[-1:], state]
+        s_t = torch.tensor(spec.model_state(state, self.states[0]), device=policy.device)
         context = self.reference.context(self.ids, views, s_t, Objects(self.e_id, e_state, self.queries.valid))
         actions = self.reference.actions(context, torch.tensor(noise, dtype=torch.float32, device=policy.device))
         return spec.actions.restore(actions.cpu().numpy())

@@ -27,6 +27,7 @@ from objdream.vla.expert import Flow
 from objdream.vla.model import STATE_OCTAVES, ObjDream, Observation
 from objdream.vla.tokens import Objects
 from objdream.vla.training import ExpertStage, JointStage
+from objdream.vla.vision import Sam2Vision
 from objdream.vla.vlm import Instruction, initial_vlm
 from reference import Reference, StockHiera
 
@@ -81,14 +82,10 @@ class LiveSlots:
         self.queries = stage.sampler.slots.queries
 
     def _draws(self, episode: np.ndarray, copy: np.ndarray) -> Augmentation:
-        return Augmentation(
-            *(part[episode * self.stage.config.stage2.augmentations + copy] for part in self.sampler.augmentations)
-        )
+        return Augmentation(*(part[episode * self.sampler.copies + copy] for part in self.sampler.augmentations))
 
     @torch.no_grad()
-    def objects(
-        self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray, referenced: np.ndarray
-    ) -> Objects:
+    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
         perception, device, numbers = self.perception, self.stage.device, np.column_stack([first, window])
         owner, present = np.nonzero(numbers >= 0)[0], torch.from_numpy(numbers >= 0).to(device)
         images = self._draws(episode[owner], copy[owner]).apply(
@@ -105,7 +102,6 @@ class LiveSlots:
             perception.encoder.newest(slots[:, span], present[:, span]) for span in (slice(1), slice(1, None))
         )
         reference = perception.predicted_reference(images[firsts], frames.mask_logits[firsts], alone, queries.valid)
-        reference = reference * torch.from_numpy(referenced[..., None]).to(device)
         return Objects(perception.encoder.identity(queries, reference), ObjectState(*state), queries.valid)
 
     def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
@@ -128,8 +124,9 @@ def stock_policy(stage: Any) -> ObjDream:
     reference, shared_loss = Reference(stage.config, stage.spec, model, vlm.to(stage.device)), model.expert.loss
 
     def context(instruction: Instruction, seen: Observation) -> tuple[Context, Tensor | None]:
-        block = model.tokens(seen.objects)
-        inserted = torch.cat([model.state_token(fourier(seen.state, STATE_OCTAVES))[:, None], block.tokens], dim=1)
+        state = model.state_token(fourier(seen.state, STATE_OCTAVES))[:, None]
+        block = model.tokens(seen.objects, torch.cat([model.backbone.summary(instruction)[:, None], state], dim=1))
+        inserted = torch.cat([state, block.tokens], dim=1)
         valid = torch.nn.functional.pad(block.valid, (1, 0), value=True)
         layers, keys, _ = reference.hidden_states(instruction, seen.images, inserted, valid, seen.objects)
         return Context(torch.stack(layers), keys), block.importance
@@ -143,6 +140,9 @@ def stock_policy(stage: Any) -> ObjDream:
     model.uncached_context, model.expert.loss = context, loss
     stage.sampler.views = Decoded(stage.dataset.episodes, stage.spec.views, stage.config.vlm.image_size)
     stage.sampler.slots = LiveSlots(stage)
+    stage.sampler.features = None
+    if isinstance(model.backbone.vision, Sam2Vision):
+        model.backbone.vision.load_frozen(stage.dtype)
     return model.to(stage.device)
 
 

@@ -1,10 +1,12 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from objdream.core import open_dataset
+from objdream.core import ObjDreamError, open_dataset
 from objdream.core.run import Run
+from objdream.core.settings import preset_config
 from objdream.vla import Policy
 from tests.support import FAST, objdream, refusal
 
@@ -17,10 +19,17 @@ def tool(name, *words):
     return json.loads(done.stdout)
 
 
-def test_the_demo_runs_every_command(tmp_path):
-    steps = [f"--set=stage{number}.steps=2" for number in (1, 2, 3)]
-    result = objdream("demo", "--demonstrations", 2, "--episodes", 1, "--run", tmp_path, *FAST, *steps)
-    assert result["episodes"] == 1 and "onnx back end" in Path(result["report"]).read_text()
+def test_the_demo_hands_on_the_users_settings_and_no_others(tmp_path, tabletop, monkeypatch):
+    def annotating_only(*words):
+        objdream(*words)
+        raise ObjDreamError("that will do")
+
+    shutil.copytree(tabletop, tmp_path / "dataset")
+    monkeypatch.setattr("objdream.core.chain.objdream", annotating_only)
+    assert "that will do" in refusal("demo", "--run", tmp_path, *FAST, "--set=stage3.learning_rate=0.00001")
+    config = Run.open(tmp_path).config
+    assert (config.policy.horizon, config.stage3.learning_rate) == (4, 1e-5)
+    assert config.stage2.model_copy(update={"batch_size": 32}) == preset_config("tiny").stage2
 
 
 def test_an_ablation_differs_from_the_full_model_only_in_its_switch(run_copy, monkeypatch):
@@ -28,7 +37,7 @@ def test_an_ablation_differs_from_the_full_model_only_in_its_switch(run_copy, mo
         return objdream(*words)
 
     monkeypatch.setattr("objdream.core.reproducing.objdream", in_process)
-    monkeypatch.setattr("objdream.core.reproducing.write_recipe", lambda *_: run_copy / "nothing.yaml")
+    monkeypatch.setattr("objdream.core.reproducing.Reproduction.write_recipe", lambda *_: run_copy / "nothing.yaml")
     monkeypatch.setattr(Policy, "parser", lambda *_: ["thing"])
     (run_copy / "nothing.yaml").write_text("stage3: {steps: 20}")
     dataset = Run.open(run_copy).datasets[0]

@@ -18,8 +18,9 @@ from objdream.core import ObjDreamError, open_dataset
 from objdream.core.artifacts import Header, read_header, read_tensors
 from objdream.core.config import Config
 from objdream.core.nn import stage as stage_module
-from objdream.core.nn.checkpoint import load_checkpoint, make_optimiser, save_checkpoint
+from objdream.core.nn.checkpoint import load_checkpoint, save_checkpoint
 from objdream.core.nn.loop import Tally, Trainer
+from objdream.core.nn.optimisers import make_optimisers
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.core.settings import override, preset_config, read_overrides
@@ -141,7 +142,7 @@ def test_lora_trains_over_another_policy_and_merges_into_a_plain_one(annotated_r
     before, after = weights(trained_run, "policy"), weights(run, "policy")
     change = {name: after[name] - before[name] for name in before if name.startswith("backbone.")}
     assert before.keys() == after.keys() and not change["backbone.embed_tokens.weight"].any()
-    for name in "backbone.layers.1.mlp.up_proj.weight", "backbone.vision.blocks.1.attn.qkv.weight":
+    for name in "backbone.layers.1.mlp.up_proj.weight", "backbone.layers.0.self_attn.q_proj.weight":
         assert torch.linalg.matrix_rank(change[name], rtol=1e-2) == 2
     assert not any("embed_tokens" in name for name in read_tensors(run / "checkpoints/stage2.safetensors"))
     assert "stage2.lora_rank=2: add --restart" in refusal("train", "--run", run, "--set=stage2.lora_rank=0")
@@ -238,7 +239,7 @@ def test_the_length_follows_the_dataset_and_the_recipes_are_the_papers(trained_r
         return JointStage(Run.open(trained_run, {"stage2": {"steps": None, "epochs": epochs}})).steps
 
     frames = sum(map(len, Run.open(trained_run).open_dataset()))
-    assert [steps(1), steps(600), steps(1e6)] == [1000, 100 * frames, 80_000]
+    assert [steps(1), steps(600), steps(1e6)] == [1200, 100 * frames, 12_000]
     for name, expected in {"libero": (8, 80_000, 128), "robotwin": (50, 150_000, 32)}.items():
         config = override(Config(), read_overrides(Path(name)))
         assert (config.policy.horizon, config.stage2.steps, config.stage2.batch_size) == expected
@@ -250,18 +251,18 @@ def test_8_bit_state_resumes_exactly_and_converts_both_ways(tmp_path):
     def trained(bits, steps, path=None):
         torch.manual_seed(0)
         model = torch.nn.Linear(64, 64)
-        optimiser = make_optimiser([{"params": list(model.parameters()), "lr": 0.01}], bits)
+        optimisers = make_optimisers([{"params": list(model.parameters()), "lr": 0.01}], bits)
         if path:
-            load_checkpoint(path, model, optimiser)
+            load_checkpoint(path, model, optimisers)
         for step in steps:
-            optimiser.zero_grad()
+            optimisers[0].zero_grad()
             model(torch.randn(8, 64, generator=torch.manual_seed(step))).square().mean().backward()
-            optimiser.step()
+            optimisers[0].step()
         save_checkpoint(
             path := tmp_path / f"{bits} {steps} {path and path.name}",
             Header(kind="checkpoint", config=Config()),
             model,
-            optimiser,
+            optimisers,
             Team(),
         )
         return model.weight, path

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from drawn_runs import annotate_boxes, drawn_dataset, in_memory
 from objdream.core import ObjDreamError, open_dataset
 from objdream.core.artifacts import read_header, read_tensors
 from objdream.core.nn.loop import Tally, Trainer
@@ -36,7 +37,7 @@ def test_a_stage_trains_all_of_its_weights_and_no_other(run_copy, monkeypatch, n
 
     monkeypatch.setattr(stage, "prepare", watched)
     train_stages([stage])
-    meant = {name for name in before if name.startswith("trained.")}
+    meant = {name for name in before if name.startswith("trained.")} - {"trained.backbone.embed_tokens.weight"}
     assert type(stage.model).__name__ == {1: "ObjectEncoder", 2: "ObjDream", 3: "ActionExpert"}[number]
     assert with_gradient == meant
     assert {name for name, now in weights(stage).items() if not torch.equal(now, before[name])} == meant
@@ -124,3 +125,30 @@ def test_a_later_stage_refuses_data_that_an_earlier_one_did_not_see(run_copy):
     assert "trained with other demonstrations" in refusal(*words, "--set", "data.state=action")
     assert "no annotation of its present observation.images.wrist" in refusal(*words, "--set", "data.camera=wrist")
     assert "fixed by training" in refusal("eval", "tabletop", "--run", run_copy, "--set", "policy.flow_steps=9")
+
+
+def test_the_weights_that_did_best_on_held_out_actions_are_kept(trained_run, tmp_path, monkeypatch):
+    def trained(name, errors, *lengths):
+        run, remaining, seen = shutil.copytree(trained_run, tmp_path / name), iter(errors), {}
+
+        def scripted(trainer, _):
+            seen[trainer.tally.steps] = {key: each.clone() for key, each in trainer.stage.model.state_dict().items()}
+            return next(remaining)
+
+        monkeypatch.setattr(Trainer, "action_error", scripted)
+        monkeypatch.setattr("objdream.core.nn.loop.STEPS_BETWEEN_VALIDATIONS", 2)
+        words = "train", "--stage", 2, "--set=training.held_out=0.5", "--run", run
+        for steps, *restart in lengths:
+            result = objdream(*words, "--steps", steps, *restart)["stage2"]
+        torch.testing.assert_close(read_tensors(run / "policy.safetensors", "pt"), seen[result["kept_step"]])
+        return result["kept_step"], result["action_error"]
+
+    assert trained("resumed", [0.5, 0.2, 0.3], (4, "--restart"), (6,)) == (4, 0.2)
+    assert trained("restarted", [0.1, 0.4, 0.3], (2, "--restart"), (4, "--restart")) == (4, 0.3)
+
+
+@pytest.mark.parametrize(("episodes", "held_out"), [(4, 0), (5, 1), (19, 1), (30, 3)])
+def test_small_datasets_hold_episodes_out_too(trained_run, tmp_path, episodes, held_out):
+    config = Run.open(trained_run, {"data.camera": "front"}).config
+    run = annotate_boxes(in_memory(tmp_path, config, drawn_dataset(episodes, 4)))
+    assert len(load_plugin("stages", "2")(run).held_out) == held_out

@@ -24,7 +24,7 @@ def test_a_stored_run_gives_its_masks_and_actions_and_trains_on(version, tmp_pat
     actions = [rollout.act({"front": episode.frames("front")[t]}, episode.states[t]) for t in range(3)]
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-3)
 
-    assert Run.open("run").config.training.held_out == (0 if version == 1 else 0.05)
+    assert Run.open("run").config.training.held_out == {1: 0, 2: 0.05, 3: 0.05}.get(version)
     assert [stage["steps"] for stage in objdream("train").values()] == [2, 2, 2]
     for stage in (3, 2, 1):
         before = objdream("inspect", f"run/checkpoints/stage{stage}.safetensors")["info"]["training"]

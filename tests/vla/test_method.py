@@ -15,6 +15,7 @@ from random_models import ARCHITECTURES, random_batch, random_spec
 from reference import Reference, sample_of
 
 SMALL_SMOL = {
+    "vlm": {"image_tower": "trained", "train_embeddings": True},
     "vlm.architecture": ARCHITECTURES[preset_config("small").vlm.model],
     "vlm.architecture.text_config": {"hidden_size": 36, "head_dim": 4, "intermediate_size": 32, "num_hidden_layers": 3},
     "vlm.architecture.vision_config": {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2},
@@ -23,12 +24,23 @@ SMALL_SMOL = {
 }
 # Sections of unequal length, and a DeepStack after two layers, as the real model has them.
 QWEN = {
+    "vlm": {"image_tower": "trained", "train_embeddings": True},
     "vlm.architecture.text_config.rope_parameters.mrope_section": [6, 3, 3],
     "vlm.architecture.vision_config": {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 81},
     "vlm.after_image": "[MASK]",
     "vlm.image_size": 96,
 }
-VLMS = {"qwen3_vl": ("tiny", QWEN), "smolvlm": ("small", SMALL_SMOL)}
+# The paper's equations with none of the departures.
+LITERAL = {
+    "policy": {"prediction": "velocity", "noise_scale": 1, "geometry_features": "fourier", "contextual_gate": False}
+}
+VLMS = {
+    "qwen3_vl": ("tiny", QWEN),
+    "smolvlm": ("small", SMALL_SMOL),
+    "literal": ("tiny", QWEN | LITERAL),
+    "frozen": ("tiny", QWEN | {"vlm": {"image_tower": "frozen"}}),
+    "sam2": ("tiny", {}),
+}
 ABLATIONS = [
     ["object_interface"],
     ["factorized_injection"],
@@ -57,9 +69,9 @@ def build(vlm="qwen3_vl", off=(), pretrained=False):
 
 
 def reference_context(reference, batch, n):
-    images, state, objects = batch.observation
+    images, state, objects, features = batch.observation
     ids = batch.instruction.ids[n, batch.instruction.mask[n]].tolist()
-    return reference.context(ids, images[n], state[n], sample_of(objects, n))
+    return reference.context(ids, images[n], state[n], sample_of(objects, n), None if features is None else features[n])
 
 
 @pytest.mark.parametrize(("vlm", "pretrained"), [("qwen3_vl", False), ("smolvlm", False), ("smolvlm", True)])
@@ -79,13 +91,18 @@ def test_without_objects_hidden_states_equal_stock_transformers(vlm, pretrained)
 
 
 def gradients(model, loss):
-    names, parameters = zip(*model.named_parameters(), strict=True)
+    names, parameters = zip(*(each for each in model.named_parameters() if each[1].requires_grad), strict=True)
     return dict(zip(names, torch.autograd.grad(loss, parameters, allow_unused=True, retain_graph=True), strict=True))
 
 
 @pytest.mark.parametrize(
     ("vlm", "off", "demonstrated"),
-    [("qwen3_vl", [], False), ("smolvlm", [], True), *(("qwen3_vl", off, False) for off in ABLATIONS)],
+    [
+        ("qwen3_vl", [], False),
+        ("smolvlm", [], True),
+        *((vlm, [], False) for vlm in ("literal", "frozen", "sam2")),
+        *(("qwen3_vl", off, False) for off in ABLATIONS),
+    ],
     ids=str,
 )
 def test_losses_and_gradients_equal_the_reference(vlm, off, demonstrated):
@@ -119,7 +136,7 @@ def test_contexts_and_actions_equal_the_reference(vlm):
 def test_routing_moves_only_the_rows_from_the_object_block_on():
     model, _, batch, _ = build()
     routed, _ = model.uncached_context(batch.instruction, batch.observation)
-    images, *rest = batch.observation
+    images, *rest, _ = batch.observation
     plain, _ = model.context(batch.instruction, model.backbone.see(images), *rest, None)
     start = batch.instruction.ids.shape[1] + model.backbone.block_start
     torch.testing.assert_close(routed.layers[:, :, :start], plain.layers[:, :, :start], atol=1e-4, rtol=1e-4)
@@ -157,7 +174,7 @@ def test_the_stop_gradients_hold():
 
     assert all(name.startswith("dynamics.future.proposal_head.") for name in reached("proposal"))
     assert not any("proposal_head" in name or name.startswith("expert.") for name in reached("future"))
-    assert "tokens.relation.gate.weight" in reached("action")
+    assert "tokens.relation.gate.0.weight" in reached("action")
     assert not any(name.startswith("dynamics.") for name in reached("action"))
 
     future, o = model.dynamics.future, torch.randn(2, 8, model.backbone.width, requires_grad=True)
@@ -170,12 +187,12 @@ def test_the_stop_gradients_hold():
 @torch.no_grad()
 def test_a_prefilled_instruction_and_fused_projections_change_nothing(vlm):
     model, _, batch, flow = build(vlm)
-    (images, state, objects), noise = batch.observation, flow.noise[:, 0]
+    (images, state, objects, features), noise = batch.observation, flow.noise[:, 0]
     whole, _ = model.uncached_context(batch.instruction, batch.observation)
     expected = model.expert(*whole, noise, noise, flow.committed[:, 0])
     model.freeze(torch.device("cpu"), torch.float32)
     prefix, addresses = model.backbone.prefill(batch.instruction), model.addresses(objects.identity, objects.valid)
-    context, _ = model.context(prefix, model.backbone.see(images), state, objects, addresses)
+    context, _ = model.context(prefix, model.backbone.see(images, features), state, objects, addresses)
     torch.testing.assert_close(context, whole, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
         model.expert(*context, noise, noise, flow.committed[:, 0]), expected, atol=1e-4, rtol=1e-4

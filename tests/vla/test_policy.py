@@ -14,6 +14,7 @@ from objdream.core.run import Run
 from objdream.core.settings import preset_config
 from objdream.vla import Policy
 from objdream.vla.model import Observation
+from objdream.vla.replay.episodes import PLAIN
 from objdream.vla.slots import SlotCache
 from objdream.vla.spec import Range
 from objdream.vla.vlm import Tokenizer
@@ -39,7 +40,7 @@ def seen(episode, t=0):
 def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episode, run_copy):
     from objdream.vla.samples import Sampler
 
-    run = Run.open(run_copy, {"stage2.augment": {"crop": 0, "colour": 0, "noise": 0}})
+    run = Run.open(run_copy, {"stage2.augment": PLAIN.model_dump()})
     dataset, rng, zero = run.open_dataset(), np.random.default_rng(0), np.zeros(1, int)
     slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, "unaugmented", Team())
     instruction = policy.tokenizer([episode.instruction])
@@ -47,17 +48,17 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
     rollout = policy.start(episode.instruction)
     for t in range(0, 12, 2):
         noise = rng.standard_normal((4, 4)).astype(np.float32)
-        objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero, np.ones((1, 8), bool))
+        objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero)
         observation = Observation(
             sampler.batch(sampler.choose(1, rng)._replace(frame=zero + t)).observation.images,
-            torch.from_numpy(policy.spec.states.normalise(sampler.states[[t]])),
+            torch.from_numpy(policy.spec.model_state(sampler.states[[t]], sampler.states[[max(0, t - 2)]])),
             objects,
         )
         context, _ = policy.model.uncached_context(instruction, observation)
         start = torch.from_numpy(noise)[None]
         expected = policy.model.expert(*context, start, start, torch.zeros(1, 4, dtype=torch.bool))[0].numpy()
         actions = rollout.act(**seen(episode, t), noise=noise)
-        np.testing.assert_allclose(actions, policy.spec.actions.restore(expected), atol=2e-5)
+        np.testing.assert_allclose(actions, policy.spec.restore_actions(expected, episode.states[t]), atol=2e-5)
 
 
 def test_actions_stay_in_the_datasets_range_and_rollouts_share_nothing(policy, episode):
@@ -168,10 +169,10 @@ def test_a_state_past_trainings_range_acts_as_its_nearest_within_it(policy, epis
     assert np.array_equal(act(highest + 0.05), act(highest)) and not np.array_equal(act(highest - 0.05), act(highest))
 
 
-def test_self_labels_fill_only_what_annotation_left_and_dropout_only_the_reference(policy, run_copy):
+def test_self_labels_fill_only_what_annotation_left(policy, run_copy):
     def cache(labelling):
-        run = Run.open(run_copy, {"stage2": {"self_labelling": labelling, "augmentations": 1}})
-        slots = SlotCache(run, run.open_dataset(), load_annotations(run_copy), policy.perception, 0, Team())
+        run = Run.open(run_copy, {"stage2": {"augmentations": 1}})
+        slots = SlotCache(run, run.open_dataset(), load_annotations(run_copy), policy.perception, 0, Team(), labelling)
         frames = np.arange(len(slots.has_reference))[None]
         return slots, slots.targets(np.zeros(1, int), frames, torch.ones(frames.shape, dtype=torch.bool))
 
@@ -179,13 +180,6 @@ def test_self_labels_fill_only_what_annotation_left_and_dropout_only_the_referen
     known, valid = annotated.labelled, slots.queries.valid[0]
     assert not known[..., valid].all() and torch.equal(filled.labelled, valid.expand_as(known))
     assert torch.equal(filled.geometry[known], annotated.geometry[known]) and filled.masks[~known].any()
-
-    zero, kept = np.zeros(1, int), np.arange(8)[None] != 1
-    whole, dropped = (
-        slots.objects(zero, zero, np.array([[-1, -1, -1, 0]]), zero, each) for each in (kept | True, kept)
-    )
-    changed = (whole.identity != dropped.identity)[0].nonzero()
-    assert set(changed[:, 0].tolist()) == {1} and (changed[:, 1].min(), changed[:, 1].max()) == (64, 64 + 383)
 
 
 def test_details_hold_the_attention_that_the_call_used_and_change_no_action(trained_run, tabletop, monkeypatch):

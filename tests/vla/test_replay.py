@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import numpy as np
@@ -22,8 +23,8 @@ def test_forecasts_are_scored_on_the_papers_subsets(run_copy, tabletop):
     episode, annotation = open_dataset(tabletop)[0], load_annotations(run_copy)[0]
     centres, visible = annotation.geometry[:, :2, :2], annotation.visible[:, :2] & annotation.trusted[:, :2]
     moved, guessed = [], []
-    for t, h, n in np.ndindex(len(episode), 9, 2):
-        if h and t + h < len(episode) and visible[t, n] and visible[t + h, n]:
+    for t, h, n in itertools.product(range(len(episode)), (1, 1, 2, 2, 3, 3, 4, 4), range(2)):
+        if t + h < len(episode) and visible[t, n] and visible[t + h, n]:
             velocity = (centres[t, n] - centres[t - 1, n]) if t and visible[t - 1, n] else 0
             moved.append(np.linalg.norm(centres[t + h, n] - centres[t, n]) / 2**0.5)
             guessed.append(np.linalg.norm(centres[t + h, n] - centres[t, n] - h * velocity) / 2**0.5)
@@ -39,7 +40,8 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
     tabletop = shutil.copytree(tabletop, run_copy.with_name("unannotated"))
     see, objects = Backbone.see, Origins.batch
     seeing = objdream("replay", tabletop, "--run", run_copy)
-    assert "forecasts" not in seeing and len(set(seeing["action_error"].values())) == 5
+    assert "forecasts" not in seeing and len(set(seeing["action_error"].values())) == 6
+    assert seeing["jitter"]["demonstrations"] > 0 and seeing["jitter"]["policy"] > 0
 
     def blind(*words, **options):
         batch = objects(*words, **options)
@@ -47,7 +49,7 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
             part.zero_()
         return batch
 
-    monkeypatch.setattr(Backbone, "see", lambda self, images: see(self, 0 * images))
+    monkeypatch.setattr(Backbone, "see", lambda self, images, features: see(self, 0 * images))
     monkeypatch.setattr(Origins, "batch", blind)
     result = objdream("replay", tabletop, "--run", run_copy)
     assert result["action_error"]["shuffled_images"] == result["action_error"]["policy"]

@@ -8,13 +8,15 @@ import torch
 from drawn_runs import Pictures
 from objdream.core.annotations import Annotation, annotation_path
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.motion import Motion
 from objdream.core.data.rows import all_rows
 from objdream.core.nn.stages import train_stages
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase
 from objdream.core.run import Run
-from objdream.core.settings import override, preset_config
+from objdream.core.settings import preset_config
 from objdream.encoder.training import EncoderStage
+from objdream.vla.replay.episodes import PLAIN
 from objdream.vla.samples import Sampler
 from objdream.vla.spec import Range, Relative
 from objdream.vla.training import JointStage
@@ -29,7 +31,8 @@ STARTS = ENDS - np.repeat(list(LENGTHS.values()), list(LENGTHS.values()))
 
 def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     settings = {"encoder": {"backbone_stages": 2, "reference_size": 28}, "policy.horizon": 4, "stage1.steps": 1}
-    settings |= {"device": "cpu", "stage2": {"augment": {"crop": 0, "colour": 0, "noise": 0}, "augmentations": 1}}
+    settings |= {"device": "cpu", "stage2": {"augment": PLAIN.model_dump(), "augmentations": 1}}
+    settings |= {"policy.relative_actions": False}
     run = Run.open(tmp_path / "run", settings, "tiny", create=True)
     run = run.with_datasets([write_lerobot(tmp_path / "data", "v2.1", LENGTHS)])
     for episode in run.open_dataset():
@@ -45,7 +48,7 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     monkeypatch.setattr(stage.sampler.slots, "objects", lambda *given: asked.extend(given) or objects(*given))
     batch = stage.sampler.batch(stage.sampler.choose(300, np.random.default_rng(0)))
 
-    row = stage.spec.states.restore(batch.observation.state.numpy()).round().astype(int)
+    row = stage.spec.states.restore(batch.observation.state[:, :1].numpy()).round().astype(int)
     assert set(row[:, 0]) == set(range(24))
     shown = (batch.observation.images[:, 0, 1, 20, 4::8] > 0.5).numpy() @ 2 ** np.arange(8)
     assert np.array_equal(shown, row[:, 0])
@@ -55,15 +58,17 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     actions = stage.spec.actions.restore(batch.padded_actions().numpy())[..., 0]
     np.testing.assert_allclose(actions, np.minimum(chunk, ENDS[row] - 1), atol=1e-3)
 
-    future, labelled = row + np.arange(9), batch.targets.labelled
+    future, labelled = row + np.array([0, 1, 1, 2, 2, 3, 3, 4, 4]), batch.targets.labelled
     assert np.array_equal(labelled[..., 0], future < ENDS[row]) and not labelled[..., 1:].any()
     widths = 64 * batch.targets.geometry[..., 0, 4]
     assert torch.equal(widths[labelled[..., 0]], torch.from_numpy(future + 1)[labelled[..., 0]].float())
 
-    _, _, window, first, _ = asked
+    _, _, window, first = asked
     alone = (window >= 0).sum(1) == 1
     assert np.array_equal(window[:, -1:], row) and ((window < 0) | (window >= STARTS[row])).all()
     assert ((first == STARTS[row[:, 0]]) | alone & (first == row[:, 0])).all()
+    moved = batch.observation.state[:, 1].numpy() * stage.spec.states.radius[0]
+    np.testing.assert_allclose(moved, np.where(window[:, -2] < 0, 0, row[:, 0] - window[:, -2]), atol=1e-3)
     assert (first != STARTS[row[:, 0]]).any() and np.isin(first, stage.sampler.slots.starts).all()
 
 
@@ -73,7 +78,7 @@ def test_idle_frames_are_not_drawn_and_relative_actions_come_back_absolute(tmp_p
         joints = np.r_[np.zeros((10, 2)), np.cumsum(rng.uniform(0.5, 1, (20, 2)), 0)].astype(np.float32) + 10 * index
         episodes.append(Episode(index, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(29)}))
     dataset, config = Dataset(Path("drawn"), "drawn", 10, episodes), preset_config("tiny")
-    relative = Relative.measure(dataset, 4)
+    relative = Relative.measure(dataset, 4, Motion.measure(dataset))
     spec = random_spec(config, 8, views=1, horizon=4).model_copy(
         update={
             "relative": relative,
@@ -88,19 +93,15 @@ def test_idle_frames_are_not_drawn_and_relative_actions_come_back_absolute(tmp_p
     np.testing.assert_allclose(restored[:, 0], sampler.actions[choice.frame], atol=1e-3)
 
 
-def test_a_chunk_passes_over_a_pause_and_stray_tokens_keep_the_instruction(tmp_path):
+def test_a_chunk_passes_over_a_pause(tmp_path):
     joints = np.r_[0:8, [8] * 20, 8:20].astype(np.float32)[:, None]
     dataset = Dataset(
         Path("drawn"), "drawn", 10, [Episode(0, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(39)})]
     )
-    config, scale = override(preset_config("tiny"), {"stage2.stray_tokens": 3}), Range.measure(joints)
+    config, scale = preset_config("tiny"), Range.measure(joints)
     spec = random_spec(config, 8, views=1, horizon=4).model_copy(update={"actions": scale, "states": scale})
     told = Tokenizer(config.vlm)([INSTRUCTION])
     sampler = Sampler(Run(tmp_path, config), dataset, spec, told, None, Team())
     batch = sampler.batch(choice := sampler.choose(200, np.random.default_rng(0)))
     expected = np.minimum(sampler.states[choice.frame] + [1, 2, 3, 4], 19)
     np.testing.assert_allclose(scale.restore(batch.actions.numpy())[..., 0], expected, atol=1e-3)
-    assert set((batch.instruction.mask.sum(1) - told.mask.sum()).tolist()) == {0, 1, 2, 3}
-    for ids, mask in zip(*batch.instruction, strict=True):
-        remaining = iter(ids[mask].tolist())
-        assert all(token in remaining for token in told.ids[0].tolist())

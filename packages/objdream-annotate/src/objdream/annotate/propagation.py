@@ -15,6 +15,7 @@ from objdream.core.artifacts import read_header
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.files import digest
+from objdream.core.nn.device import sharing_cores
 from objdream.core.progress import progress
 from objdream.core.streams import read_ahead
 from objdream.core.verdicts import Review
@@ -112,6 +113,7 @@ def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Confi
         annotation.save(paths[episode], config, parents[episode])
 
     tracker: Any = fresh(lambda: _load_tracker(config)) if frames else None
-    with progress("Tracking masks", frames) as advance:
-        jobs.run(own, annotate, tracker.episodes_at_once if tracker else 1)
+    at_once = min(tracker.episodes_at_once, len(own)) if tracker else 1
+    with progress("Tracking masks", frames) as advance, sharing_cores(at_once):
+        jobs.run(own, annotate, at_once)
     return sum(plans[episode].length for episode in pending)

@@ -15,6 +15,7 @@ from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.nn.speed import CudaGraph, compile_parts, is_compiled
 
 GPU_BATCH, GPU_EPISODES = 32, 32
+CPU_EPISODES = 4  # the most at once. Crops are too small for one episode to keep several cores busy
 LOOKS = 3  # the most that one object gets in one frame
 SAME_OBJECT_IOU = 0.7
 
@@ -30,9 +31,13 @@ class Tracker:
             compile_parts(self.model, Sam2)
         self.step: Callable[..., Sighting] = CudaGraph(self.model, self.device) if self.on_gpu else self.model
         # Rounding depends on a batch's size. So that no episode's masks depend on its company, a GPU's batches are
-        # padded to one size, and a CPU, which gains little from large ones, takes one episode at a time.
-        self.episodes_at_once = GPU_EPISODES if self.on_gpu else 1
-        self.look = Batcher(self._look, GPU_BATCH)
+        # padded to one size, and a CPU, which gains little from large ones, gives each episode batches of its own.
+        self.episodes_at_once = GPU_EPISODES if self.on_gpu else min(CPU_EPISODES, torch.get_num_threads())
+        self.look: Callable[[Sequence[Look]], list[Sighting]] = self._look
+        if self.on_gpu:
+            self.look = Batcher(self._look, GPU_BATCH)
+        elif is_compiled(config):  # compiling is not safe from several threads
+            self.episodes_at_once = 1
 
     def track(self, frames: Iterable[np.ndarray], prompts: Sequence[Sequence[Prompt]]) -> Iterator[np.ndarray]:
         """bool [N, H, W] for each frame. Each of an object's prompts starts its track afresh. Before, it is empty."""
@@ -85,6 +90,8 @@ class Tracker:
 
     @torch.inference_mode()
     def _look(self, looks: Sequence[Look]) -> list[Sighting]:
+        if not looks:
+            return []
         *inputs, memories = zip(*looks, *[looks[0]] * (GPU_BATCH - len(looks) if self.on_gpu else 0), strict=True)
         memory = Memory(*map(torch.stack, zip(*memories, strict=True)))
         return _rows(self.step(*map(torch.stack, inputs), memory))[: len(looks)]

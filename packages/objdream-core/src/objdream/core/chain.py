@@ -4,16 +4,10 @@ import json
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import yaml
-
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import write_text
 from objdream.core.progress import say
-from objdream.core.settings import PRESET_FOLDER, merge, read_overrides
 
 
 def objdream(*words: object, processes: int = 1) -> dict[str, Any]:
@@ -33,12 +27,3 @@ def objdream(*words: object, processes: int = 1) -> dict[str, Any]:
     if child.returncode:
         raise ObjDreamError(f"`objdream {arguments[0]}` stopped: run this again to resume from there")
     return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith(b"{")))  # NCCL prints too
-
-
-def write_recipe(name: str, overrides: Mapping[str, Any], folder: Path) -> Path:
-    """A built-in recipe with the user's settings, as a file for `--config`."""
-    write_text(
-        path := folder / f"{name}.yaml",
-        yaml.safe_dump(merge(read_overrides(PRESET_FOLDER / f"{name}.yaml"), overrides)),
-    )
-    return path

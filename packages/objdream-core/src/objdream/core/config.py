@@ -159,6 +159,8 @@ class PolicyConfig(Strict):
     """The standard deviation of the noise that inference starts from. Less gives more typical actions."""
     geometry_features: Literal["relative", "fourier"] = "relative"
     """How an object's geometry enters its token: with its offsets from the grippers, or as Fourier features."""
+    state_motion: bool = True
+    """Whether the state token also gets the state's change since the last call, which tells how the robot is moving."""
     contextual_gate: bool = True
     """Whether the importance gate reads the instruction, state and scene, and learns which objects are handled."""
     flow_steps: Count = 4
@@ -226,6 +228,8 @@ class RegulariseConfig(Strict):
     """The probability that the slots' appearance is left out."""
     identity: Share = 0.5
     """The probability that the slots' visual references are left out."""
+    motion: Share = 0.5
+    """The probability that the state's change is left out, so that a policy does not merely keep going."""
     words: Share = 0.5
     """The probability that an instruction loses some tokens and gains random ones."""
     gripper: Share = 0.05

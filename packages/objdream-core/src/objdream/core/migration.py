@@ -13,14 +13,15 @@ _BEFORE_4 = {
         "prediction": "velocity",
         "noise_scale": 1,
         "geometry_features": "fourier",
+        "state_motion": False,
         "contextual_gate": False,
     },
     "training.held_out": 0,  # version 1 trained on every episode, and later ones stored this setting
     "stage1": {"pasted_share": 0, "erased_share": 0, "blank_share": 0, "absent_share": 0},
     **{f"stage{number}.augment": {"camera": 0, "tint": 0, "blur": 0, "overlay": 0} for number in (1, 2)},
-    "stage2.flow_time_power": 1,
+    "stage2": {"flow_time_power": 1, "committed_share": 0.25},
     "stage2.regularise": dict.fromkeys(
-        ("views", "appearance", "gripper", "feature_noise", "geometry_noise", "state_noise", "camera"), 0
+        ("views", "appearance", "motion", "gripper", "feature_noise", "geometry_noise", "state_noise", "camera"), 0
     ),
 }
 

@@ -9,7 +9,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from objdream.core.chain import objdream, write_recipe
+import yaml
+
+from objdream.core.chain import objdream
 from objdream.core.cli import Options, lines
 from objdream.core.errors import ObjDreamError, suggest
 from objdream.core.files import atomic, write_text
@@ -40,8 +42,20 @@ class Reproduction:
             if name not in self.table.rows:
                 raise ObjDreamError(f"this table has no row {name!r}: {suggest(name, self.table.rows)}")
 
+    def settings(self) -> dict[str, Any]:
+        """Returns the table's recipe, with the user's changes."""
+        name = self.table.recipe
+        recipe = read_overrides(PRESET_FOLDER / f"{name}.yaml") if name else {"preset": "tiny"}
+        return merge(recipe, self.options.overrides())
+
+    def write_recipe(self) -> Path:
+        """Writes the settings as a file for `--config`."""
+        path = self.options.folder / f"{self.table.recipe or 'tabletop'}.yaml"
+        write_text(path, yaml.safe_dump(self.settings()))
+        return path
+
     def plan(self) -> dict[str, Any]:
-        settings = merge(read_overrides(PRESET_FOLDER / f"{self.table.recipe}.yaml"), self.options.overrides())
+        settings = self.settings()
         config, rows = override(preset_config(settings["preset"]), settings), list(self.rows or self.table.rows)
         stages = {n: getattr(config, f"stage{n}") for n in (1, 2, 3)}
         return {
@@ -50,7 +64,7 @@ class Reproduction:
             "cost": {
                 "preset": config.preset,
                 **{
-                    f"stage {n}": f"{own.steps} steps of {own.batch_size} samples, "
+                    f"stage {n}": f"{own.steps or f'at least {own.least_steps}'} steps of {own.batch_size} samples, "
                     + ("once" if n == 1 or len(rows) == 1 else f"for each of {len(rows)} rows")
                     for n, own in stages.items()
                 },
@@ -66,7 +80,7 @@ class Reproduction:
 
     def run(self) -> dict[str, Any]:
         say("\n".join(lines(self.plan())))
-        folder, is_tabletop = self.options.folder, self.table.recipe == "tabletop"
+        folder, is_tabletop = self.options.folder, self.table.recipe is None
         if not self.datasets and not is_tabletop:
             raise ObjDreamError("name the datasets that are listed above, after the table's name")
         if self.table.recipe == "robotwin" and not self.robotwin:
@@ -75,7 +89,7 @@ class Reproduction:
         if len(benchmarks) < len(self.table.benchmarks):
             say("\nLIBERO-Plus will not be scored. Run this again with --plus-python to add it.")
 
-        recipe = write_recipe(self.table.recipe, self.options.overrides(), folder)
+        recipe = self.write_recipe()
         # Machines that each take a row would otherwise meet at the lock.
         if not (self.rows and (folder / "expert.safetensors").exists()):
             self._train_in_full(recipe)

@@ -14,7 +14,7 @@ from objdream.core.errors import ObjDreamError, suggest
 PRESET_FOLDER = Path(__file__).parent / "presets"
 MAX_FILE_BYTES = 1 << 20
 PAPER_GPU_BYTES = 23e9  # a 24 GB card, which trains the `paper` preset through LoRA
-RECIPES = ("libero", "libero-scripted", "robotwin", "tabletop")
+RECIPES = ("libero", "robotwin")
 
 Model = TypeVar("Model", bound=BaseModel)
 

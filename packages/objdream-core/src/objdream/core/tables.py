@@ -13,7 +13,7 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class Table:
-    recipe: str
+    recipe: str | None  # None for the defaults of `tiny`
     data: str
     rows: Mapping[str, Sequence[str]]  # the components that each turns off
     benchmarks: Mapping[str, Benchmark]
@@ -30,7 +30,7 @@ ABLATIONS = {
     "no-factorized-injection": ("factorized_injection",),
     "no-routing": ("routing",),
 }
-TABLETOP_DEMONSTRATIONS, TABLETOP_TRIALS = 900, 40
+TABLETOP_DEMONSTRATIONS, TABLETOP_TRIALS = 50, 40
 
 _LIBERO_DATA = (
     "LIBERO's human demonstrations of Spatial, Object, Goal and Long: 40 tasks, about 50 each, in HDF5 or LeRobot"
@@ -70,7 +70,7 @@ TABLES = {
         _ABLATION_SCORES,
     ),
     "tabletop": Table(
-        "tabletop",
+        None,
         f"{TABLETOP_DEMONSTRATIONS} scripted demonstrations, which it collects unless a dataset is named",
         ABLATIONS,
         {

@@ -17,7 +17,9 @@ def are_distinct(first: str, second: str) -> bool:
     return not (words <= others or others <= words)
 
 
-def paste(images: Tensor, masks: Tensor, donor: Tensor, mask: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+def paste(
+    images: Tensor, masks: Tensor, donor: Tensor, mask: Tensor, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
     """Puts what `mask` [S, S] covers of `donor` [3, S, S] at a random place in `images` [T, 3, S, S].
 
     It goes behind the objects that have `masks` [T, N, S, S]. Returns the images, and the masks with its own last.

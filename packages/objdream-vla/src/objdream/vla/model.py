@@ -60,7 +60,7 @@ class ObjDream(nn.Module):
         self.supervises_gate = config.policy.contextual_gate
         self.backbone = Backbone(vlm, spec.template, config, len(spec.cameras), block_length(config))
         width, layers = self.backbone.width, len(self.backbone.layers)
-        self.state_token = mlp(fourier_width(len(spec.states), STATE_OCTAVES), config.policy.object_width, width)
+        self.state_token = mlp(fourier_width(spec.model_state_width, STATE_OCTAVES), config.policy.object_width, width)
         self.expert = ActionExpert(config.policy, layers, width, spec.horizon, len(spec.actions))
         self.tokens: ObjectTokens | None = None
         self.dynamics: Dynamics | None = None

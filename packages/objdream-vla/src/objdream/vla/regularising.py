@@ -29,6 +29,7 @@ class Perturbation(NamedTuple):
     views: Tensor  # bool [B, views]: true where kept
     appearance: Tensor  # bool [B]
     identity: Tensor  # bool [B]
+    motion: Tensor  # bool [B]
     grippers: Tensor  # bool [B]
     words: Tensor  # bool [B]
     camera: Tensor  # [B, 2, 3]: an affine map about the picture's centre
@@ -42,11 +43,15 @@ class Perturbation(NamedTuple):
         zoom, squash, turn, x, y = camera * rng.uniform(-1, 1, (5, size))
         width = np.exp(zoom)
         height = np.exp(zoom + squash / 2)
-        matrix = [[width * np.cos(turn), -width * np.sin(turn), x / 2], [height * np.sin(turn), height * np.cos(turn), y / 2]]
+        matrix = [
+            [width * np.cos(turn), -width * np.sin(turn), x / 2],
+            [height * np.sin(turn), height * np.cos(turn), y / 2],
+        ]
         return cls(
             kept(config.views, views),
             kept(config.appearance),
             kept(config.identity),
+            kept(config.motion),
             kept(config.gripper),
             kept(config.words),
             torch.tensor(np.array(matrix), dtype=torch.float32).movedim(2, 0),
@@ -55,17 +60,20 @@ class Perturbation(NamedTuple):
 
 
 class Regulariser:
-    def __init__(self, config: RegulariseConfig, vocabulary: int, reference: slice) -> None:
+    def __init__(self, config: RegulariseConfig, vocabulary: int, reference: slice, state_width: int) -> None:
         """`reference` is the place of the visual reference within an identity."""
         self.config = config
         self.vocabulary = vocabulary
         self.reference = reference
+        self.state_width = state_width
 
     def __call__(self, batch: Batch, drawn: Perturbation) -> Batch:
         images, state, objects, features = batch.observation
         rngs = [np.random.default_rng(seed) for seed in drawn.seeds]
         instruction = self._reworded(batch.instruction, drawn.words, rngs)
-        state = state + self.config.state_noise * _noise(state, rngs)
+        now = state[:, : self.state_width]
+        motion = state[:, self.state_width :] * drawn.motion.to(state.device)[:, None]
+        state = torch.cat([now + self.config.state_noise * _noise(now, rngs), motion], dim=1)
         views = drawn.views.to(state.device)
         if features is None:
             images = images * views[..., None, None, None]
@@ -102,7 +110,9 @@ class Regulariser:
         if not self.config.words:
             return instruction
         ids = np.full((len(rngs), instruction.ids.shape[1] + MOST_STRAY_TOKENS), -1)
-        for row, own, mask, is_kept, rng in zip(ids, *(part.cpu().numpy() for part in instruction), kept, rngs, strict=True):
+        for row, own, mask, is_kept, rng in zip(
+            ids, *(part.cpu().numpy() for part in instruction), kept, rngs, strict=True
+        ):
             words = own[mask]
             if not is_kept:
                 words = words[rng.random(len(words)) >= LOST_TOKEN_SHARE]

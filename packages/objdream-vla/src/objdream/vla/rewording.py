@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from torch import Tensor
+
 from objdream.core.phrases import PhraseBook, canonical, follows_preposition, mention_order
 from objdream.encoder.absence import EVERYDAY_THINGS
-from torch import Tensor
 
 LEAST_LIKENESS = 0.5  # the cosine between two names of one thing
 

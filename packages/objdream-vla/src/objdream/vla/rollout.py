@@ -23,7 +23,7 @@ class Asked(NamedTuple):
 
     inputs: tuple[Request, Episode]
     state: np.ndarray
-    spliced: np.ndarray  # [k, A]: the committed actions, unless the expert is given them
+    committed: np.ndarray  # [k, A]
     phrases: list[str] | None
     size: tuple[int, ...]  # the external frame's height and width
 
@@ -48,6 +48,7 @@ class Rollout:
         self._queries = None if self.phrases is None else policy.queries(tuple(self.phrases))
         self._rng = np.random.default_rng(seed)
         self._noise: np.ndarray | None = None
+        self._state: np.ndarray | None = None  # at the last call
         self._last: tuple[Reply, tuple[int, ...]] | None = None
         self.detail = False
         """Whether to fill `details`, which takes a second pass of the VLM."""
@@ -106,7 +107,8 @@ class Rollout:
         is_committed = np.arange(spec.horizon) < count
         if noise is None:  # kept until it has been used, so that a refused call draws none
             noise = self._noise = self._rng.standard_normal(given.shape) if self._noise is None else self._noise
-        numbers = spec.normalise_state(state), checked_numbers("noise", noise, given.shape).astype(np.float32)
+        previous = state if self._state is None else self._state
+        numbers = spec.model_state(state, previous), checked_numbers("noise", noise, given.shape).astype(np.float32)
 
         phrases, queries, external = self.phrases, self._queries, None
         # Copied, since torch takes neither read-only nor flipped arrays.
@@ -121,14 +123,15 @@ class Rollout:
         episode = Episode(
             policy.text(self.instruction), queries, self._last[0].memory if self._last else policy.call.empty_memory
         )
-        return Asked((request, episode), state, committed[count:], phrases, frames[spec.external_camera].shape[:2])
+        return Asked((request, episode), state, committed, phrases, frames[spec.external_camera].shape[:2])
 
     def take(self, asked: Asked, reply: Reply) -> np.ndarray:
         self.phrases, self._queries = asked.phrases, asked.inputs[1].queries
         self._last, self._noise = (reply, asked.size), None
+        self._state = asked.state
         self.details = self._details(asked, reply) if self.detail else []
         actions = self.policy.spec.restore_actions(reply.actions[0].numpy(), asked.state)
-        return self.policy.spec.splice(actions, asked.spliced) if len(asked.spliced) else actions
+        return self.policy.spec.commands(actions, asked.committed, bool(self.policy.config.stage2.committed_share))
 
     def _checked_committed(self, committed: Any) -> np.ndarray:
         """Returns the committed actions as [k, A], where k may be 0."""

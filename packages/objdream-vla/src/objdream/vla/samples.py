@@ -9,7 +9,7 @@ from torch import Tensor
 
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.defaults import choose_augmentations
-from objdream.core.data.disturbances import disturbed_steps
+from objdream.core.data.disturbances import actuation_noise, disturbed_steps
 from objdream.core.data.rows import all_rows, idle_frames
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation, draw_seeds
@@ -64,6 +64,9 @@ class Sampler:
         self.actions, self.states = all_rows(dataset)
         moving = ~np.concatenate(idle_frames(dataset, run.config.data.pause_s))
         self.disturbed = disturbed_steps(dataset, moving)
+        self.actuation_noise = actuation_noise(
+            dataset, spec.relative.deltas if spec.relative else [], moving & ~self.disturbed
+        )
         self.timeline = np.flatnonzero(moving)
         self.ends = np.searchsorted(self.timeline, self.bounds[1:])
         is_held_out = np.array([episode.index in held_out for episode in dataset])[self.episode_of]
@@ -90,7 +93,14 @@ class Sampler:
                 yield {"features": torch.stack(copies, dim=1).half().cpu().numpy()}
 
         config = self.config
-        key = key, self.spec.views, config.vlm.model_dump(), config.stage2.augment.model_dump(), self.copies, config.seed
+        key = (
+            key,
+            self.spec.views,
+            config.vlm.model_dump(),
+            config.stage2.augment.model_dump(),
+            self.copies,
+            config.seed,
+        )
         self.features = cached(run, team, "view features", key, {"features": int(self.bounds[-1])}, pieces)["features"]
 
     def choose(self, size: int, rng: np.random.Generator, held_out: bool = False) -> Choice:
@@ -134,9 +144,13 @@ class Sampler:
         disturbed = self.disturbed[chunk]
         in_episode &= torch.from_numpy(disturbed.cumsum(1) == disturbed).to(self.device)
         instruction = Instruction(*(part[self.episode_of[frame]].to(self.device) for part in self.instructions))
+        previous = np.where(window[:, -2] < 0, frame, window[:, -2])
+        # A sum of deltas is then the place that the demonstrator aimed at, wherever noise had pushed the robot.
+        aimed = self.actions[chunk]
+        aimed[:, 1:] += self.actuation_noise[chunk[:, :-1]]
         normalised = (
-            self.spec.normalise_state(self.states[frame]),
-            self.spec.normalise_actions(self.actions[chunk], self.states[frame]),
+            self.spec.model_state(self.states[frame], self.states[previous]),
+            self.spec.normalise_actions(aimed, self.states[frame]),
         )
         state, actions = (torch.from_numpy(each).to(self.device) for each in normalised)
         return Batch(instruction, Observation(images, state, objects, features), actions, in_episode, targets)

@@ -12,6 +12,7 @@ from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
 from objdream.core.data.rows import all_rows, gripper_dimensions
 from objdream.core.phrases import PhraseBook
+from objdream.vla.smoothing import smooth
 from objdream.vla.splicing import splice
 from objdream.vla.vlm import Template
 
@@ -72,13 +73,9 @@ class Relative(Strict):
         deltas = [at for at, kind in enumerate(motion.kinds) if kind == "delta"]
         if not joints and not deltas:
             return None
-        actions, states = all_rows(dataset)
-        lengths = [len(episode) for episode in dataset]
-        rows = np.unique(np.linspace(0, len(actions) - 1, MEASURED_ACTIONS // horizon, dtype=int))
-        lasts = np.repeat(np.cumsum(lengths) - 1, lengths)[rows, None]
-        ahead = rows[:, None] + np.arange(horizon)
-        offsets = _offsets(joints, deltas, actions[np.minimum(ahead, lasts)], states[rows])
-        scale = Range.measure(offsets[ahead <= lasts])
+        actions, states, in_episode = spread_of_chunks(dataset, horizon)
+        offsets = _offsets(joints, deltas, actions, states)
+        scale = Range.measure(offsets[in_episode])
         sizes = np.abs(scale.normalise(offsets)).mean(0)
         growth = np.ones_like(sizes)
         growing = [*joints, *deltas]
@@ -98,6 +95,16 @@ class Relative(Strict):
 
     def _growth(self, chunks: np.ndarray) -> np.ndarray:
         return np.array(self.growth or [[1]], np.float32)[: chunks.shape[-2]]
+
+
+def spread_of_chunks(dataset: Dataset, horizon: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns chunks [B, H, A], the states [B, S] that they start in, and which actions [B, H] are not padding."""
+    actions, states = all_rows(dataset)
+    lengths = [len(episode) for episode in dataset]
+    rows = np.unique(np.linspace(0, len(actions) - 1, MEASURED_ACTIONS // horizon, dtype=int))
+    lasts = np.repeat(np.cumsum(lengths) - 1, lengths)[rows, None]
+    ahead = rows[:, None] + np.arange(horizon)
+    return actions[np.minimum(ahead, lasts)], states[rows], ahead <= lasts
 
 
 def _offsets(joints: dict[int, int], deltas: list[int], actions: np.ndarray, state: np.ndarray) -> np.ndarray:
@@ -128,7 +135,11 @@ class PolicySpec(Strict):
     motion: Motion | None = None
     grippers: list[int] = Field(default_factory=list)
     """The action dimensions that open and close a gripper."""
+    stiffness: list[float] = Field(default_factory=list)
+    """How strongly each action dimension is smoothed along a chunk."""
     states: Range
+    state_motion: bool = False
+    """Whether the model's state is followed by its change since the last call."""
     phrases: PhraseBook
     identity_width: int
     architecture: dict[str, Any]
@@ -156,16 +167,30 @@ class PolicySpec(Strict):
             "is_libero": self.is_libero,
         }
 
-    def splice(self, chunk: np.ndarray, committed: np.ndarray) -> np.ndarray:
-        """Returns `chunk` [H, A] as it goes on from the `committed` actions [k, A], within the dataset's range."""
-        assert self.motion is not None
-        reach = np.maximum(np.abs(self.actions.minimum), np.abs(self.actions.maximum))
-        actions = splice(chunk, committed, self.motion, reach, self.grippers)
+    def commands(self, chunk: np.ndarray, committed: np.ndarray, is_joined: bool) -> np.ndarray:
+        """Returns what a robot is sent of a restored `chunk` [H, A]: smooth, and led into from `committed` [k, A].
+
+        A chunk `is_joined` already if the expert was given those actions.
+        """
+        if len(committed) and not is_joined:
+            assert self.motion is not None
+            reach = np.maximum(np.abs(self.actions.minimum), np.abs(self.actions.maximum))
+            chunk = splice(chunk, committed, self.motion, reach, self.grippers)
+        actions = smooth(chunk, self.stiffness, len(committed))
         return actions.clip(self.actions.minimum, self.actions.maximum).astype(np.float32)
 
     def normalise_state(self, state: np.ndarray) -> np.ndarray:
         """Held to training's range. Past it, Fourier features come round again, and high would pass for low."""
         return self.states.normalise(state.clip(self.states.minimum, self.states.maximum))
+
+    def model_state(self, state: np.ndarray, previous: np.ndarray) -> np.ndarray:
+        """Returns the model's input [..., `model_state_width`], from the state now and at the last call [..., S]."""
+        now = self.normalise_state(state)
+        return np.concatenate([now, now - self.normalise_state(previous)], axis=-1) if self.state_motion else now
+
+    @property
+    def model_state_width(self) -> int:
+        return len(self.states) * (2 if self.state_motion else 1)
 
     def normalise_actions(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Chunks [..., H, A] that start in `state` [..., S], as the expert deals in them."""

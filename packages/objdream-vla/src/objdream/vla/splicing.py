@@ -1,7 +1,7 @@
 """Joining a new chunk to the actions that a robot is already committed to.
 
 A chunk is a path, planned from where the robot was when the cameras looked. The robot joins that path at the point
-nearest to where its committed actions leave it. So it skips no grasp when it is behind, and turns back if it went wrong.
+nearest to where its committed actions leave it. So it skips no grasp when it is late, and turns back from a mistake.
 """
 
 import numpy as np
@@ -12,9 +12,12 @@ from objdream.core.data.motion import Motion
 LATENESS_COST = 0.1  # for each step by which the joint is moved from its place in time
 GRIPPER_WEIGHT = 2.0
 NEARLY_THERE = 1.3
+ON_THE_PATH = 0.25
 
 
-def splice(chunk: np.ndarray, committed: np.ndarray, motion: Motion, reach: np.ndarray, grippers: list[int]) -> np.ndarray:
+def splice(
+    chunk: np.ndarray, committed: np.ndarray, motion: Motion, reach: np.ndarray, grippers: list[int]
+) -> np.ndarray:
     """Returns [H, A]: the `committed` actions [k, A], and then the rest of `chunk` [H, A].
 
     `reach` [A] is the largest size of each action dimension, which bounds a delta.
@@ -31,7 +34,9 @@ def splice(chunk: np.ndarray, committed: np.ndarray, motion: Motion, reach: np.n
     gaps = (path[: horizon - count] - place) / unit * np.where(is_gripper, GRIPPER_WEIGHT, 1)
     lateness = np.abs(np.arange(len(gaps)) - (count - 1))
     goal = int(np.argmin(np.linalg.norm(gaps, axis=1) + LATENESS_COST * lateness))
-    goal += bool(np.abs(gaps[goal]).max() < 1)
+    # A gripper acts only once the robot is on the path, so a small error is corrected before a grasp and not during it.
+    gripper_acts = (np.abs(path[goal + 1] - path[goal]) > unit / 2)[is_gripper].any()
+    goal += bool(np.abs(gaps[goal]).max() < (ON_THE_PATH if gripper_acts else 1))
 
     actions = list(committed)
     while len(actions) < horizon:
@@ -41,7 +46,7 @@ def splice(chunk: np.ndarray, committed: np.ndarray, motion: Motion, reach: np.n
         step[~is_gripper] /= max(1, distance)
         if distance <= NEARLY_THERE:
             goal += 1
-        elif goal:  # a gripper acts only on arrival
+        elif goal:
             step[is_gripper] = (path[goal - 1] - place)[is_gripper]
         place = place + step
         actions.append(np.where(is_delta, step, place))

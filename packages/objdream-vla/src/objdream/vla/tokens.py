@@ -64,7 +64,9 @@ class ObjectTokens(nn.Module):
         state = objects.state
         visibility = state.visibility_logit.sigmoid() * objects.valid
         geometry = self.geometry.slots(state.geometry, visibility)
-        e_state = torch.cat([self.geometry.other_scale * state.appearance, geometry, visibility[..., None], state.rank], dim=-1)
+        e_state = torch.cat(
+            [self.geometry.other_scale * state.appearance, geometry, visibility[..., None], state.rank], dim=-1
+        )
         tokens = self.injection(self.geometry.other_scale * objects.identity, e_state, objects.valid)
         if self.relation is None:
             return Block(tokens, objects.valid, None)

@@ -13,9 +13,7 @@ from torch.utils._pytree import tree_map
 
 from objdream.core.artifacts import Header
 from objdream.core.config import Config, Stage3Config, policy_models
-from objdream.core.data.defaults import choose_horizon, choose_replan
-from objdream.core.data.motion import Motion
-from objdream.core.data.rows import all_rows, gripper_dimensions
+from objdream.core.data.defaults import choose_augmentations, choose_horizon
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.nn.augment import draw_seeds
@@ -29,20 +27,19 @@ from objdream.encoder.perception import Perception
 from objdream.vla.adapting import add_lora, merge_lora, start_from
 from objdream.vla.expert import ActionExpert, Flow
 from objdream.vla.footprints import expert_footprint, joint_footprint
+from objdream.vla.measuring import choose_camera_move, describe_choices, measure_robot
 from objdream.vla.model import REPEATED, VLM_LAYERS, Batch, ObjDream
 from objdream.vla.observations import ensure_observations
 from objdream.vla.regularising import Perturbation, Regulariser
 from objdream.vla.samples import Sampler
 from objdream.vla.saving import write_lerobot_file
 from objdream.vla.slots import SlotCache
-from objdream.vla.spec import PolicySpec, Range, Relative
+from objdream.vla.spec import PolicySpec
 from objdream.vla.store import load_stage2
 from objdream.vla.vision import Sam2Vision
 from objdream.vla.vlm import Instruction, Tokenizer, architecture, initial_vlm
 
 LORA_RANK = 32
-CAMERA_MOVE = 0.05
-USUALLY = 0.8  # of the frames
 
 
 class _PolicyStage(Stage):
@@ -75,49 +72,25 @@ class _PolicyStage(Stage):
     def spec(self) -> PolicySpec:
         """Until the encoder is loaded, its identity width is a stand-in."""
         dataset = self.training_set
-        horizon = choose_horizon(self.config, self.dataset)
-        forecasts = self.config.policy.future_steps
-        motion = Motion.measure(dataset, self.config.data.deltas)
-        relative = None if self.config.policy.relative_actions is False else Relative.measure(dataset, horizon, motion)
-        if self.config.policy.relative_actions and relative is None:
-            raise ObjDreamError("policy.relative_actions is on, and no action is a joint's target or a delta: unset it")
-        actions, states = all_rows(dataset)
-        switches = {at for at, kind in enumerate(motion.kinds) if kind != "delta" and len(np.unique(actions[:, at])) == 2}
         self.tokenizer.check_fits(values := architecture(self.config.vlm))
         return PolicySpec(
             cameras={camera: dataset[0].image_size(camera) for camera in self.cameras},
             external_camera=self.camera,
             fps=dataset.fps,
             conventions=dataset.conventions,
-            horizon=horizon,
-            replan=choose_replan(dataset, horizon),
-            forecast_steps=[-(-step * horizon // forecasts) for step in range(1, forecasts + 1)],
-            actions=Range.measure(actions),
-            relative=relative,
             action_names=list(dataset.action_names),
-            motion=motion,
-            grippers=sorted(gripper_dimensions(dataset) | switches),
-            states=Range.measure(states),
             phrases=PhraseBook.collect(
                 (each.instruction, self.annotations[each.index].objects) for each in self.dataset
             ),
             identity_width=4 * self.config.encoder.width,
             architecture=values,
             template=self.tokenizer.template(),
+            **measure_robot(self.config, dataset, choose_horizon(self.config, self.dataset)),
         )
 
     @cached_property
     def camera_move(self) -> float:
-        """How far all geometry is moved together. Only a gripper in view tells where the objects then really are."""
-        if (setting := self.config.stage2.regularise.camera) is not None:
-            return setting
-        seen = labelled = 0
-        for episode in self.training_set:
-            annotation = self.annotations[episode.index]
-            grippers = annotation.trusted & [phrase.role == "robot" for phrase in annotation.objects]
-            seen += (grippers & annotation.visible).any(1).sum()
-            labelled += grippers.any(1).sum()
-        return CAMERA_MOVE if seen > USUALLY * labelled else 0
+        return choose_camera_move(self.config, self.training_set, self.annotations)
 
     def load_perception(self) -> None:
         if self.config.components.object_interface:
@@ -131,16 +104,25 @@ class _PolicyStage(Stage):
         self.sampler = Sampler(self.run, self.dataset, self.spec, self.instructions, slots, self.team, self.held_out)
         self.can_validate = bool(len(self.sampler.frames[True]))
         if self.config.vlm.image_tower != "trained":
-            tower = copy.deepcopy(policy.backbone.vision)
-            if isinstance(tower, Sam2Vision):
-                tower.load_frozen(self.dtype)
-            key = self.dataset.fingerprint, [episode.fingerprint(camera) for episode in self.dataset for camera in self.cameras], self.config.encoder.model_dump(), self.origin.weights() if self.origin else None
-            self.sampler.cache_features(self.run, self.team, tower.to(self.device, self.dtype).features, key)
+            self.cache_view_features(policy)
         width = self.config.encoder.width
         reference = slice(width, self.spec.identity_width - width)
-        self.regulariser = Regulariser(self.config.stage2.regularise, self.spec.architecture["text_config"]["vocab_size"], reference)
+        self.regulariser = Regulariser(
+            self.config.stage2.regularise,
+            self.spec.architecture["text_config"]["vocab_size"],
+            reference,
+            len(self.spec.states),
+        )
         if is_compiled(self.config):
             compile_parts(policy, *REPEATED)
+
+    def cache_view_features(self, policy: ObjDream) -> None:
+        tower = copy.deepcopy(policy.backbone.vision)  # the policy's own keeps its precision, and gets no SAM2
+        if isinstance(tower, Sam2Vision):
+            tower.load_frozen(self.dtype)
+        videos = [episode.fingerprint(camera) for episode in self.dataset for camera in self.cameras]
+        key = videos, self.config.encoder.model_dump(), self.origin.weights() if self.origin else None
+        self.sampler.cache_features(self.run, self.team, tower.to(self.device, self.dtype).features, key)
 
     def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool) -> list[Any]:
         choice, batches = self.sampler.choose(self.batch_size, rng, validating and self.can_validate), []
@@ -148,7 +130,9 @@ class _PolicyStage(Stage):
         stage2 = self.config.stage2
         seed = int(draw_seeds(rng)[0])
         flow = Flow.draw(shape, self.schedule.noise_draws, stage2.committed_share, seed, stage2.flow_time_power)
-        perturbation = Perturbation.draw(self.config.stage2.regularise, self.camera_move, self.batch_size, len(self.cameras), rng)
+        perturbation = Perturbation.draw(
+            self.config.stage2.regularise, self.camera_move, self.batch_size, len(self.cameras), rng
+        )
         for rows in parts:
             chosen, drawn = tree_map(itemgetter(rows), (choice, perturbation))
             batch = self.sampler.batch(chosen, with_targets=self.number == 2, with_images=validating)
@@ -181,6 +165,9 @@ class JointStage(_PolicyStage):
         if number == 2 and (rank := header.config.stage2.lora_rank or 0) != self.lora_rank:
             return f"stage2.lora_rank={rank}"
         return super().difference(header, number, parents)
+
+    def describe_choices(self) -> list[str]:
+        return describe_choices(self.spec, choose_augmentations(self.config, self.dataset), self.camera_move)
 
     def footprint(self) -> Footprint:
         return self._footprint(self.lora_rank)
@@ -250,6 +237,7 @@ class JointStage(_PolicyStage):
 
 class ExpertStage(_PolicyStage):
     number = 3
+    starts_trained = True
     model: ActionExpert
 
     def parents(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """`objdream demo`: the whole pipeline, through the same commands that a user would type."""
 
+import json
 import time
 
 import click
@@ -8,27 +9,30 @@ from objdream.core.cli import Options, Result, command
 
 
 @command("demo", folder="demo")
-@click.option("--demonstrations", type=click.IntRange(1), default=400, show_default=True, help="Episodes to collect.")
-@click.option("--episodes", type=click.IntRange(1), default=50, show_default=True, help="Episodes to evaluate.")
+@click.option("--demonstrations", type=click.IntRange(1), default=50, show_default=True, help="Episodes to collect.")
+@click.option("--episodes", type=click.IntRange(1), default=100, show_default=True, help="Episodes to evaluate.")
 def demo(options: Options, demonstrations: int, episodes: int) -> Result:
     """Collect, annotate, train, export and evaluate in a simulated tabletop. Run again, it resumes.
 
-    It needs no GPU. The dataset and the report go into the run folder.
+    It takes the defaults of the `tiny` preset, and needs no GPU. The dataset and the report go into the run folder.
 
     \b
     Example:
       objdream demo --run first_try
     """
-    from objdream.core.chain import objdream, write_recipe
+    from objdream.core.chain import objdream
     from objdream.core.progress import say
 
     options.check_settings()
     started, folder = time.monotonic(), options.folder
-    dataset, recipe = folder / "dataset", write_recipe("demo", options.overrides(), folder)
+    dataset = folder / "dataset"
+    overrides = {"preset": "tiny"} | options.overrides()
+    settings = [f"--preset={overrides.pop('preset')}"]
+    settings += [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
     if not dataset.exists():
         objdream("collect", "tabletop", dataset, "--episodes", demonstrations)
-    objdream("annotate", dataset, "--boxes", dataset / "boxes.json", "--config", recipe, "--run", folder)
-    objdream("train", "--stage", "all", "--run", folder)
+    objdream("annotate", dataset, "--boxes", dataset / "boxes.json", *settings, "--run", folder)
+    objdream("train", "--run", folder)
     objdream("export", "--onnx", "--run", folder)
     score = objdream("eval", "tabletop", "--backend", "onnx", "--episodes", episodes, "--run", folder)
     say("\nTo see the score collapse, repeat that with `--control blank-images` or `--control wrong-instruction`.\n")

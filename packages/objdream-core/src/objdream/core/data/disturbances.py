@@ -1,5 +1,7 @@
 """Finding the steps in which a robot did not do as it was told: it slipped, was pushed, or was taken over."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from objdream.core.data.dataset import Dataset
@@ -8,6 +10,35 @@ from objdream.core.data.rows import all_rows
 PREDICTABLE = 0.3  # a state dimension counts if a linear model leaves less than this much of its usual change
 DISTURBANCE = 0.5  # of the largest usual change in one step
 MOST_EPISODES = 2 / 3  # what happens in more of them than this, such as a contact, is part of the task
+CARRIED_OUT = 0.9  # the correlation from which a delta counts as carried out within its own step
+WHITE = 0.2  # the most that noise may correlate from one step to the next. Lag and contact correlate far more
+
+
+def actuation_noise(dataset: Dataset, deltas: Sequence[int], usable: np.ndarray) -> np.ndarray:
+    """Returns float32 [frames, A]: by how much each of the `deltas` was overshot, in the `usable` rows, bool [frames].
+
+    It is zero but in dimensions whose errors are mere noise, as when that is injected to show how to correct errors.
+    """
+    actions, states = all_rows(dataset)
+    noise = np.zeros_like(actions)
+    usable = usable.copy()
+    usable[np.cumsum(list(map(len, dataset))) - 1] = False
+    rows = np.flatnonzero(usable)
+    changes = states[rows + 1] - states[rows]
+    for at in deltas:
+        commands = actions[rows, at]
+        correlations = _correlations(commands, changes)
+        if correlations.max() >= CARRIED_OUT:
+            moved = changes[:, correlations.argmax()]
+            errors = moved * (commands @ commands) / (moved @ commands) - commands
+            if _correlations(errors[1:], errors[:-1, None])[0] < WHITE:
+                noise[rows, at] = errors
+    return noise
+
+
+def _correlations(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Returns the size [D] of the correlation about zero between `values` [T] and each of `others` [T, D]."""
+    return np.abs(values @ others) / np.maximum(np.linalg.norm(values) * np.linalg.norm(others, axis=0), 1e-12)
 
 
 def disturbed_steps(dataset: Dataset, moving: np.ndarray) -> np.ndarray:

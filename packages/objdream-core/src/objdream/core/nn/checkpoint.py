@@ -24,7 +24,7 @@ def gathered(tensors: Mapping[str, Tensor], team: Team) -> dict[str, Tensor]:
 
 
 def save_checkpoint(path: Path, header: Header, model: nn.Module, optimisers: Sequence[Any], team: Team) -> None:
-    tensors: dict[str, Tensor] = {f"model.{name}": weight.detach() for name, weight in _trained(model).items()}
+    tensors: dict[str, Tensor] = {f"model.{name}": weight.detach() for name, weight in trained_weights(model).items()}
     for index, (optimiser, parameter) in enumerate(_in_order(optimisers)):
         for name, value in optimiser.state[parameter].items():
             parts = {f".{part}": getattr(value, part) for part in QUANTISED_PARTS if hasattr(value, part)}
@@ -36,7 +36,7 @@ def save_checkpoint(path: Path, header: Header, model: nn.Module, optimisers: Se
 
 @torch.no_grad()
 def load_checkpoint(path: Path, model: nn.Module, optimisers: Sequence[Any]) -> None:
-    tensors, trained = read_tensors(path, "pt"), _trained(model)
+    tensors, trained = read_tensors(path, "pt"), trained_weights(model)
     weights = {key.removeprefix("model."): tensor for key, tensor in tensors.items() if key.startswith("model.")}
     check_weights(trained, weights, path)
     for name, parameter in trained.items():
@@ -67,7 +67,7 @@ def _fill(own: Tensor, whole: Tensor) -> None:
     own.copy_(laid_out_like(own, whole))
 
 
-def _trained(model: nn.Module) -> dict[str, Tensor]:
+def trained_weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 

@@ -1,6 +1,8 @@
 """Choosing the device and precision."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -28,6 +30,17 @@ def pick_dtype(config: Config) -> torch.dtype:
     else:
         native = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def sharing_cores(workers: int) -> Iterator[None]:
+    """Divides torch's threads among so many `workers`, which are threads that start within this."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // workers))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def autocast(config: Config) -> torch.autocast:

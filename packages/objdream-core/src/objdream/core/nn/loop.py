@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from objdream.core.artifacts import Header
 from objdream.core.errors import ObjDreamError
+from objdream.core.nn.best import BestWeights
 from objdream.core.nn.checkpoint import load_checkpoint, save_checkpoint
 from objdream.core.nn.monitor import Monitor
 from objdream.core.nn.optimisers import linear_weights, make_optimisers
@@ -44,7 +45,9 @@ class Tally:
     last_losses: dict[str, float] | None = None
     validation_losses: dict[str, float] | None = None
     action_error: float | None = None
-    """The latest, on held-out episodes."""
+    """The lowest yet on held-out episodes."""
+    kept_step: int | None = None
+    """The step that had it, whose weights the stage's result takes."""
 
     def share(self, stage: Stage, ahead: float = 0) -> float:
         """How much of the schedule will be done in `ahead` more steps."""
@@ -76,6 +79,7 @@ class Trainer:
         )
         self.groups = [group for optimiser in self.optimisers for group in optimiser.param_groups]
         self.peaks = [float(group["lr"]) for group in self.groups]
+        self.best = BestWeights(stage, tally.begun)
         rows = np.arange(stage.batch_size)[self.team.rank :: self.team.size]
         self.parts = np.array_split(rows, -(-len(rows) // stage.plan.micro_batch))
         if tally.steps:
@@ -96,6 +100,8 @@ class Trainer:
             advance = stack.enter_context(progress(f"Stage {stage.number}", 1, tally.share(stage)))
             stopping = stack.enter_context(_stop_requests())
             origin, saved_at, saving_s, validated = time.monotonic() - tally.seconds, tally.seconds, 0.0, tally.steps
+            if stage.starts_trained and stage.can_validate and not tally.steps:
+                self.validate()
             while (share := tally.share(stage)) < 1:
                 recent.append(self.step(next(batches)))
                 tally.steps += 1
@@ -181,8 +187,12 @@ class Trainer:
         picture = self.parallel.objective(stage.picture, drawn[0][0])
         if stage.can_validate:
             tally.validation_losses = _mean([self.finite(self.losses(each)) for each in drawn])
-            tally.action_error = self.action_error([part for parts in drawn for part in parts])
-            values = tally.validation_losses | ({} if tally.action_error is None else {"action_error": tally.action_error})
+            values = dict(tally.validation_losses)
+            if (error := self.action_error([part for parts in drawn for part in parts])) is not None:
+                values["action_error"] = error
+                self.best.offer(tally.steps, error)
+                tally.kept_step = self.best.step
+                tally.action_error = self.best.error
             if self.monitor:
                 self.monitor.log(tally.steps, {f"validation/{name}": each for name, each in values.items()})
         if self.monitor and picture is not None:

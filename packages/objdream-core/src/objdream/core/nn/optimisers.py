@@ -77,7 +77,7 @@ def make_optimisers(
     matrices: Iterable[Tensor] = (),
     dtype: torch.dtype = torch.float32,
 ) -> list[torch.optim.Optimizer]:
-    """Muon takes the `matrices` of the groups that are not `pretrained`. AdamW, with `bits` of state, takes the rest."""
+    """Muon takes the `matrices` of groups that are not `pretrained`. AdamW, with `bits` of state, takes the rest."""
     suitable = set(matrices)
     for_muon = []
     for_adam = []

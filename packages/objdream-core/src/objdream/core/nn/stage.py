@@ -39,6 +39,8 @@ class Stage(ABC):
     number: ClassVar[int]
     layers: ClassVar[tuple[type[nn.Module], ...]] = ()
     """The kinds of module that are sharded and checkpointed one by one."""
+    starts_trained: ClassVar[bool] = False
+    """Whether the weights that it starts from are themselves a candidate for the best."""
     model: nn.Module
     """What the stage trains and saves. Set by `prepare`."""
     can_validate: bool
@@ -142,6 +144,10 @@ class Stage(ABC):
             return plan
         room = f"{device_memory(self.device) / 1e9:.0f} GB"
         raise ObjDreamError(f"stage {self.number} would not fit in this device's {room}: {self.advice()}")
+
+    def describe_choices(self) -> list[str]:
+        """Returns a sentence for each default that the stage took from the data."""
+        return []
 
     def advice(self) -> str:
         """A change of settings with which the stage would fit."""

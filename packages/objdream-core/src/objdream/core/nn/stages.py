@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from objdream.core.artifacts import Header, read_header, save_artifact
+from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.data.checks import checked
 from objdream.core.errors import ObjDreamError
+from objdream.core.nn.best import best_path
 from objdream.core.nn.checkpoint import gathered
 from objdream.core.nn.loop import Tally, Trainer
 from objdream.core.nn.monitor import require_loggers
@@ -60,7 +61,10 @@ def preflight(stages: Sequence[Stage]) -> None:
         lora = f"LoRA of rank {rank}, " if (rank := getattr(stage.schedule, "lora_rank", 0)) else ""
         ways = f"{lora}{plan.describe(size)}; about {memory:.1f} GB"
         say(f"Stage {stage.number}: {length} of {stage.batch_size} samples; {ways}.")
+        for line in stage.describe_choices():
+            say(f"  {line}")
         stored[run.checkpoint(stage.number)] = footprint.trained * (4 + 2 * plan.optimiser_bits / 8)
+        stored[best_path(run, stage.number)] = footprint.trained * 4 * (stage.number > 1 and bool(stage.held_out))
         stored[run.artifact(stage.number)] = footprint.artifact_bytes
     advice = "make room, or lower data.cache_gb or stage2.augmentations, or set stage2.lora_rank=32"
     if first.team.leads:
@@ -102,6 +106,11 @@ def _train(stage: Stage, tally: Tally) -> None:
         ) from error
     weights = gathered(stage.model.state_dict(), stage.team)
     if stage.team.leads:
+        if tally.kept_step not in (None, tally.steps):
+            say(
+                f"Stage {stage.number} keeps the weights of step {tally.kept_step}, which did best on held-out actions."
+            )
+            weights |= read_tensors(best_path(stage.run, stage.number), "pt")
         info = {"training": vars(tally), **stage.info()}
         header = Header(kind=STAGE_KINDS[stage.number], config=stage.config, parents=stage.parents(), info=info)
         save_artifact(stage.run.artifact(stage.number), header, stage.final_weights(weights))

@@ -11,11 +11,23 @@ encoder:
   temporal_layers: 1
 vlm:
   model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+  image_tower: frozen
+  train_embeddings: false
   opening: "<|im_start|>User: "
   before_image: <fake_token_around_image><global-img>
   after_image: <fake_token_around_image>
   action_prompt: "<end_of_utterance>\nAssistant:"
 policy: {expert_width: 256, expert_heads: 4, object_width: 256, routing_width: 64}
-stage1: {most_steps: 5000, batch_size: 16, learning_rate: 1.0e-3, reuse: 4}
-stage2: {most_steps: 20000, batch_size: 8, learning_rate: 2.0e-4, vlm_learning_rate: 2.0e-5, augmentations: 2}
-stage3: {most_steps: 3000, batch_size: 8, noise_draws: 8}
+stage1: {most_steps: 5000, batch_size: 16, optimiser: muon, learning_rate: 3.0e-3, reuse: 6}
+stage2:
+  epochs: 30
+  most_steps: 20000
+  batch_size: 16
+  noise_draws: 2
+  optimiser: muon
+  learning_rate: 1.0e-3
+  vlm_learning_rate: 1.0e-4
+  weight_decay: 0.05
+  augmentations: null
+  action_weight: 40
+stage3: {least_steps: 100, epochs: 2, most_steps: 3000, batch_size: 16, noise_draws: 8}

@@ -42,10 +42,10 @@ vlm:
   after_image: ""
   action_prompt: "[SEP]"
 policy: {expert_width: 96, expert_heads: 4, object_width: 96, routing_width: 16, mask_size: 16}
-stage1: {least_steps: 1200, most_steps: 3000, batch_size: 16, learning_rate: 3.0e-3, reuse: 6}
+stage1: {least_steps: 1000, most_steps: 3000, batch_size: 16, optimiser: muon, learning_rate: 6.0e-3, reuse: 6}
 stage2:
   least_steps: 1200
-  most_steps: 20000
+  most_steps: 12000
   batch_size: 32
   noise_draws: 2
   optimiser: muon
@@ -54,4 +54,4 @@ stage2:
   weight_decay: 0.05
   augmentations: null
   action_weight: 40  # a VLM this small would otherwise spend itself on masks
-stage3: {least_steps: 200, most_steps: 2000, batch_size: 32, learning_rate: 2.0e-4, noise_draws: 8}
+stage3: {least_steps: 150, most_steps: 2000, batch_size: 32, learning_rate: 2.0e-4, noise_draws: 8}

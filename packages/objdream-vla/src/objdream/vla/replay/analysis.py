@@ -18,7 +18,7 @@ from objdream.core.nn.monitor import PICTURE_SAMPLES, mask_sheet
 from objdream.core.progress import progress, say
 from objdream.core.run import Run
 from objdream.vla.policy import Policy
-from objdream.vla.replay.actions import action_errors, doubts
+from objdream.vla.replay.actions import doubts, score_actions
 from objdream.vla.replay.episodes import Origins, find_episodes, with_other_instructions
 from objdream.vla.replay.forecasts import Example, score_forecasts
 
@@ -36,8 +36,9 @@ def analyse(run: Run, source: Path | None, most: int) -> dict[str, Any]:
         others = with_other_instructions(dataset, annotations)
         retold = Origins(policy, dataset, *others, Path(cache, "retold")) if others else None
         with progress("Replaying", len(origins)) as advance:
-            errors, hidden = action_errors(policy, origins, retold, advance)
+            errors, jitter, hidden = score_actions(policy, origins, retold, advance)
         result: dict[str, Any] = {"episodes": len(dataset), "origins": len(origins), "action_error": errors}
+        result["jitter"] = jitter
         partial.mkdir()
         if not policy.dynamics or not policy.dynamics.future or hidden is None:
             say("This policy was trained without the dynamics module, so it has no forecasts to score.")
@@ -58,7 +59,8 @@ def _picture(origins: Origins, examples: list[Example]) -> Image.Image:
     for origin, _, (geometry, masks), truth in examples:
         assert masks is not None
         episode, steps = origins.dataset[origins.episodes[origin]], [0, *(h for h in HORIZONS if h <= len(geometry))]
-        frames = origins.sampler.ahead(origins.frames[[origin]], steps[-1] + 1)[0][0] - origins.firsts[origin]
+        leads = [0, *origins.sampler.forecast_steps]
+        frames = origins.sampler.ahead(origins.frames[[origin]], leads)[0][0] - origins.firsts[origin]
         tiles = []
         for h in steps:
             shown = truth.labelled[h - 1] & truth.visible[h - 1] & bool(h)
@@ -71,7 +73,7 @@ def _picture(origins: Origins, examples: list[Example]) -> Image.Image:
                     pen.rectangle(corners.flatten().tolist(), outline=colour)
             pen.text(
                 (5, 3),
-                f"h = {h}: forecast in colour, annotation in white" if h else "now",
+                f"{leads[h]} steps on: forecast in colour, annotation in white" if h else "now",
                 "white",
                 stroke_width=1,
                 stroke_fill="black",

@@ -4,6 +4,7 @@ Axes: B origins, F future steps, N slots that are not the robot's, M a mask's si
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +92,7 @@ def score_forecasts(
             "persistence": present,
         }
         forecasts = {name: Forecast(each.geometry, each.mask_logits.sigmoid()) for name, each in predictions.items()}
-        forecasts["constant_velocity"] = Forecast(_extrapolated(before, now, later.geometry.shape[1]), None)
+        forecasts["constant_velocity"] = Forecast(_extrapolated(before, now, origins.sampler.forecast_steps), None)
 
         unclamped = later.labelled & later.visible & now.labelled & now.visible
         moved = distance(later.geometry, now.geometry, size) * unclamped
@@ -118,8 +119,8 @@ def score_forecasts(
     return scores, examples
 
 
-def _extrapolated(before: Targets, now: Targets, steps: int) -> Tensor:
+def _extrapolated(before: Targets, now: Targets, steps: Sequence[int]) -> Tensor:
     """The annotated geometry, moving on as it last moved. The policy's own estimates would be a weaker baseline."""
     velocity = (now.geometry - before.geometry)[..., CENTRE] * (before.labelled & before.visible)[..., None]
-    shift = velocity * torch.arange(1, steps + 1, device=velocity.device)[:, None, None]
+    shift = velocity * velocity.new_tensor(steps)[:, None, None]
     return now.geometry + torch.cat([shift, shift, shift, shift[..., :1] * 0], dim=-1)

@@ -1,0 +1,38 @@
+"""Keeping the weights that have done best on held-out actions."""
+
+import math
+from pathlib import Path
+
+from objdream.core.artifacts import Header, read_header, save_artifact
+from objdream.core.nn.checkpoint import gathered, trained_weights
+from objdream.core.nn.stage import Stage
+from objdream.core.run import Run
+
+
+def best_path(run: Run, number: int) -> Path:
+    return run.checkpoint(number).with_name(f"best{number}.safetensors")
+
+
+class BestWeights:
+    """Its file says which step it holds, so that it need not be written together with a checkpoint."""
+
+    def __init__(self, stage: Stage, begun: float) -> None:
+        """`begun` tells this training of the stage from an earlier one, whose file may still be there."""
+        self.stage = stage
+        self.begun = begun
+        self.path = best_path(stage.run, stage.number)
+        info = read_header(self.path).info if self.path.exists() else {}
+        is_own = info.get("begun") == begun
+        self.step: int | None = info["step"] if is_own else None
+        self.error: float = info["action_error"] if is_own else math.inf
+
+    def offer(self, step: int, error: float) -> None:
+        """Stores the model's present weights if their `error` is the lowest yet. Every process must call this."""
+        if not error < self.error:
+            return
+        self.step = step
+        self.error = error
+        weights = gathered(trained_weights(self.stage.model), self.stage.team)
+        if self.stage.team.leads:
+            info = {"begun": self.begun, "step": step, "action_error": error}
+            save_artifact(self.path, Header(kind="best weights", config=self.stage.config, info=info), weights)

@@ -1,0 +1,93 @@
+"""What the defaults learn from 50 demonstrations. Every test here looks at the one policy that the demo trains."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from objdream.core import open_dataset
+from objdream.sim.tabletop.demonstrator import demonstrate
+from objdream.sim.tabletop.world import EXTERNAL_CAMERA, OBJECTS, Tabletop
+from objdream.vla import Policy
+from tests.support import objdream
+
+SCENES = 40
+ABSENT = ("stapler", "hairdryer", "yellow bottle", "thermometer", "green turtle")
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, objdream("demo", "--episodes", SCENES, "--run", folder)
+
+
+@pytest.fixture(scope="module")
+def policy(demo):
+    return Policy.load(demo[0])
+
+
+@pytest.fixture
+def world():
+    world = Tabletop()
+    yield world
+    world.close()
+
+
+def test_the_demo_learns_the_task_from_50_demonstrations(demo):
+    folder, result = demo
+    assert len(open_dataset(folder / "dataset")) == 50
+    assert result["episodes"] == SCENES and result["success_rate"] >= 0.9
+    assert "onnx back end" in Path(result["report"]).read_text()
+
+
+def test_it_succeeds_when_chunks_come_late(demo):
+    assert objdream("eval", "tabletop", "--delay", 3, "--episodes", 20, "--run", demo[0])["success_rate"] >= 0.8
+
+
+def test_a_reversed_sentence_with_other_nouns_gives_the_same_actions(policy, world):
+    for seed in range(10):
+        world.reset(np.random.default_rng(seed))
+        target, destination = world.task.target, world.task.destination
+        renamed = target.replace("cube", "block").replace("ball", "sphere").replace("cylinder", "tube")
+        plain = policy.start(world.task.instruction(), [target, destination], seed=0)
+        reworded = policy.start(f"the {destination} should get the {renamed}", [destination, renamed], seed=0)
+        first, second = (rollout.act(world.images(), world.state())[:2, :3] for rollout in (plain, reworded))
+        assert reworded.phrases == [renamed, destination] and np.abs(first - second).mean() < 0.005
+
+
+def test_the_encoder_knows_what_is_there(policy, world):
+    def sees(phrase, frame):
+        rollout = policy.start(world.task.instruction(phrase), [phrase, world.task.destination])
+        rollout.act(world.images() | {EXTERNAL_CAMERA: frame}, world.state())
+        return rollout.objects[0].visibility > 0.5
+
+    right = {name: [] for name in ("in view", "black", "erased", "not on the table", "unknown")}
+    for seed in range(SCENES):
+        world.reset(np.random.default_rng(seed))
+        frame, target = world.render(EXTERNAL_CAMERA), world.task.target
+        mask = world.masks()[target]
+        erased = np.where(ndimage.binary_dilation(mask, iterations=2)[..., None], frame[-1, 0], frame)
+        right["in view"] += [sees(target, frame)] if mask.sum() > 100 else []
+        right["black"].append(not sees(target, 0 * frame))
+        right["erased"].append(not sees(target, erased))
+        right["not on the table"].append(not sees(next(name for name in OBJECTS if name not in world.places), frame))
+        right["unknown"].append(not sees(ABSENT[seed % len(ABSENT)], frame))
+    assert {name: np.mean(each) for name, each in right.items() if not np.mean(each) >= 0.95} == {}
+
+
+def test_importance_passes_to_the_destination_once_the_target_is_held(policy, world):
+    reaching, carrying = [], []
+    for seed in range(10):
+        world.reset(np.random.default_rng(seed))
+        rollout = policy.start(world.task.instruction(), [world.task.target, world.task.destination])
+        for step in range(30):
+            rollout.act(world.images(), world.state())
+            gates = [each.importance for each in rollout.objects[:2]]
+            reaching += [gates] * (step == 0)
+            if world.position(world.task.target)[2] > 0.06:
+                carrying.append(gates)
+                break
+            world.step(demonstrate(world))
+    (target_at_first, destination_at_first), (_, destination_later) = np.mean(reaching, 0), np.mean(carrying, 0)
+    assert target_at_first > destination_at_first + 0.3 and destination_later > destination_at_first + 0.1
