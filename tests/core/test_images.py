@@ -27,7 +27,7 @@ def test_resizing_keeps_a_place_at_any_aspect_ratio(height, width):
 def test_masks_follow_their_image_and_nothing_is_mirrored(seed):
     rng, mask = np.random.default_rng(seed), torch.zeros(2, 1, 64, 64)
     mask[..., 24:40, 16:26] = 1
-    draw = Augmentation.draw(AugmentConfig(crop=0.2), rng)
+    draw = Augmentation.draw(AugmentConfig(crop=0.2, tint=0, blur=0, overlay=0), rng)
     images, masks = draw.apply(0.2 + 0.6 * mask.expand(-1, 3, -1, -1), [0]), draw.warp(mask)
     assert (images.mean(1, keepdim=True)[masks > 0.9] > 0.5).all() and (
         images[(masks < 0.1).expand_as(images)] < 0.5

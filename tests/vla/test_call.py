@@ -90,7 +90,7 @@ def test_int8_is_accepted_only_while_it_keeps_the_actions(run_copy, calls, monke
     exact = load(run_copy, "auto")
     observations = load_observations(Run.open(run_copy), exact.spec)
     policy = quantised()
-    assert policy.model.backbone.vision.blocks[0].attn.qkv.weight.qdata.dtype == torch.int8
+    assert policy.model.backbone.layers[0].self_attn.fused.weight.qdata.dtype == torch.int8
     ours, theirs = (each.start("go", ["cube"], seed=0).act(*calls[1][2]) for each in (policy, exact))
     assert 0 < policy.quantisation_error < 0.02 and (np.abs(ours - theirs) < 0.02 * np.array([0.08] * 3 + [1])).all()
     monkeypatch.setattr(quantising, "TOLERANCE", policy.quantisation_error / 2)

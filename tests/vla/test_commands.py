@@ -71,3 +71,9 @@ def test_only_what_the_demonstrations_move_smoothly_is_smoothed():
     chunks = np.stack([values[start : start + 30] for start in range(270)])
     slow, abrupt, gripper = measure_stiffness(chunks, grippers=[2])
     assert slow >= 16 and abrupt == gripper == 0
+
+
+def test_a_plan_to_try_again_is_joined_before_its_grasp():
+    again = np.array([[0, 0], [0, 1], [1, 1], [1, 1], [1, 1], [1, 1], [1, 1], [1, 1]], float)
+    actions = splice(again, np.array([[1.0, 1], [1, 1]]), MOTION, np.ones(2), [1])
+    assert actions[2:6].tolist() == [[-1, 0], [-1, 0], [0, 1], [1, 1]]

@@ -61,7 +61,7 @@ def test_replay_shows_a_policy_what_a_rollout_would(trained_run, tabletop, tmp_p
     policy, dataset = Policy.eager(Run.open(trained_run)), open_dataset(tabletop).without({1, 2})
     episode, noise = dataset[0], torch.randn(1, 4, 4)
     rollout = policy.start(episode.instruction)
-    for t in range(0, 11, 2):
+    for t in range(0, 11, policy.description["replan"]):
         acted = rollout.act(
             {camera: episode.frame(camera, t) for camera in policy.cameras}, episode.states[t], noise=noise[0]
         )

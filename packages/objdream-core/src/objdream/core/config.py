@@ -1,6 +1,6 @@
 """Every setting, with the `paper` preset's values as defaults. A model is `repo`, `repo@revision` or a folder."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -27,7 +27,8 @@ class Strict(BaseModel):
     @classmethod
     def _no_truth_values_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         # YAML reads `yes` and `on` as true, which pydantic would take for 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("this is not a switch")
         return value
 
@@ -151,8 +152,9 @@ class PolicyConfig(Strict):
     """H_a: the actions in a chunk. Follows `horizon_s` if unset."""
     horizon_s: Annotated[float, Field(gt=0, le=10)] | None = None
     """The length of a chunk, in seconds. If unset, 1, or half of a typical demonstration if that is shorter."""
-    relative_actions: bool | None = None
-    """Whether joint targets are learnt as offsets from the state. If unset, they are wherever the data has any."""
+    relative_actions: bool | Literal["joints"] | None = None
+    """Whether joint targets are learnt as offsets from the state, and deltas as running sums. If unset, wherever the
+    data has either. `joints` leaves deltas as they are, and gives the offsets of all steps one scale."""
     prediction: Literal["action", "velocity"] = "action"
     """What the expert's last layer gives: the clean action, from which the velocity follows, or the velocity."""
     noise_scale: Share = 0.25

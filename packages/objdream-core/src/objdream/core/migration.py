@@ -33,6 +33,8 @@ def migrated(document: Any) -> Any:
     if document.get("format_version") not in (1, 2, 3):
         return document
     config = merge(merge({}, _BEFORE_4), document["config"])
+    if config["policy"]["relative_actions"]:
+        config["policy"]["relative_actions"] = "joints"
     stage2 = config["stage2"]
     stage2.pop("self_labelling", None)
     stage2["regularise"]["identity"] = stage2.pop("reference_dropout", 0)

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from objdream.core.nn.pretrained import load_weights
 from objdream.core.progress import say
 from objdream.core.run import Run
+from objdream.vla.layers import TextLayer
 from objdream.vla.model import VLM_LAYERS, ObjDream
 from objdream.vla.store import load_trained
+from objdream.vla.vision import FrozenVision, Sam2Vision
 
 LORA_SCALE = 2  # alpha over the rank
 # The layers whose shape follows the state, the action or the horizon.
@@ -22,12 +24,16 @@ def add_lora(model: ObjDream, rank: int, dtype: torch.dtype) -> None:
     """To every linear layer in the VLM's repeated layers. The VLM is frozen, and so needs no more than `dtype`."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    layers = [(name, layer) for name, layer in model.backbone.named_modules() if isinstance(layer, VLM_LAYERS)]
+    vision = model.backbone.vision
+    kinds = TextLayer if isinstance(vision, FrozenVision) else VLM_LAYERS
+    layers = [(name, layer) for name, layer in model.backbone.named_modules() if isinstance(layer, kinds)]
     linear = {
         name for at, layer in layers for name, each in layer.named_modules(prefix=at) if isinstance(each, nn.Linear)
     }
     pattern = "|".join({re.sub(r"\d+(?=\.)", r"\\d+", name, count=1) for name in linear})
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=pattern), model.backbone)
+    if isinstance(vision, Sam2Vision):  # its projection is no part of the VLM, and starts from nothing
+        vision.requires_grad_(True)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
 

@@ -41,11 +41,11 @@ class _Sizes:
         self.one_layer = self.text / len(backbone.layers) + self.vision / 8  # the vision layers' inputs are kept too
         self.perception = FROZEN_PARAMETERS * dtype.itemsize
         self.cache: float = cached_bytes(frames, len(spec.cameras), config.vlm.image_size, config.data.cache_gb)[0]
-        self.cache += (
-            choose_augmentations(config, dataset)
-            * slot_cache_bytes(config, frames)
-            * config.components.object_interface
-        )
+        augmented = slot_cache_bytes(config, frames) * config.components.object_interface
+        if config.vlm.image_tower != "trained":
+            augmented += frames * len(spec.cameras) * backbone.vision.feature_count * torch.float16.itemsize
+            self.vision = 0
+        self.cache += choose_augmentations(config, dataset) * augmented
 
     def flow(self, draws: int) -> float:
         return self.context + activation_bytes(self.model.expert, draws * self.spec.horizon, self.dtype)

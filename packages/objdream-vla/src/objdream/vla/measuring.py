@@ -23,7 +23,11 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
     actions, states = all_rows(dataset)
     scale = Range.measure(actions)
     motion = Motion.measure(dataset, config.data.deltas)
-    relative = None if config.policy.relative_actions is False else Relative.measure(dataset, horizon, motion)
+    relative = None
+    if config.policy.relative_actions == "joints":
+        relative = Relative.measure_joints(dataset, horizon)
+    elif config.policy.relative_actions is not False:
+        relative = Relative.measure(dataset, horizon, motion)
     if config.policy.relative_actions and relative is None:
         raise ObjDreamError("policy.relative_actions is on, and no action is a joint's target or a delta: unset it")
     switches = {at for at, kind in enumerate(motion.kinds) if kind != "delta" and len(np.unique(actions[:, at])) == 2}

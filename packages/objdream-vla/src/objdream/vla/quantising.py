@@ -50,7 +50,8 @@ def quantise(policy: "Policy", observations: Sequence[Stored]) -> float:
 
     before = _actions(policy, observations)
     backbone = policy.model.backbone
-    part = backbone if precision == "fp8" or backbone.offsets.shape[1] >= INT8_TOKENS else backbone.vision
+    is_short = backbone.offsets.shape[1] < INT8_TOKENS and policy.config.vlm.image_tower != "sam2"
+    part = backbone.vision if precision == "int8" and is_short else backbone
     for layer in (each for each in part.modules() if isinstance(each, VLM_LAYERS)):
         quantization.quantize_(layer, recipe, lambda module, _: isinstance(module, nn.Linear))
     spans = np.subtract(policy.spec.actions.maximum, policy.spec.actions.minimum)

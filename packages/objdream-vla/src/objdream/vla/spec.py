@@ -10,7 +10,7 @@ from objdream.core.config import Strict
 from objdream.core.data.conventions import Conventions, is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
-from objdream.core.data.rows import all_rows, gripper_dimensions
+from objdream.core.data.rows import all_rows, followed_states, gripper_dimensions
 from objdream.core.phrases import PhraseBook
 from objdream.vla.smoothing import smooth
 from objdream.vla.splicing import splice
@@ -18,6 +18,7 @@ from objdream.vla.vlm import Template
 
 MAX_NORMALISED = 10.0
 MEASURED_ACTIONS = 200_000  # in a spread of chunks, from which offsets get their scale
+MEASURED_LEADS = 6  # places in a chunk, for offsets that have one scale
 LEAST_GROWTH = 0.1
 
 
@@ -82,6 +83,16 @@ class Relative(Strict):
         growth[:, growing] = (sizes / np.maximum(sizes[-1], 1e-9)).clip(LEAST_GROWTH, 1)[:, growing]
         return cls(joints=joints, deltas=deltas, offsets=scale, growth=growth.tolist())
 
+    @classmethod
+    def measure_joints(cls, dataset: Dataset, horizon: int) -> Self | None:
+        """Returns offsets for the joint targets alone, with one scale for all steps. None if there are no targets."""
+        if not (joints := followed_states(dataset)):
+            return None
+        actions, states = all_rows(dataset)
+        leads = np.unique(np.linspace(0, horizon - 1, MEASURED_LEADS, dtype=int))
+        ahead = np.minimum(np.arange(len(actions))[:, None] + leads, _last_rows(dataset)[:, None])
+        return cls(joints=joints, offsets=Range.measure(np.concatenate(_offsets(joints, [], actions[ahead], states))))
+
     def normalise(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """From the first K actions [..., K, A] of chunks that start in `state` [..., S]."""
         offsets = self.offsets.normalise(_offsets(self.joints, self.deltas, actions, state))
@@ -100,11 +111,16 @@ class Relative(Strict):
 def spread_of_chunks(dataset: Dataset, horizon: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns chunks [B, H, A], the states [B, S] that they start in, and which actions [B, H] are not padding."""
     actions, states = all_rows(dataset)
-    lengths = [len(episode) for episode in dataset]
     rows = np.unique(np.linspace(0, len(actions) - 1, MEASURED_ACTIONS // horizon, dtype=int))
-    lasts = np.repeat(np.cumsum(lengths) - 1, lengths)[rows, None]
+    lasts = _last_rows(dataset)[rows, None]
     ahead = rows[:, None] + np.arange(horizon)
     return actions[np.minimum(ahead, lasts)], states[rows], ahead <= lasts
+
+
+def _last_rows(dataset: Dataset) -> np.ndarray:
+    """Returns for each row the last of its episode."""
+    lengths = [len(episode) for episode in dataset]
+    return np.repeat(np.cumsum(lengths) - 1, lengths)
 
 
 def _offsets(joints: dict[int, int], deltas: list[int], actions: np.ndarray, state: np.ndarray) -> np.ndarray:

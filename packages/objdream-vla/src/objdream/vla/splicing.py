@@ -10,6 +10,7 @@ from objdream.core.data.motion import Motion
 
 # These are in units of the largest step that the demonstrations have.
 LATENESS_COST = 0.1  # for each step by which the joint is moved from its place in time
+SKIPPING_COST = 2.0  # for each step that is passed over, if its gripper command is not among the committed ones
 GRIPPER_WEIGHT = 2.0
 NEARLY_THERE = 1.3
 ON_THE_PATH = 0.25
@@ -33,7 +34,10 @@ def splice(
 
     gaps = (path[: horizon - count] - place) / unit * np.where(is_gripper, GRIPPER_WEIGHT, 1)
     lateness = np.abs(np.arange(len(gaps)) - (count - 1))
-    goal = int(np.argmin(np.linalg.norm(gaps, axis=1) + LATENESS_COST * lateness))
+    # A path that opens the gripper to try again ends near where a failed grasp does, and must not be joined there.
+    differs = np.abs(path[: len(gaps), None] - committed) > unit / 2
+    skipped = differs[..., is_gripper].any(2).all(1).cumsum()
+    goal = int(np.argmin(np.linalg.norm(gaps, axis=1) + LATENESS_COST * lateness + SKIPPING_COST * skipped))
     # A gripper acts only once the robot is on the path, so a small error is corrected before a grasp and not during it.
     gripper_acts = (np.abs(path[goal + 1] - path[goal]) > unit / 2)[is_gripper].any()
     goal += bool(np.abs(gaps[goal]).max() < (ON_THE_PATH if gripper_acts else 1))

@@ -96,8 +96,9 @@ class Sam2Vision(nn.Module):
         self.source = encoder.model_copy(update={"image_size": image_size})
         self.side = image_size // 2 ** (encoder.backbone_stages + 1)
         self.tokens_per_side = image_size // SAM2_TOKEN_STRIDE
-        self.feature_width = backbone_channels(encoder)[-1]
-        self.narrow = nn.Linear(self.feature_width, SAM2_CELL_WIDTH)
+        channels = backbone_channels(encoder)[-1]
+        self.feature_count = (SAM2_CELLS * self.tokens_per_side) ** 2 * channels  # of one view
+        self.narrow = nn.Linear(channels, SAM2_CELL_WIDTH)
         self.merge = nn.Linear(SAM2_CELL_WIDTH * SAM2_CELLS**2, width)
         self.position = nn.Parameter(0.1 * torch.randn(self.tokens_per_side**2, width))
         self.hiera: Hiera | None = None
@@ -134,6 +135,8 @@ class FrozenVision(nn.Module):
         self.width = width
         self.side = tower.side
         self.tokens_per_side = tower.tokens_per_side
+        outputs = 1 + len(tower.deepstack_blocks) if isinstance(tower, Qwen3Vision) else 1
+        self.feature_count = self.tokens_per_side**2 * width * outputs  # of one view
 
     def features(self, pixels: Tensor) -> Tensor:
         """[B, 3, S, S] in -1..1 -> [B, P, C]: the tokens, with each DeepStack output beside them."""

@@ -7,8 +7,9 @@ import numpy as np
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.rows import all_rows
 
-PREDICTABLE = 0.3  # a state dimension counts if a linear model leaves less than this much of its usual change
+PREDICTABLE = 5  # a state dimension counts if a disturbance is so many times the usual error of a linear model
 DISTURBANCE = 0.5  # of the largest usual change in one step
+SMALLEST_DISTURBANCE = 0.05  # of the range of a state dimension. Less may be a sensor that updates late
 MOST_EPISODES = 2 / 3  # what happens in more of them than this, such as a contact, is part of the task
 CARRIED_OUT = 0.9  # the correlation from which a delta counts as carried out within its own step
 WHITE = 0.2  # the most that noise may correlate from one step to the next. Lag and contact correlate far more
@@ -56,8 +57,9 @@ def disturbed_steps(dataset: Dataset, moving: np.ndarray) -> np.ndarray:
         return disturbed
     changes = states[rows + 1] - states[rows]
     errors = np.abs(changes - causes @ np.linalg.lstsq(causes, changes, rcond=None)[0])
-    predictable = np.median(errors, axis=0) < PREDICTABLE * np.median(np.abs(changes), axis=0)
     limits = DISTURBANCE * np.quantile(np.abs(changes), 0.99, axis=0)
+    limits = np.maximum(limits, SMALLEST_DISTURBANCE * np.ptp(states, axis=0))
+    predictable = PREDICTABLE * np.median(errors, axis=0) < limits
     for wrong in (errors > limits).T[predictable]:
         if len(np.unique(episodes[rows[wrong]])) <= MOST_EPISODES * len(dataset):
             disturbed[rows[wrong]] = True

@@ -203,7 +203,7 @@ class Trainer:
         errors = [self.parallel.objective(self.stage.action_error, batch) for batch in batches]
         if errors[0] is None:
             return None
-        counts = torch.stack([self.stage.counts(batch)["proposal"] for batch in batches])
+        counts = torch.stack([self.stage.counts(batch)["action"] for batch in batches])
         total, count = self.team.sum(torch.stack([(torch.stack(errors) * counts).sum(), counts.sum()])).tolist()
         return total / count
 
