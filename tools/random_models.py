@@ -94,7 +94,7 @@ def random_config(preset: str, folder: Path, overrides: dict[str, Any] | None = 
     words = WordTokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.add_special_tokens([*_MARKUP.split(), "<end_of_utterance>"])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(text)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[UNK]").save_pretrained(text)
 
     sources = {"encoder.backbone": "backbone", "encoder.reference": "reference", "annotate.tracker": "tracker"}
     sources |= {"encoder.text": "text", "vlm.model": "text"}

@@ -37,6 +37,14 @@ def test_phrases_are_looked_up_unless_the_scene_decided_them():
     assert book.settled("lift the bowl") is None and book.settled("something new") is None
 
 
+def test_a_training_sentence_with_other_training_phrases_needs_no_parser():
+    tasks = [("red cup", "plate"), ("cup", "big tray")]
+    book = PhraseBook.collect((f"put the {first} on the {second}", objects(first, second)) for first, second in tasks)
+    assert book.settled("Put the red cup on the big tray.") == ["red cup", "big tray"]
+    for other in "put the blue cup on the plate", "put the cup under the plate", "put the cupboard on the plate":
+        assert book.settled(other) is None
+
+
 def test_a_parser_reply_is_tidied():
     assert read_reply('["The Plate", "red cup", "plate", ""] I hope this helps', "red cup on plate") == [
         "red cup",

@@ -74,6 +74,6 @@ def test_only_what_the_demonstrations_move_smoothly_is_smoothed():
 
 
 def test_a_plan_to_try_again_is_joined_before_its_grasp():
-    again = np.array([[0, 0], [0, 1], [1, 1], [1, 1], [1, 1], [1, 1], [1, 1], [1, 1]], float)
+    again = np.array([[0, 0], [0, 0], [0, 0], [0, 1], *[[1, 1]] * 6], float)
     actions = splice(again, np.array([[1.0, 1], [1, 1]]), MOTION, np.ones(2), [1])
-    assert actions[2:6].tolist() == [[-1, 0], [-1, 0], [0, 1], [1, 1]]
+    assert actions[2:8].tolist() == [[-1, 0], [-1, 0], [0, 0], [0, 0], [0, 1], [1, 1]]

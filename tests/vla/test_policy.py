@@ -86,6 +86,12 @@ def test_phrases_are_given_looked_up_or_parsed(policy, episode, trained_run):
     assert rollout.phrases == ["red cube", "teal tray"]
 
 
+def test_no_call_runs_while_the_parser_is_built(trained_run, monkeypatch):
+    policy = Policy.load(trained_run)
+    monkeypatch.setattr("objdream.core.nn.parser.PhraseParser", lambda _: policy._turn.locked())
+    assert policy.parser is True and not policy._turn.locked()
+
+
 def test_a_larger_flipped_or_read_only_frame_is_taken(policy, episode):
     call = seen(episode)
     expected = policy.start(episode.instruction, seed=0).act(**call)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Literal, Self
 
 from objdream.core.config import ROBOT_SLOTS, Strict
@@ -92,8 +93,21 @@ class PhraseBook(Strict):
         return cls(grippers=grippers, entries=entries)
 
     def commonest(self, instruction: str) -> list[str] | None:
-        """None if the instruction is new."""
-        return next(map(list, self.entries.get(canonical(instruction), [])), None)
+        """Returns None if the instruction is neither a training one, nor one with other training phrases in it."""
+        text = canonical(instruction)
+        if text in self.entries:
+            return list(self.entries[text][0])
+        pattern, sentences = self._sentences
+        return pattern.findall(text) if tuple(pattern.split(text)[::2]) in sentences else None
+
+    @cached_property
+    def _sentences(self) -> tuple[re.Pattern[str], set[tuple[str, ...]]]:
+        """A pattern for the training phrases, and the words around them in each instruction that names just its own."""
+        known = {canonical(phrase) for lists in self.entries.values() for phrases in lists for phrase in phrases}
+        alternatives = "|".join(map(re.escape, sorted(known, key=len, reverse=True))) or "(?!)"
+        pattern = re.compile(rf"\b({alternatives})\b")
+        literal = [text for text, lists in self.entries.items() if lists == [pattern.findall(text)]]
+        return pattern, {tuple(pattern.split(text)[::2]) for text in literal}
 
     def settled(self, instruction: str) -> list[str] | None:
         """Its commonest phrases. None if it is new, or took a left or right from the scene, which may now differ."""

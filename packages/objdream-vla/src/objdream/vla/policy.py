@@ -18,6 +18,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.hub import locate_policy
 from objdream.core.nn.device import pick_device, pick_dtype
+from objdream.core.nn.pretrained import locate
 from objdream.core.nn.speed import allow_variants, compile_parts, is_compiled
 from objdream.core.plugins import load_plugin
 from objdream.core.run import Run
@@ -225,7 +226,10 @@ class Policy:
         from objdream.core.nn.parser import PhraseParser
 
         # On the CPU, since the `paper` parser and policy do not fit in 24 GB together.
-        return PhraseParser(self.config.model_copy(update={"device": "cpu", "precision": "auto"}))
+        locate(self.config.annotate.parser)  # a download must hold up no call
+        # While transformers builds a model it changes torch's default dtype, for every thread, so no call may run.
+        with self._turn:
+            return PhraseParser(self.config.model_copy(update={"device": "cpu", "precision": "auto"}))
 
 
 def _joined(*rows: Tensor | None) -> Tensor | None:

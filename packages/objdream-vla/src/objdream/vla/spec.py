@@ -19,6 +19,7 @@ from objdream.vla.vlm import Template
 MAX_NORMALISED = 10.0
 MEASURED_ACTIONS = 200_000  # in a spread of chunks, from which offsets get their scale
 MEASURED_LEADS = 6  # places in a chunk, for offsets that have one scale
+LEAST_OFFSET_SCALE = 0.6  # of the scale of the actions themselves
 LEAST_GROWTH = 0.1
 
 
@@ -77,6 +78,9 @@ class Relative(Strict):
         actions, states, in_episode = spread_of_chunks(dataset, horizon)
         offsets = _offsets(joints, deltas, actions, states)
         scale = Range.measure(offsets[in_episode])
+        # A joint that hardly moves within a chunk would otherwise have its noise count as much as the others' motion.
+        radius = np.maximum(scale.radius, LEAST_OFFSET_SCALE * np.array(Range.measure(actions[:, 0]).radius))
+        scale = scale.model_copy(update={"radius": radius.tolist()})
         sizes = np.abs(scale.normalise(offsets)).mean(0)
         growth = np.ones_like(sizes)
         growing = [*joints, *deltas]
