@@ -236,6 +236,8 @@ class RegulariseConfig(Strict):
     """The probability that an instruction loses some tokens and gains random ones."""
     gripper: Share = 0.05
     """The probability that the grippers are hidden, as they are outside the picture."""
+    displacement: Share = 0.4
+    """The probability that an empty gripper is moved off its path, with actions that bring it back."""
     feature_noise: Weight = 0.5
     """The standard deviation of noise on appearance and on frozen image features, relative to their size."""
     geometry_noise: Share = 0.003

@@ -21,7 +21,18 @@ _BEFORE_4 = {
     **{f"stage{number}.augment": {"camera": 0, "tint": 0, "blur": 0, "overlay": 0} for number in (1, 2)},
     "stage2": {"flow_time_power": 1, "committed_share": 0.25},
     "stage2.regularise": dict.fromkeys(
-        ("views", "appearance", "motion", "gripper", "feature_noise", "geometry_noise", "state_noise", "camera"), 0
+        (
+            "views",
+            "appearance",
+            "motion",
+            "displacement",
+            "gripper",
+            "feature_noise",
+            "geometry_noise",
+            "state_noise",
+            "camera",
+        ),
+        0,
     ),
 }
 

@@ -40,7 +40,7 @@ def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
 
     A place that opens the sentence counts as said last: "on the plate, put the cup" mentions the cup first.
     """
-    text = _unfronted(canonical(instruction))
+    text = unfronted(canonical(instruction))
 
     def position(index: int) -> int:
         words = canonical(phrases[index]).split()
@@ -51,8 +51,9 @@ def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
     return sorted(range(len(phrases)), key=position)
 
 
-def _unfronted(text: str) -> str:
-    match = re.fullmatch(rf"((?:{PREPOSITIONS}) [^,]+), (.+)", text)
+def unfronted(text: str) -> str:
+    """Returns "put the cup on the plate" for "on the plate, put the cup", and any other sentence as it is."""
+    match = re.fullmatch(rf"\s*((?:{PREPOSITIONS}) [^,]+), (.+?)[\s.!]*", text, re.IGNORECASE)
     return f"{match[2]} {match[1]}" if match else text
 
 

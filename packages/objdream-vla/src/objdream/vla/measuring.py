@@ -62,7 +62,7 @@ def choose_camera_move(config: Config, dataset: Dataset, annotations: Annotation
     return CAMERA_MOVE if seen > USUALLY * labelled else 0
 
 
-def describe_choices(spec: PolicySpec, augmentations: int, camera_move: float) -> list[str]:
+def describe_choices(spec: PolicySpec, augmentations: int, camera_move: float, displaces: bool) -> list[str]:
     """Returns a sentence for each default that followed from the data."""
     joints = len(spec.relative.joints) if spec.relative else 0
     deltas = len(spec.relative.deltas) if spec.relative else 0
@@ -72,4 +72,5 @@ def describe_choices(spec: PolicySpec, augmentations: int, camera_move: float) -
         f"Of {len(spec.actions)} action dimensions, {joints} are learnt relative to the state, "
         f"{deltas} are summed along the chunk, and {np.count_nonzero(spec.stiffness)} are smoothed.",
         f"Fixed augmentations of each frame: {augmentations}. The camera is moved by up to {camera_move:.0%}.",
+        f"The gripper is {'' if displaces else 'not '}moved off its path to teach corrections.",
     ]

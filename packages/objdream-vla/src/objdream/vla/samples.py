@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from objdream.core.config import ROBOT_SLOTS
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.defaults import choose_augmentations
 from objdream.core.data.disturbances import actuation_noise, disturbed_steps
@@ -19,6 +20,7 @@ from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.encoder.targets import draw_windows
+from objdream.vla.displacing import Displacer
 from objdream.vla.model import Batch, Observation
 from objdream.vla.slots import SlotCache, fixed_augmentations
 from objdream.vla.spec import PolicySpec
@@ -36,6 +38,7 @@ class Choice(NamedTuple):
     window: np.ndarray  # [B, T], negative where short
     draws: Augmentation  # [B, views, ...]
     seeds: np.ndarray
+    displacement: np.ndarray | None = None  # [B, A]: unit normal where the gripper is moved off its path, or zero
 
 
 class Sampler:
@@ -58,6 +61,7 @@ class Sampler:
         self.copies = choose_augmentations(run.config, dataset)
         self.augmentations = fixed_augmentations(run.config, dataset)
         self.features: np.ndarray | None = None
+        self.displacer: Displacer | None = None
         self.forecast_steps = spec.forecast_steps or range(1, 1 + run.config.policy.future_steps)
         self.episode_of = np.repeat(np.arange(len(dataset)), list(lengths.values()))
         self.bounds = np.cumsum([0, *lengths.values()])
@@ -114,6 +118,15 @@ class Sampler:
         window[window < first[:, None]] = -1
         return Choice(frame, copy, first, window, self._draw_views(frame, copy, rng), draw_seeds(rng, size))
 
+    def with_displacements(self, choice: Choice, rng: np.random.Generator) -> Choice:
+        """Returns `choice` with some of its samples displaced, among those whose gripper holds nothing."""
+        draws = rng.standard_normal((len(choice.frame), len(self.spec.actions)))
+        chosen = rng.random(len(draws)) < self.config.stage2.regularise.displacement
+        if self.displacer is None:
+            return choice
+        last = np.maximum(choice.frame - 1, self.bounds[self.episode_of[choice.frame]])
+        return choice._replace(displacement=draws * (chosen & self.displacer.is_resting(self.actions[last]))[:, None])
+
     def _draw_views(self, frame: np.ndarray, copy: np.ndarray | int, rng: np.random.Generator) -> Augmentation:
         """Returns draws [B, views, ...]. The external view takes the crop that its slots were made with."""
         mounted = self.config.stage2.augment.model_copy(update={"camera": 0})
@@ -130,7 +143,7 @@ class Sampler:
 
     def batch(self, choice: Choice, with_targets: bool = True, with_images: bool = True) -> Batch:
         """Without `with_images`, views whose features are cached get no pixels."""
-        frame, copy, first, window, draws, seeds = choice
+        frame, copy, first, window, draws, seeds, displacement = choice
         objects = targets = features = None
         if self.slots:
             objects = self.slots.objects(self.episode_of[frame], copy, window, first)
@@ -139,21 +152,31 @@ class Sampler:
         if self.features is not None:
             features = torch.from_numpy(self.features[frame, copy]).to(self.device).float()
         images = self._images(frame, draws, seeds) if with_images or features is None else torch.empty(len(frame), 0)
-        chunk, in_episode = self.ahead(frame, range(self.spec.horizon))
-        # What follows a disturbance answers something that this frame cannot show, and could only be memorised.
-        disturbed = self.disturbed[chunk]
-        in_episode &= torch.from_numpy(disturbed.cumsum(1) == disturbed).to(self.device)
         instruction = Instruction(*(part[self.episode_of[frame]].to(self.device) for part in self.instructions))
-        previous = np.where(window[:, -2] < 0, frame, window[:, -2])
+        chunks, in_episode = self._chunks(frame)
+        now = self.states[frame]
+        previous = self.states[np.where(window[:, -2] < 0, frame, window[:, -2])]
+        if self.displacer and displacement is not None and objects:
+            chunks, in_episode, shifts = self.displacer(chunks, in_episode, now, displacement)
+            now = now + shifts
+            previous = previous + shifts
+            slide = torch.from_numpy(np.tile(shifts @ self.displacer.to_picture, 3)).to(objects.state.geometry)
+            objects.state.geometry[:, -ROBOT_SLOTS, :6] += slide
+            if targets:  # what the objects then do is not known
+                targets.labelled[torch.from_numpy(displacement.any(1))] = False
+        arrays = self.spec.model_state(now, previous), self.spec.normalise_actions(chunks, now), in_episode
+        state, actions, counted = (torch.from_numpy(each).to(self.device) for each in arrays)
+        return Batch(instruction, Observation(images, state, objects, features), actions, counted, targets)
+
+    def _chunks(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the actions to learn [B, H, A], in the dataset's units, and which of them count, bool [B, H]."""
+        rows, in_episode = self.ahead(frame, range(self.spec.horizon))
         # A sum of deltas is then the place that the demonstrator aimed at, wherever noise had pushed the robot.
-        aimed = self.actions[chunk]
-        aimed[:, 1:] += self.actuation_noise[chunk[:, :-1]]
-        normalised = (
-            self.spec.model_state(self.states[frame], self.states[previous]),
-            self.spec.normalise_actions(aimed, self.states[frame]),
-        )
-        state, actions = (torch.from_numpy(each).to(self.device) for each in normalised)
-        return Batch(instruction, Observation(images, state, objects, features), actions, in_episode, targets)
+        chunks = self.actions[rows]
+        chunks[:, 1:] += self.actuation_noise[rows[:, :-1]]
+        # What follows a disturbance answers something that this frame cannot show, and could only be memorised.
+        disturbed = self.disturbed[rows]
+        return chunks, in_episode.cpu().numpy() & (disturbed.cumsum(1) == disturbed)
 
     def ahead(self, frame: np.ndarray, steps: Sequence[int]) -> tuple[np.ndarray, Tensor]:
         """Returns the frames so many `steps` on [B, steps] but for pauses, and which are within their episode."""

@@ -187,6 +187,12 @@ class PolicySpec(Strict):
             "is_libero": self.is_libero,
         }
 
+    def largest_steps(self) -> np.ndarray:
+        """Returns [A]: the furthest that each dimension's command moved the robot in one step of a demonstration."""
+        assert self.motion is not None
+        reach = np.maximum(np.abs(self.actions.minimum), np.abs(self.actions.maximum))
+        return np.where(np.array(self.motion.kinds) == "delta", reach, self.motion.largest_change)
+
     def commands(self, chunk: np.ndarray, committed: np.ndarray, is_joined: bool) -> np.ndarray:
         """Returns what a robot is sent of a restored `chunk` [H, A]: smooth, and led into from `committed` [k, A].
 
@@ -194,8 +200,7 @@ class PolicySpec(Strict):
         """
         if len(committed) and not is_joined:
             assert self.motion is not None
-            reach = np.maximum(np.abs(self.actions.minimum), np.abs(self.actions.maximum))
-            chunk = splice(chunk, committed, self.motion, reach, self.grippers)
+            chunk = splice(chunk, committed, self.motion, self.largest_steps(), self.grippers)
         actions = smooth(chunk, self.stiffness, len(committed))
         return actions.clip(self.actions.minimum, self.actions.maximum).astype(np.float32)
 

@@ -17,17 +17,16 @@ ON_THE_PATH = 0.25
 
 
 def splice(
-    chunk: np.ndarray, committed: np.ndarray, motion: Motion, reach: np.ndarray, grippers: list[int]
+    chunk: np.ndarray, committed: np.ndarray, motion: Motion, unit: np.ndarray, grippers: list[int]
 ) -> np.ndarray:
     """Returns [H, A]: the `committed` actions [k, A], and then the rest of `chunk` [H, A].
 
-    `reach` [A] is the largest size of each action dimension, which bounds a delta.
+    `unit` [A] is the largest step that each dimension may take.
     """
     horizon = len(chunk)
     count = len(committed)
     is_delta = np.array(motion.kinds) == "delta"
     is_gripper = np.isin(np.arange(len(is_delta)), grippers)
-    unit = np.where(is_delta, reach, motion.largest_change)
     unit = np.where(unit > 0, unit, np.inf)
     path = np.where(is_delta, chunk.cumsum(0, np.float64), chunk)
     place = np.where(is_delta, committed.sum(0), committed[-1])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from objdream.core.artifacts import Header
 from objdream.core.config import Config, Stage3Config, policy_models
@@ -25,6 +25,7 @@ from objdream.core.phrases import PhraseBook
 from objdream.core.settings import override
 from objdream.encoder.perception import Perception
 from objdream.vla.adapting import add_lora, merge_lora, start_from
+from objdream.vla.displacing import Displacer
 from objdream.vla.expert import ActionExpert, Flow
 from objdream.vla.footprints import expert_footprint, joint_footprint
 from objdream.vla.measuring import choose_camera_move, describe_choices, measure_robot
@@ -92,6 +93,12 @@ class _PolicyStage(Stage):
     def camera_move(self) -> float:
         return choose_camera_move(self.config, self.training_set, self.annotations)
 
+    @cached_property
+    def displacer(self) -> Displacer | None:
+        if not (self.config.components.object_interface and self.config.stage2.regularise.displacement):
+            return None
+        return Displacer.measure(self.spec, self.training_set, self.annotations)
+
     def load_perception(self) -> None:
         if self.config.components.object_interface:
             self.perception = Perception.load(self.run.artifact(1)).place(self.device, self.dtype)
@@ -103,6 +110,7 @@ class _PolicyStage(Stage):
             slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, parents, self.team)
         self.sampler = Sampler(self.run, self.dataset, self.spec, self.instructions, slots, self.team, self.held_out)
         self.can_validate = bool(len(self.sampler.frames[True]))
+        self.sampler.displacer = self.displacer
         if self.config.vlm.image_tower != "trained":
             self.cache_view_features(policy)
         width = self.config.encoder.width
@@ -133,8 +141,10 @@ class _PolicyStage(Stage):
         perturbation = Perturbation.draw(
             self.config.stage2.regularise, self.camera_move, self.batch_size, len(self.cameras), rng
         )
+        if not validating:
+            choice = self.sampler.with_displacements(choice, rng)
         for rows in parts:
-            chosen, drawn = tree_map(itemgetter(rows), (choice, perturbation))
+            chosen, drawn = tree_map_only((np.ndarray, Tensor), itemgetter(rows), (choice, perturbation))
             batch = self.sampler.batch(chosen, with_targets=self.number == 2, with_images=validating)
             if not validating:
                 batch = self.regulariser(batch, drawn)
@@ -167,7 +177,9 @@ class JointStage(_PolicyStage):
         return super().difference(header, number, parents)
 
     def describe_choices(self) -> list[str]:
-        return describe_choices(self.spec, choose_augmentations(self.config, self.dataset), self.camera_move)
+        return describe_choices(
+            self.spec, choose_augmentations(self.config, self.dataset), self.camera_move, bool(self.displacer)
+        )
 
     def footprint(self) -> Footprint:
         return self._footprint(self.lora_rank)

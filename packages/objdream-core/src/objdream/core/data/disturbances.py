@@ -11,8 +11,24 @@ PREDICTABLE = 5  # a state dimension counts if a disturbance is so many times th
 DISTURBANCE = 0.5  # of the largest usual change in one step
 SMALLEST_DISTURBANCE = 0.05  # of the range of a state dimension. Less may be a sensor that updates late
 MOST_EPISODES = 2 / 3  # what happens in more of them than this, such as a contact, is part of the task
-CARRIED_OUT = 0.9  # the correlation from which a delta counts as carried out within its own step
+CARRIED_OUT = 0.8  # the correlation from which a delta counts as carried out within its own step
 WHITE = 0.2  # the most that noise may correlate from one step to the next. Lag and contact correlate far more
+
+
+def carried_out(dataset: Dataset, deltas: Sequence[int]) -> dict[int, tuple[int, float]]:
+    """Returns for each of `deltas` that one state dimension follows within a step: that dimension, and its gain."""
+    actions, states = all_rows(dataset)
+    rows = np.setdiff1d(np.arange(len(actions)), np.cumsum(list(map(len, dataset))) - 1)
+    changes = states[rows + 1] - states[rows]
+    found = {}
+    for at in deltas:
+        commands = actions[rows, at]
+        correlations = _correlations(commands, changes)
+        if correlations.max() >= CARRIED_OUT:
+            joint = int(correlations.argmax())
+            moves = np.abs(commands) >= np.median(np.abs(commands[commands != 0]))
+            found[at] = joint, float(np.median(changes[moves, joint] / commands[moves]))
+    return found
 
 
 def actuation_noise(dataset: Dataset, deltas: Sequence[int], usable: np.ndarray) -> np.ndarray:
@@ -25,15 +41,10 @@ def actuation_noise(dataset: Dataset, deltas: Sequence[int], usable: np.ndarray)
     usable = usable.copy()
     usable[np.cumsum(list(map(len, dataset))) - 1] = False
     rows = np.flatnonzero(usable)
-    changes = states[rows + 1] - states[rows]
-    for at in deltas:
-        commands = actions[rows, at]
-        correlations = _correlations(commands, changes)
-        if correlations.max() >= CARRIED_OUT:
-            moved = changes[:, correlations.argmax()]
-            errors = moved * (commands @ commands) / (moved @ commands) - commands
-            if _correlations(errors[1:], errors[:-1, None])[0] < WHITE:
-                noise[rows, at] = errors
+    for at, (joint, gain) in carried_out(dataset, deltas).items():
+        errors = (states[rows + 1, joint] - states[rows, joint]) / gain - actions[rows, at]
+        if _correlations(errors[1:], errors[:-1, None])[0] < WHITE:
+            noise[rows, at] = errors
     return noise
 
 

@@ -12,7 +12,7 @@ from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.nn.pretrained import load_described, load_model
-from objdream.core.phrases import MAX_PHRASE_CHARS, UNPARSED, canonical, mention_order
+from objdream.core.phrases import MAX_PHRASE_CHARS, UNPARSED, canonical, mention_order, unfronted
 
 _TASK = (
     "List the objects that a robot must touch or reach to carry out an instruction, as a JSON list of short phrases. "
@@ -44,6 +44,7 @@ class PhraseParser:
             raise ObjDreamError(f"the instruction is blank, so there are no objects to find: {UNPARSED}")
         for token in self.processor.tokenizer.get_added_vocab():  # an instruction is text, never markup
             instruction = instruction.replace(token, " ")
+        instruction = unfronted(instruction)  # a small model overlooks a place that opens the sentence
         turns = [
             turn for asked, phrases in _EXAMPLES.items() for turn in (f"Instruction: {asked}", json.dumps(phrases))
         ]
