@@ -1,8 +1,6 @@
 import pytest
 
 from objdream.core.phrases import Phrase, PhraseBook
-from objdream.core.settings import preset_config
-from objdream.encoder.frozen import PhraseEmbedder
 from objdream.vla.rewording import Vocabulary
 
 TASKS = [("red cube", "white plate"), ("blue ball", "teal tray"), ("big box", "small box"), ("small box", "big box")]
@@ -11,7 +9,7 @@ TASKS = [("red cube", "white plate"), ("blue ball", "teal tray"), ("big box", "s
 @pytest.fixture(scope="module")
 def vocabulary():
     book = PhraseBook.collect((f"put the {a} on the {b}", [Phrase(text=a), Phrase(text=b)]) for a, b in TASKS)
-    return Vocabulary(book, PhraseEmbedder(preset_config("tiny").encoder).embed)
+    return Vocabulary(book)
 
 
 @pytest.mark.parametrize(
@@ -33,5 +31,5 @@ def test_phrases_take_the_slots_of_their_roles(vocabulary, instruction, expected
 
 def test_only_another_name_for_a_known_object_is_replaced(vocabulary):
     assert [vocabulary.trained_name(each) for each in ("Red block", "white dish")] == ["red cube", "white plate"]
-    others = ["red apple", "red plate", "green cube", "stapler", "blue dishwasher"]
+    others = ["red apple", "red plate", "green cube", "stapler", "blue turtle", "green block"]
     assert [vocabulary.trained_name(each) for each in others] == others

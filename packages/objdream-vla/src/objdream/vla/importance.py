@@ -10,12 +10,13 @@ from objdream.encoder.targets import Targets
 from objdream.vla.tokens import PROSPECTIVE
 
 MOVEMENT = 0.05  # of the picture: an object whose centre shifts by less may only have been partly hidden
+AS_NEAR = 0.1  # of the picture. A held object is always the nearest, and the place that it is put on counts too
 SUM_WEIGHT = 0.1  # beside the handled objects' term
 EPSILON = 1e-6
 
 
 def handled_objects(targets: Targets) -> Tensor:
-    """Returns bool [B, N - 2]: the objects that move during the chunk, and the one that a gripper ends nearest to.
+    """Returns bool [B, N - 2]: the objects that move during the chunk, and those that a gripper ends nearest to.
 
     `targets` is [B, 1 + F, N, ...].
     """
@@ -29,7 +30,7 @@ def handled_objects(targets: Targets) -> Tensor:
     gaps = torch.where(measured, gaps, torch.inf).amin(3)
     last = (gaps.isfinite().any(2) * torch.arange(gaps.shape[1], device=gaps.device)).amax(1)
     gaps = gaps.take_along_dim(last[:, None, None], 1)[:, 0]
-    return moves | (gaps.isfinite() & (gaps == gaps.amin(1, keepdim=True)))
+    return moves | (gaps.isfinite() & (gaps <= gaps.amin(1, keepdim=True) + AS_NEAR))
 
 
 def gate_loss(importance: Tensor, valid: Tensor, targets: Targets | None) -> Tensor:

@@ -57,7 +57,7 @@ class Policy:
         self.model = model.freeze(self.device, self.dtype)
         self.perception = perception.place(self.device, self.dtype).requires_grad_(False) if perception else None
         self.tokenizer, self.call = Tokenizer(config.vlm), Call(self.model, self.perception, self.device)
-        self.vocabulary = Vocabulary(spec.phrases, perception.embedder.embed if perception else None)
+        self.vocabulary = Vocabulary(spec.phrases)
         self.text = lru_cache(REMEMBERED_PROMPTS)(self._text)
         self.queries = lru_cache(REMEMBERED_PROMPTS)(self._queries)
         self._turn, self._parsing = threading.Lock(), threading.Lock()
@@ -215,11 +215,7 @@ class Policy:
     def parse(self, instruction: str, frame: np.ndarray | None) -> list[str]:
         with self._parsing:
             phrases = self.parser(instruction, frame)
-        return self.in_slot_order(phrases, instruction)
-
-    def in_slot_order(self, phrases: Sequence[str], instruction: str) -> list[str]:
-        with self._turn:
-            return self.vocabulary.in_slot_order(phrases, instruction)
+        return self.vocabulary.in_slot_order(phrases, instruction)
 
     @cached_property
     def parser(self) -> Callable[[str, np.ndarray | None], list[str]]:

@@ -1,22 +1,32 @@
 """Reading a reworded instruction's phrases as those that the policy was trained on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-
-from torch import Tensor
+from collections.abc import Sequence
 
 from objdream.core.phrases import PhraseBook, canonical, follows_preposition, mention_order
-from objdream.encoder.absence import EVERYDAY_THINGS
 
-LEAST_LIKENESS = 0.5  # the cosine between two names of one thing
+# These are listed, since phrase embeddings put a "green turtle" nearer to a "green cylinder" than a "green can".
+SYNONYMS = (
+    {"cube", "block", "brick", "box"},
+    {"ball", "sphere", "orb"},
+    {"cylinder", "can", "tin", "tube"},
+    {"plate", "dish", "saucer"},
+    {"tray", "platter"},
+    {"cup", "mug", "tumbler"},
+    {"bottle", "flask"},
+    {"bowl", "basin"},
+    {"bin", "basket", "container"},
+    {"cloth", "towel", "rag"},
+    {"pen", "marker"},
+    {"pot", "pan", "saucepan"},
+)
 
 
 class Vocabulary:
     """The object phrases of training, and the slots that each had."""
 
-    def __init__(self, book: PhraseBook, embed: Callable[[str], Tensor] | None) -> None:
+    def __init__(self, book: PhraseBook) -> None:
         self.book = book
-        self.embed = embed
         self.slots: defaultdict[str, set[int]] = defaultdict(set)
         for lists in book.entries.values():
             for phrases in lists:
@@ -24,16 +34,14 @@ class Vocabulary:
                     self.slots[canonical(phrase)].add(slot)
 
     def trained_name(self, phrase: str) -> str:
-        """Returns "red cube" for "red block", if training had no other red thing. Any other phrase stays as it is."""
+        """Returns "red cube" for "red block", if that is the one training phrase which it is a synonym of."""
         modifiers, _, noun = canonical(phrase).rpartition(" ")
-        if self.embed is None or not modifiers or noun in EVERYDAY_THINGS or canonical(phrase) in self.slots:
+        known_nouns = {known.rpartition(" ")[2] for known in self.slots}
+        if noun in known_nouns:  # training tells that kind of thing from its synonyms
             return phrase
-        parts = [known.rpartition(" ") for known in self.slots]
-        matches = ["".join(known) for known in parts if known[0] == modifiers]
-        # A noun that training knows names that other kind of thing: a "red plate" is no red cube.
-        if len(matches) != 1 or any(known[2] == noun for known in parts):
-            return phrase
-        return matches[0] if self.embed(phrase) @ self.embed(matches[0]) >= LEAST_LIKENESS else phrase
+        names = {f"{modifiers} {other}".strip() for group in SYNONYMS if noun in group for other in group}
+        matches = names & self.slots.keys()
+        return matches.pop() if len(matches) == 1 else phrase
 
     def in_slot_order(self, phrases: Sequence[str], instruction: str) -> list[str]:
         """Returns the phrases in order of mention, unless training shows that each belongs in another slot.

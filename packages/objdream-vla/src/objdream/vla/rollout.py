@@ -44,7 +44,7 @@ class Rollout:
         self.phrases = policy.spec.phrases.settled(instruction)
         """None until the parser has seen the first frame."""
         if phrases is not None:
-            self.phrases = policy.in_slot_order(_checked_phrases(phrases), instruction)
+            self.phrases = policy.vocabulary.in_slot_order(_checked_phrases(phrases), instruction)
         self._queries = None if self.phrases is None else policy.queries(tuple(self.phrases))
         self._rng = np.random.default_rng(seed)
         self._noise: np.ndarray | None = None
