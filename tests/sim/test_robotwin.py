@@ -80,7 +80,7 @@ def score(tmp_path):
 
         told, cameras = [], {"cam_high": (24, 32), "cam_left_wrist": (24, 32)}
         described = {"action_width": 14, "state_width": 14, "cameras": cameras, "external_camera": "cam_high"}
-        described |= {"fps": 15, "horizon": 8, "gripper": None, "fingerprint": fingerprint}
+        described |= {"fps": 15, "horizon": 8, "replan": 4, "gripper": None, "fingerprint": fingerprint}
         described["motion"] = {"kinds": ["target"] * 14, "largest_change": [1] * 14, "leads": []}
         policy = SimpleNamespace(
             description=described, start=lambda text, seed: told.append(text) or SimpleNamespace(act=act, details=[])
