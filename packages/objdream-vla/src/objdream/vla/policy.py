@@ -221,10 +221,10 @@ class Policy:
     def parser(self) -> Callable[[str, np.ndarray | None], list[str]]:
         from objdream.core.nn.parser import PhraseParser
 
-        # On the CPU, since the `paper` parser and policy do not fit in 24 GB together.
         locate(self.config.annotate.parser)  # a download must hold up no call
         # While transformers builds a model it changes torch's default dtype, for every thread, so no call may run.
         with self._turn:
+            # On the CPU, since the `paper` parser and policy do not fit in 24 GB together.
             return PhraseParser(self.config.model_copy(update={"device": "cpu", "precision": "auto"}))
 
 
