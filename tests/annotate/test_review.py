@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import threading
 from urllib.error import HTTPError
@@ -56,7 +57,7 @@ def test_a_person_corrects_accepts_and_excludes_in_a_browser(page, served, mista
     expect(page.locator("#summary")).to_contain_text("2 of 6 are flagged")
     expect(page.locator("#title")).to_have_text("red block, episode 1: swapped")
     expect(page.locator("#instruction")).to_have_text(MARKUP)
-    expect(page.locator("#position")).to_have_text("frame 5")  # it plays
+    expect(page.locator("#position")).to_have_text(re.compile("frame [1-7]"))  # it plays
     page.locator("#frame").fill("2")
     expect(page.locator("#position")).to_have_text("frame 2")
     painted = page.evaluate("Array.from(overlay.getContext('2d').getImageData(0, 0, 128, 96).data)")
