@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from objdream.core import open_dataset
-from objdream.core.data.checks import motion_problems
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.motion_problems import motion_problems
 from objdream.core.data.rows import all_rows, followed_states, idle_frames
 from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team

@@ -13,8 +13,9 @@ from objdream.annotate.propagation import Plan, make_plans, propagate
 from objdream.annotate.quality import Assessment, assess, score_tracks
 from objdream.core.annotations import Annotation, Annotations, annotation_path
 from objdream.core.artifacts import read_header
-from objdream.core.data.checks import checked, motion_problems
+from objdream.core.data.checks import checked
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.motion_problems import motion_problems
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest, write_text
 from objdream.core.nn.pretrained import pin

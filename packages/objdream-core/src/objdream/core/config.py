@@ -13,11 +13,14 @@ _Listed = BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if i
 Names = Annotated[tuple[str, ...], _Listed]
 
 Orientation = Literal["upright", "upside_down", "mirrored", "rotated"]
+# Repeating a target or a gripper's command holds the robot still, and so does a delta or a velocity of zero.
+Kind = Literal["target", "delta", "velocity", "gripper", "unknown"]
+_Dimensions = Annotated[tuple[int | str, ...], BeforeValidator(lambda v: [v] if isinstance(v, int | str) else v)]
 
 ROBOT_SLOTS = 2
 FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name them
 QUANTISED = ("fp8", "int8")
-LOCAL_SETTINGS = ("device", "precision", "compile", "annotate")  # those that a trained policy leaves open
+LOCAL_SETTINGS = ("device", "precision", "compile", "interlocks", "annotate")  # a trained policy leaves these open
 
 
 class Strict(BaseModel):
@@ -45,6 +48,21 @@ class Gripper(Strict):
         return self
 
 
+class DimensionSetting(Strict):
+    """What some dimensions are, in place of what is measured. Each is named by its index or its name."""
+
+    action: _Dimensions = ()
+    state: _Dimensions = ()
+    kind: Kind | None = None
+    """Of an action dimension."""
+    unit: str | None = None
+    """Such as `rad`, `deg`, `m` or `mm`."""
+    period: Weight | None = None
+    """The turn after which an angle wraps round. With 0 it never does."""
+    quaternion: bool | None = None
+    """Whether these four dimensions are a unit quaternion, whose sign means nothing."""
+
+
 class DataConfig(Strict):
     camera: str | None = None
     """The external view, in which objects are annotated and encoded. Found by its name if unset."""
@@ -55,7 +73,11 @@ class DataConfig(Strict):
     state: Names = ()
     """The columns that make up the state, where none is named `observation.state`."""
     action_shift: Annotated[int, Field(ge=0, le=100)] = 0
-    """Take each action from so many rows later, in a recording whose actions copy the state."""
+    """Take each action from so many rows later, in a recording whose actions were stored late."""
+    video_timing: Literal["timestamps", "in_order"] = "timestamps"
+    """How rows find their frames in a video that has another number of them. `in_order` ignores spare last frames."""
+    rotation_tags: bool = True
+    """Whether a video is turned as its header says, as a player does."""
     orientation: Orientation | None = None
     """How the stored pictures lie, where the format does not say. `rotated` is by 180 degrees."""
     bgr: bool | None = None
@@ -63,13 +85,15 @@ class DataConfig(Strict):
     gripper: Gripper | None = None
     """The action values that open and close it, and their dimensions, where the format does not say."""
     deltas: tuple[int, ...] | None = None
-    """The action dimensions that are movements and not targets, where the recorded motion does not show it."""
+    """The action dimensions that are movements. All others are then targets or grippers."""
+    dimensions: tuple[DimensionSetting, ...] = ()
+    """The kind, unit or topology of single dimensions, where the measured one is wrong or unknown."""
     instruction: str | None = None
     """For episodes whose own is blank."""
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
     """The control rate, where the files give none or a wrong one. Nothing is resampled."""
     robot: str | None = None
-    """Says that datasets which name their robots differently are of one robot."""
+    """Says that datasets which name their robots differently are of one robot. `LIBERO` is that simulator's."""
     pause_s: Positive = 1.0
     """Where the robot stands still for longer, training passes over it, as a policy cannot time a wait."""
     cache_gb: Weight = 50
@@ -139,6 +163,8 @@ class VlmConfig(Strict):
     """The longest instruction, with `opening`."""
     opening: str = "<|im_start|>user\n"
     """The text before the instruction."""
+    joined_opening: bool = True
+    """Whether `opening` and the instruction are tokenised as one text, as a chat template has them."""
     before_image: str = "<|vision_start|>"
     """The text before each view."""
     after_image: str = "<|vision_end|>"
@@ -165,6 +191,8 @@ class PolicyConfig(Strict):
     """Whether the state token also gets the state's change since the last call, which tells how the robot is moving."""
     contextual_gate: bool = True
     """Whether the importance gate reads the instruction, state and scene, and learns which objects are handled."""
+    predicts_done: bool = True
+    """Whether the policy also says when its task is finished."""
     flow_steps: Count = 4
     """Euler steps from noise to actions."""
     expert_width: Annotated[int, Field(gt=0, multiple_of=8)] = 1024
@@ -348,6 +376,19 @@ class Stage2Config(Stage3Config):
     """Of geometry within L_cur and L_fut, where visibility and masks have 1."""
 
 
+class InterlocksConfig(Strict):
+    """The faults on which a policy holds the robot still."""
+
+    cameras: bool = True
+    """A camera that is blank or frozen."""
+    wiring: bool = True
+    """Cameras that are swapped, flipped or in BGR."""
+    state: bool = True
+    """A state that does not follow the commands."""
+    objects: bool = True
+    """An object that training never had, or that has been out of sight for too long."""
+
+
 class Config(Strict):
     preset: Literal["tiny", "small", "paper"] = "paper"
     """Where the other settings start from."""
@@ -359,6 +400,7 @@ class Config(Strict):
     """`auto` is bfloat16 where the processor has instructions for it. `fp8` and `int8` are for a trained policy."""
     compile: bool | None = None
     """Whether to use torch.compile. If unset, on for a GPU and for int8. On a CPU it needs a C++ compiler."""
+    interlocks: InterlocksConfig = InterlocksConfig()
     data: DataConfig = DataConfig()
     annotate: AnnotateConfig = AnnotateConfig()
     encoder: EncoderConfig = EncoderConfig()

@@ -12,9 +12,10 @@ from PIL import Image, ImageDraw
 from objdream.core.annotations import Annotations
 from objdream.core.artifacts import read_header
 from objdream.core.config import DataConfig
-from objdream.core.data.checks import checked, motion_problems
+from objdream.core.data.checks import checked
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
+from objdream.core.data.motion_problems import motion_problems
 from objdream.core.data.opening import open_dataset
 from objdream.core.data.rows import all_rows, followed_states, idle_frames
 from objdream.core.errors import ObjDreamError

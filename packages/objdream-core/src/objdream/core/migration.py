@@ -6,8 +6,9 @@ from objdream.core.settings import merge
 
 # The values of version 4's new settings with which a model is built and run as it was before.
 _BEFORE_4 = {
+    "data": {"video_timing": "in_order", "rotation_tags": False},
     "encoder.mask_feedback": False,
-    "vlm.image_tower": "trained",
+    "vlm": {"image_tower": "trained", "joined_opening": False},
     "policy": {
         "relative_actions": False,
         "prediction": "velocity",
@@ -15,6 +16,7 @@ _BEFORE_4 = {
         "geometry_features": "fourier",
         "state_motion": False,
         "contextual_gate": False,
+        "predicts_done": False,
     },
     "training.held_out": 0,  # version 1 trained on every episode, and later ones stored this setting
     "stage1": {"pasted_share": 0, "erased_share": 0, "blank_share": 0, "absent_share": 0},

@@ -9,6 +9,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from objdream.core.config import DataConfig
 from objdream.core.data.conventions import Conventions
 from objdream.core.errors import ObjDreamError, suggest
 from objdream.core.files import digest
@@ -90,6 +91,9 @@ class Dataset:
     """What the files cannot tell, and the settings must before a run starts."""
     robot: str | None = None
     action_names: Sequence[str] = ()
+    state_names: Sequence[str] = ()
+    settings: DataConfig = field(default_factory=DataConfig)
+    """Those that it was opened with."""
     external: str | None = None
     """The external camera, in a format that fixes it."""
 
