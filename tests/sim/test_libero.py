@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from objdream.core import open_dataset
+from objdream.core import ObjDreamError, open_dataset
 from objdream.sim.cli import WORLDS
 from objdream.sim.episode import Protocol
 from objdream.sim.evaluation import evaluate
+from objdream.sim.libero.compatibility import require_fit_mujoco
 from objdream.sim.libero.names import unshifted_instruction
 from objdream.sim.worker import Hosting
 from objdream.sim.world import Selection
@@ -64,6 +65,8 @@ def test_a_policy_sees_and_moves_as_in_the_stock_environment(python, tmp_path):
     result, outcomes = run(python, tmp_path, selection, act, 10, 64, {"open": 1, "closed": 0})
     assert [(each["instruction"], each["steps"]) for each in outcomes] == [("turn on the stove", 300)] * 2
     assert {"hf-libero", "robosuite", "mujoco"} <= result["versions"].keys()
+    # The first episode ended with its fingers closed, which must not show in the second.
+    np.testing.assert_allclose(looks[2][1][6:], looks[0][1][6:], atol=2e-4)
     subprocess.run([python, "-c", STOCK, tmp_path / "stock.npz"], check=True, stdin=subprocess.DEVNULL)
     (images, state), stock = looks[3], np.load(tmp_path / "stock.npz")
     np.testing.assert_allclose(state[[0, 1, 2, 6, 7]], [*stock["place"], *stock["fingers"]], atol=2e-4)
@@ -75,6 +78,8 @@ def test_a_demonstration_solves_its_task_in_the_benchmark_and_not_once_places_ar
     dataset, boxes = open_dataset(tmp_path / "data"), json.loads((tmp_path / "data/boxes.json").read_text())
     assert [each["phrase"] for each in boxes["episodes"]["0"]] == ["alphabet soup", "basket", "robot gripper"]
     shown, steps = dataset[0], []
+    # The floor is as bright as in MuJoCo 3.3.2. Later versions would make this 103.
+    assert shown.frame(dataset.cameras[0], 0).mean() == pytest.approx(139, abs=5)
 
     def follow(images, state, committed):
         """Each demonstrated action, corrected by how far the hand is from where it was then."""
@@ -90,6 +95,15 @@ def test_a_demonstration_solves_its_task_in_the_benchmark_and_not_once_places_ar
     selection = Selection(1, 0, ["none", "layout"], ["libero_object"], ["0"])
     _, outcomes = run(python, tmp_path, selection, act, dataset.fps, 32)
     assert [each["success"] for each in outcomes] == [True, False] and outcomes[1]["steps"] == 280 // 4
+
+
+def test_only_a_mujoco_in_which_the_initial_states_settle_is_taken(monkeypatch):
+    monkeypatch.setattr("mujoco.__version__", "3.3.7")
+    require_fit_mujoco()
+    for version in "3.4.0", "3.10.1", "4.0.0":
+        monkeypatch.setattr("mujoco.__version__", version)
+        with pytest.raises(ObjDreamError, match=f"MuJoCo {version}.*mujoco<3.4"):
+            require_fit_mujoco()
 
 
 @pytest.mark.parametrize(

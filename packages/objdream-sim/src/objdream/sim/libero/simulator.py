@@ -11,6 +11,7 @@ from robosuite.utils.errors import RandomizationError
 from robosuite.utils.transform_utils import quat2axisangle
 
 from objdream.core.errors import ObjDreamError
+from objdream.sim.libero.compatibility import require_fit_mujoco, use_linear_textures
 from objdream.sim.physics import make_renderer, require_stable, true_masks
 
 FPS = 20
@@ -25,7 +26,9 @@ class Simulator:
     """The robosuite environment, under LIBERO's wrapper."""
 
     def __init__(self, size: int, **options: Any) -> None:
-        self.size, self.options = (size, size), options
+        require_fit_mujoco()
+        self.size = (size, size)
+        self.options = options
         self.loaded: tuple[str, int] | None = None
         self._suites: dict[str, Any] = {}
         self._renderer: Any = None
@@ -42,6 +45,9 @@ class Simulator:
         if self.loaded != (suite, task):
             self._load(suite, task)
         self.wrapper.seed(seed)
+        # robosuite adds up the gripper's commands, and a soft reset would keep the last episode's sum.
+        gripper = self.env.robots[0].gripper
+        gripper.current_action = np.zeros(gripper.dof)
         for _ in range(MOST_RESETS):  # the wrapper's own loop swallows every error, and can spin for ever
             try:
                 self.env.reset()
@@ -67,6 +73,7 @@ class Simulator:
         self.env, self.loaded = self.wrapper.env, (suite, task)
         self.model, self.data = self.env.sim.model._model, self.env.sim.data._data
         self.model.vis.global_.offheight = self.model.vis.global_.offwidth = self.size[0]
+        use_linear_textures(self.model)
         self._renderer = make_renderer(self.model, self.size)
 
     def shuffle_places(self, rng: np.random.Generator) -> None:

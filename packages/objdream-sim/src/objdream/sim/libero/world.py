@@ -15,6 +15,7 @@ OBJECT_SUITE = "libero_object"
 LIMITS = {"libero_spatial": 220, OBJECT_SUITE: 280, "libero_goal": 300, "libero_10": 520}  # steps
 TASKS, TRIALS, SEED = 10, 50, 7
 MISLABELLED_FPS = 10  # openpi's conversion says so, and has every step
+REVISION = 2  # raised when this adapter changes what a policy meets, so that kept episodes are not mixed in
 
 
 class Libero(World):
@@ -75,3 +76,6 @@ class Libero(World):
 
     def step(self, action: np.ndarray) -> bool:
         return self.simulator.step(action, self.hold)
+
+    def versions(self) -> dict[str, str]:
+        return super().versions() | {"adapter": str(REVISION)}
