@@ -54,7 +54,7 @@ FILES = {
     "envs/_base_task.py": "",
     "envs/click_bell.py": TASK,
     "description/utils/generate_episode_instructions.py": "def generate_episode_descriptions(task, episodes, most):\n"
-    "    return [{'seen': ['no'], 'unseen': ['press ' + episodes[0]['{A}']]}]",
+    "    return [{'seen': ['ring it'], 'unseen': ['press ' + episodes[0]['{A}']]}]",
     "task_config/_embodiment_config.yml": "aloha: {file_path: robot}",
     "task_config/_camera_config.yml": "D435: {h: 24, w: 32}",
     "robot/config.yml": "{}",
@@ -105,6 +105,27 @@ def test_both_settings_run_on_the_seeds_that_the_expert_solves(score, tmp_path):
     outcomes = json.loads(result["report"].with_name("results.json").read_text())["outcomes"]
     assert [each["steps"] for each in outcomes] == [6] * 3 + [10] * 3
     assert len((tmp_path / "renders").read_text()) == 3 * (2 + 1) + 3 * (3 + 1)  # each look, and each video's end
+
+
+def test_in_the_current_layout_each_setting_chooses_its_instructions(score, tmp_path):
+    (tmp_path / "env_cfg").mkdir()
+    folder = (tmp_path / "task_config").rename(tmp_path / "env_cfg/task_config")
+    for name, wording in ("demo_clean", "seen"), ("demo_randomized", "unseen"):
+        with (folder / f"{name}.yml").open("a") as settings:
+            settings.write(f"\neval_instruction: {wording}")
+    result, told = score()
+    outcomes = json.loads(result["report"].with_name("results.json").read_text())["outcomes"]
+    assert result["successes"] == 3 and len(told) == 6
+    assert {(each["shift"], each["instruction"].split()[0]) for each in outcomes} == {
+        ("easy", "ring"),
+        ("hard", "press"),
+    }
+
+
+def test_a_checkout_without_settings_is_refused(score, tmp_path):
+    (tmp_path / "task_config").rename(tmp_path / "elsewhere")
+    with pytest.raises(ObjDreamError, match="env_cfg/task_config or task_config"):
+        score()
 
 
 def test_asynchronous_execution_renders_only_when_it_asks(score, tmp_path):

@@ -27,6 +27,7 @@ TASKS = (
     "turn_switch",
 )
 SETTINGS = {"easy": "demo_clean", "hard": "demo_randomized"}
+SETTINGS_FOLDERS = ("env_cfg/task_config", "task_config")  # of the current layout, and of the earlier one
 TRIALS, SEED_STRIDE = 100, 100_000
 MOST_SKIPPED = 100  # scenes in a row, after which the expert itself is broken
 
@@ -40,7 +41,8 @@ class RoboTwin(World):
         if not Path(selection.folder, "envs/_base_task.py").is_file():
             raise ObjDreamError(f"{selection.folder} is not RoboTwin's checkout: it has no envs/_base_task.py")
         os.chdir(selection.folder)  # its paths are relative
-        sys.path[:0] = [selection.folder, f"{selection.folder}/description/utils"]
+        sys.path[:0] = [selection.folder, f"{selection.folder}/scripts", f"{selection.folder}/description/utils"]
+        self.settings_folder = _settings_folder()
         self.selection, self.fps = selection, policy["fps"]
         self.env: Any = None
         self.cameras = {name: _camera(name, policy["external_camera"]) for name in policy["cameras"]}
@@ -54,7 +56,7 @@ class RoboTwin(World):
         ]
 
     def reset(self, case: Case, previous: int | None) -> Scene:
-        settings = _settings(case)
+        settings = _settings(self.settings_folder, case)
         if self.env:
             self.env.close_env(clear_cache=(case.trial + 1) % settings["clear_cache_freq"] == 0)
         if type(self.env).__name__ != case.task:  # a task keeps its planner, which is slow to start
@@ -64,7 +66,7 @@ class RoboTwin(World):
         self.env.setup_demo(now_ep_num=case.trial, seed=seed, is_test=True, **settings)
         random.seed(seed)  # RoboTwin seeds only numpy, and its wordings come from both
         describe = importlib.import_module("generate_episode_instructions").generate_episode_descriptions
-        instruction = str(np.random.choice(describe(case.task, [info], TRIALS)[0]["unseen"]))
+        instruction = str(np.random.choice(describe(case.task, [info], TRIALS)[0][settings["eval_instruction"]]))
         self.env.set_instruction(instruction=instruction)
         return Scene(case.task, instruction, self.env.step_lim, seed)
 
@@ -109,16 +111,31 @@ def _camera(name: str, external: str) -> str:
     return f"{sides[0]}_camera"
 
 
-def _settings(case: Case) -> dict[str, Any]:
-    """What RoboTwin's evaluation script gives a task, but for its own video."""
+def _settings_folder() -> str:
+    for folder in SETTINGS_FOLDERS:
+        if Path(folder, "_embodiment_config.yml").is_file():
+            return folder
+    raise ObjDreamError(
+        f"{Path.cwd()} has no _embodiment_config.yml in {' or '.join(SETTINGS_FOLDERS)}: restore RoboTwin's settings"
+    )
+
+
+def _settings(folder: str, case: Case) -> dict[str, Any]:
+    """Returns what RoboTwin's evaluation script gives a task, but for its own video."""
 
     def read(path: str) -> Any:
         return yaml.safe_load(Path(path).read_bytes())
 
-    settings = read(f"task_config/{SETTINGS[case.shift]}.yml")
+    path = f"{folder}/{SETTINGS[case.shift]}.yml"
+    settings = read(path)
+    # The earlier layout's settings do not choose, and its policies were scored on unseen instructions.
+    wording = str(settings.get("eval_instruction", "unseen")).strip().lower()
+    if wording not in ("seen", "unseen"):
+        raise ObjDreamError(f"eval_instruction is {wording!r} in {path}: set it to seen or unseen")
+    settings["eval_instruction"] = wording
     [embodiment] = settings["embodiment"]
-    robot = read("task_config/_embodiment_config.yml")[embodiment]["file_path"]
-    head = read("task_config/_camera_config.yml")[settings["camera"]["head_camera_type"]]
+    robot = read(f"{folder}/_embodiment_config.yml")[embodiment]["file_path"]
+    head = read(f"{folder}/_camera_config.yml")[settings["camera"]["head_camera_type"]]
     for side in ("left", "right"):
         settings |= {f"{side}_robot_file": robot, f"{side}_embodiment_config": read(f"{robot}/config.yml")}
     settings |= {"head_camera_h": head["h"], "head_camera_w": head["w"], "dual_arm_embodied": True}
