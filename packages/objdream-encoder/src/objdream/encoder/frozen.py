@@ -18,9 +18,11 @@ from objdream.core.nn.pretrained import load_described, load_model, locate
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase, canonical, slot_indices
 from objdream.core.run import Run
+from objdream.encoder.collisions import find_collision
 from objdream.encoder.model import Queries
 
 FROZEN_PARAMETERS = 130e6  # of the `paper` preset's backbone and reference, for estimating memory
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def load_backbone(config: EncoderConfig) -> Hiera:
@@ -68,6 +70,7 @@ class PhraseEmbedder:
 
     def __init__(self, config: EncoderConfig) -> None:
         self.slots = config.slots
+        self.source = config.text.partition("@")[0]
         is_clip = (locate(config.text) / "open_clip_config.json").exists()
         self._embed = _ClipText(config.text) if is_clip else _SentenceText(config.text)
         self.width = len(self.embed("object"))
@@ -82,10 +85,18 @@ class PhraseEmbedder:
         with torch.autocast("cpu", enabled=False):
             return F.normalize(self._embed(list(map(canonical, phrases))), dim=-1)
 
+    def require_distinct(self, episodes: Sequence[Sequence[Phrase]]) -> None:
+        """Refuses two different phrases with one embedding, for which the encoder would find the same object."""
+        if alike := find_collision({text: self._embed.tokens(canonical(text)) for text in _object_texts(episodes)}):
+            raise ObjDreamError(
+                f"the phrases {alike[0]!r} and {alike[1]!r} get the same tokens, since the vocabulary of {self.source} "
+                f"lacks what tells them apart: reword them in English, or train with --set encoder.text={MULTILINGUAL}"
+            )
+
     def queries(self, episodes: Sequence[Sequence[Phrase]]) -> Queries:
         """One row for each episode's phrases."""
-        texts = {phrase.text for phrases in episodes for phrase in phrases if phrase.role == "object"}
-        embedded = {text: self.embed(text) for text in texts}
+        self.require_distinct(episodes)
+        embedded = {text: self.embed(text) for text in _object_texts(episodes)}
         text = torch.zeros(len(episodes), self.slots, self.width)
         valid = torch.zeros(len(episodes), self.slots, dtype=torch.bool)
         for row, phrases in enumerate(episodes):
@@ -96,10 +107,15 @@ class PhraseEmbedder:
         return Queries(text, valid)
 
 
+def _object_texts(episodes: Sequence[Sequence[Phrase]]) -> list[str]:
+    return list(dict.fromkeys(phrase.text for phrases in episodes for phrase in phrases if phrase.role == "object"))
+
+
 def cached_queries(
     run: Run, team: Team, embedder: PhraseEmbedder, episodes: Sequence[Sequence[Phrase]], name: str
 ) -> Queries:
     """`embedder.queries`, kept in the run's cache."""
+    embedder.require_distinct(episodes)  # in every process, and whatever the cache holds
     key = run.config.encoder.text, embedder.slots, [[each.model_dump() for each in phrases] for phrases in episodes]
 
     def pieces() -> list[dict[str, Any]]:
@@ -126,6 +142,9 @@ class _ClipText:
     def __call__(self, phrases: list[str]) -> Tensor:
         return self.model.encode_text(self.tokenizer(phrases))
 
+    def tokens(self, phrase: str) -> list[int]:
+        return self.tokenizer([phrase])[0].tolist()
+
 
 class _SentenceText:
     def __init__(self, source: str) -> None:
@@ -134,3 +153,6 @@ class _SentenceText:
     def __call__(self, phrases: list[str]) -> Tensor:
         tokens = self.tokenizer(phrases, return_tensors="pt", padding=True, truncation=True, split_special_tokens=True)
         return masked_mean(self.model(**tokens).last_hidden_state, tokens["attention_mask"].bool()[..., None], 1)
+
+    def tokens(self, phrase: str) -> list[int]:
+        return self.tokenizer.encode(phrase, truncation=True, split_special_tokens=True)

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from objdream.core.config import Strict, VlmConfig
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.pretrained import load_described, load_model
+from objdream.encoder.collisions import find_collision
 
 MAX_INSTRUCTION_CHARS = 10_000
 
@@ -57,6 +58,10 @@ class Tokenizer:
     def __init__(self, config: VlmConfig) -> None:
         self.config = config
         self._tokenizer = load_described(AutoTokenizer, config.model)
+        # Only the opening's plain ending is joined to an instruction, so that markup in the instruction stays text.
+        split = self._end_of_markup(config.opening) if config.joined_opening else len(config.opening)
+        self._opening_ids = self._encode(config.opening[:split], markup=True)
+        self._joined_text = config.opening[split:]
 
     def template(self) -> Template:
         return Template(
@@ -72,22 +77,34 @@ class Tokenizer:
 
     def __call__(self, instructions: Sequence[str], length: int | None = None) -> Instruction:
         """Padded to `length`, or to the longest. Padding changes no output."""
-        rows = [self._instruction(text) for text in instructions]
+        tokens = {text: self._instruction(text) for text in dict.fromkeys(instructions)}
+        if alike := find_collision(tokens):
+            raise ObjDreamError(
+                f"the instructions {alike[0]!r} and {alike[1]!r} get the same tokens, since the vocabulary of "
+                f"{self.config.model.partition('@')[0]} lacks what tells them apart: reword them in English, "
+                "or use the small or paper preset, whose VLMs have tokens for any text"
+            )
+        rows = [tokens[text] for text in instructions]
         length = length or max(map(len, rows))
         ids = torch.tensor([[-1] * (length - len(row)) + row for row in rows])
         return Instruction(ids.clamp(min=0), ids >= 0)
 
     def _instruction(self, text: str) -> list[int]:
-        words = self._encode(" ".join(text[:MAX_INSTRUCTION_CHARS].split()), markup=False)
-        if not words:
+        words = " ".join(text[:MAX_INSTRUCTION_CHARS].split())
+        if not self._encode(words, markup=False):
             raise ObjDreamError("an instruction is blank: say what the robot should do")
-        row = self._encode(self.config.opening, markup=True) + words
+        row = self._opening_ids + self._encode(self._joined_text + words, markup=False)
         if len(row) > self.config.instruction_tokens or len(text) > MAX_INSTRUCTION_CHARS:
             raise ObjDreamError(
                 f"the instruction {text[:40]!r}... is over {self.config.instruction_tokens} tokens: "
                 "shorten it, or train with more vlm.instruction_tokens"
             )
         return row
+
+    def _end_of_markup(self, text: str) -> int:
+        """Returns where the last special token in `text` ends, or 0 if it has none."""
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        return max((text.rindex(token) + len(token) for token in special if token in text), default=0)
 
     def _encode(self, text: str, markup: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=not markup)
