@@ -1,4 +1,4 @@
-"""Reading a request, in the dataset's own names or those of openpi's LIBERO and ALOHA clients."""
+"""Reading a request, in the dataset's own names or those of openpi's clients and of RoboTwin."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from objdream.client.wire import Unreadable
 from objdream.core.data.checks import has_proportions
 from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
 from objdream.core.errors import ObjDreamError
+from objdream.deploy import droid
 from objdream.vla.inputs import checked_numbers, count_rows
 from objdream.vla.spec import PolicySpec
 
@@ -22,6 +23,13 @@ ALIASES = {
     "cam_left_wrist": "left",
     "cam_right_wrist": "right",
     "cam_low": "low",
+    droid.EXTERIOR: None,
+    droid.WRIST: "wrist",
+    # RoboTwin's two layouts, so that a policy which was trained on one's recordings runs in the other.
+    "cam_head": None,
+    "head_camera": None,
+    "left_camera": "left",
+    "right_camera": "right",
 }
 
 
@@ -29,6 +37,7 @@ class Observation(NamedTuple):
     images: dict[str, Any]
     state: Any
     is_libero: bool  # from LIBERO's simulator, which wants its own gripper values back
+    is_droid: bool = False  # from openpi's DROID client, which wants a chunk of its own length
 
 
 def field(request: Mapping[Any, Any], *keys: str) -> Any:
@@ -58,6 +67,11 @@ class Dialects:
         nested = {} if (nested := field(request, "images")) is None else nested
         if not isinstance(nested, dict):
             raise ObjDreamError(f"images must map camera names to frames: {', '.join(self.names)}")
+        state = field(request, *STATE_KEYS)
+        is_droid = state is None and droid.JOINT_POSITION in request
+        if is_droid:
+            droid.require_droid_policy(self.spec)
+            state = _droid_state(request)
         # Other robots' clients borrow these keys. Only LIBERO's own turns its frames, which mirrors them.
         given = {**request, **nested}
         is_libero, images = LIBERO_IMAGE in given and self.spec.is_libero, {}
@@ -72,9 +86,9 @@ class Dialects:
                 frame = _without_bars(frame, self.spec.cameras[camera])[:, :: -1 if is_libero else 1]
                 frame = self.spec.conventions.as_seen(frame) if as_recorded else frame
             images[camera] = frame
-        if (state := field(request, *STATE_KEYS)) is None:
+        if state is None:
             raise ObjDreamError(f"state is missing: send its {len(self.spec.states)} numbers")
-        return Observation(images, state, is_libero)
+        return Observation(images, state, is_libero, is_droid)
 
     def committed(self, actions: Any, observation: Observation) -> Any:
         """The inverse of `actions`."""
@@ -84,7 +98,17 @@ class Dialects:
         return Conventions(gripper=LIBERO_GRIPPER).with_gripper(actions, own)
 
     def actions(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
+        if observation.is_droid:
+            return actions[: droid.CHUNK]
         return self.spec.conventions.with_gripper(actions, LIBERO_GRIPPER) if observation.is_libero else actions
+
+
+def _droid_state(request: Mapping[Any, Any]) -> np.ndarray:
+    joints = checked_numbers(droid.JOINT_POSITION, field(request, droid.JOINT_POSITION), (droid.JOINTS,))
+    if (gripper := field(request, droid.GRIPPER_POSITION)) is None:
+        raise ObjDreamError(f"{droid.GRIPPER_POSITION} is missing: send it with {droid.JOINT_POSITION}")
+    gripper = [gripper] if isinstance(gripper, int | float) else gripper
+    return np.concatenate([joints, checked_numbers(droid.GRIPPER_POSITION, gripper, (1,))])
 
 
 def _without_bars(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
