@@ -1,9 +1,8 @@
 """Has LeRobot's real rollout command drive a mock arm at 30 Hz from a briefly trained `tiny` run. PYTHON is LeRobot's:
 
 \b
-  python3.12 -m venv lerobot
-  lerobot/bin/pip install "lerobot[core_scripts]" packages/objdream-client packages/lerobot_policy_objdream
-  python tools/check_lerobot.py lerobot/bin/python
+  make .venv/lerobot/installed
+  python tools/check_lerobot.py .venv/lerobot/bin/python
 """
 
 import json
@@ -15,14 +14,23 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
+from PIL import Image
 
-from drawn_runs import CAMERAS, annotate_boxes, train_briefly
+from drawn_runs import CAMERAS, Pictures, annotate_boxes, train_briefly
 from machine import hardware, json_option, show
 from objdream.core.run import Run
 from objdream.sim.recorder import Demonstration, Robot, record
 from random_models import INSTRUCTION, random_config
 
 FPS, LENGTH, JOINTS = 30, 60, [f"joint{n}.pos" for n in range(6)]
+DISTINCT_FRAMES = 17  # a prime, so that two calls in a row hardly ever get the same picture, which would hold the arm
+
+
+def camera_frames() -> dict[str, np.ndarray]:
+    """Returns uint8 [T, 480, 640, 3] for each camera. They keep changing, and neither camera looks like the other."""
+    drawn = [Image.fromarray(frame).resize((640, 480)) for frame in Pictures(DISTINCT_FRAMES).read(0)]
+    front = np.stack(drawn)
+    return dict(zip(CAMERAS, (front, 255 - np.roll(front, 200, axis=2)), strict=True))
 
 
 @click.command(help=__doc__)
@@ -33,13 +41,19 @@ def main(python: str, seconds: float, as_json: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, cameras = Path(scratch), [f"observation.images.{name}" for name in CAMERAS]
         joints = (10 * np.arange(6) + 4 * np.sin(np.arange(LENGTH + 1)[:, None] / 5 + np.arange(6))).astype(np.float32)
-        images = [dict.fromkeys(cameras, np.full((480, 640, 3), 100, np.uint8))] * LENGTH
+        frames = camera_frames()
+        np.savez(folder / "frames.npz", **frames)
+        images = [
+            {camera: frames[name][t % DISTINCT_FRAMES] for camera, name in zip(cameras, CAMERAS, strict=True)}
+            for t in range(LENGTH)
+        ]
         shown = Demonstration(INSTRUCTION, images, joints[:-1], joints[1:])
         record(folder / "data", Robot("mock_arm", FPS, cameras, (480, 640), JOINTS, JOINTS), [shown])
         run = annotate_boxes(Run(folder / "run", random_config("tiny", folder)).with_datasets([folder / "data"]))
         train_briefly(run, 1, 2)
         words = [f"--policy.path={run.folder}", f"--policy.program={Path(sys.executable).with_name('objdream')}"]
         words += ["--robot.type=mock_arm", f"--robot.calibration_dir={folder}", f"--task={INSTRUCTION}", f"--fps={FPS}"]
+        words += [f"--robot.frames={folder / 'frames.npz'}"]
         words += [f"--duration={seconds}", "--return_to_initial_position=false", "--play_sounds=false"]
         done = subprocess.run(
             [python, Path(__file__).with_name("mock_arm.py"), *words], stdout=subprocess.PIPE, check=True

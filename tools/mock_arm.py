@@ -17,7 +17,8 @@ drivers, times, actions = [], [], []
 @RobotConfig.register_subclass("mock_arm")
 @dataclass
 class MockArmConfig(RobotConfig):
-    pass
+    frames: str = ""
+    """A .npz file with what each camera shows, over and over."""
 
 
 class MockArm(Robot):
@@ -28,11 +29,16 @@ class MockArm(Robot):
     observation_features = action_features | dict.fromkeys(["front", "wrist"], (480, 640, 3))
     is_connected, is_calibrated = False, True
 
+    def __init__(self, config: MockArmConfig) -> None:
+        super().__init__(config)
+        self.frames = dict(np.load(config.frames))
+
     def connect(self, calibrate: bool = True) -> None:
-        self.is_connected, self.joints = True, {name: 10.0 * n for n, name in enumerate(JOINTS)}
+        self.is_connected = True
+        self.joints = {name: 10.0 * n for n, name in enumerate(JOINTS)}
 
     def get_observation(self) -> dict:
-        return self.joints | {camera: np.full((480, 640, 3), 100, np.uint8) for camera in ("front", "wrist")}
+        return self.joints | {camera: frames[len(actions) % len(frames)] for camera, frames in self.frames.items()}
 
     def send_action(self, action: dict) -> dict:
         self.joints = dict(action)
@@ -50,8 +56,8 @@ class MockArm(Robot):
 
 
 class WatchedDriver(objdream.client.Driver):
-    def __init__(self, *given: object) -> None:
-        super().__init__(*given)
+    def __init__(self, *given: object, **named: object) -> None:
+        super().__init__(*given, **named)
         drivers.append(self)
 
 

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard
@@ -6,6 +8,7 @@ from objdream.core import ObjDreamError, open_dataset
 from objdream.core.artifacts import read_header, read_tensors, save_artifact
 from objdream.core.run import Run
 from objdream.vla import Policy
+from objdream.vla.saving import write_lerobot_file
 from tests.support import objdream, refusal
 
 
@@ -47,6 +50,19 @@ def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
     with pytest.raises(ObjDreamError, match="owner/other: it is no folder here"):
         Policy.load("owner/other")
     assert "already exists" in refusal("save", snapshot, "--run", run_copy)
+
+
+def test_lerobots_file_declares_the_action_and_an_earlier_one_is_mended(run_copy, tabletop):
+    path = run_copy / "config.json"
+    features = {"action": {"type": "ACTION", "shape": [open_dataset(tabletop)[0].actions.shape[1]]}}
+    assert json.loads(path.read_text()) == {"type": "objdream", "output_features": features}
+    path.write_text('{"type": "objdream", "timeout": 5}')
+    write_lerobot_file(run_copy)
+    assert json.loads(path.read_text()) == {"type": "objdream", "timeout": 5, "output_features": features}
+    for foreign in '{"type": "act"}', "[1]", "notes":
+        path.write_text(foreign)
+        write_lerobot_file(run_copy)
+        assert path.read_text() == foreign
 
 
 def test_training_frames_go_along_only_when_asked_for(trained_run, tmp_path):

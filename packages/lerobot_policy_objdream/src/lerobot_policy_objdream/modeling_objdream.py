@@ -4,8 +4,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
+from lerobot.configs.types import FeatureType, PolicyFeature
 from lerobot.policies.pretrained import PreTrainedPolicy
-from lerobot.utils.constants import OBS_IMAGES, OBS_STATE
+from lerobot.utils.constants import ACTION, OBS_IMAGES, OBS_STATE
 from torch import Tensor
 
 from lerobot_policy_objdream.configuration_objdream import ObjdreamConfig, refuse_training
@@ -19,7 +20,9 @@ class ObjdreamPolicy(PreTrainedPolicy):
 
     def __init__(self, config: ObjdreamConfig, **_: Any) -> None:
         super().__init__(config)
-        self.client = Client.open(config.server or config.pretrained_path, config.program)
+        self.client = Client.open(_source(config), config.program)
+        action = PolicyFeature(FeatureType.ACTION, (self.client.description["action_width"],))
+        config.output_features = {ACTION: action}
         config.action_feature_names = names = self.client.description["action_names"]
         if not (names and all(name.endswith((".pos", ".vel")) for name in names)):
             logging.warning("The dataset does not name its joints as a LeRobot robot does: they are matched by order.")
@@ -27,8 +30,13 @@ class ObjdreamPolicy(PreTrainedPolicy):
         self.task: str | None = None
 
     @classmethod
-    def from_pretrained(cls, pretrained_name_or_path: str | Path, *, config: Any = None, **_: Any) -> Self:
-        return cls(config or ObjdreamConfig(pretrained_path=Path(pretrained_name_or_path)))
+    def from_pretrained(
+        cls, pretrained_name_or_path: str | Path, *, config: Any = None, revision: str | None = None, **_: Any
+    ) -> Self:
+        config = config or ObjdreamConfig()
+        config.pretrained_path = Path(pretrained_name_or_path)
+        config.pretrained_revision = revision or config.pretrained_revision
+        return cls(config)
 
     def reset(self) -> None:
         if self.driver:
@@ -58,6 +66,22 @@ class ObjdreamPolicy(PreTrainedPolicy):
 
     def get_optim_params(self) -> NoReturn:
         refuse_training()
+
+
+def _source(config: ObjdreamConfig) -> str:
+    """Returns a server's address, or what `objdream serve --run` takes. As in LeRobot, a folder has no revisions."""
+    revision = config.pretrained_revision
+    if config.server and revision:
+        raise ValueError(
+            f"a running server has its own weights, so revision {revision} cannot be chosen here: "
+            f"leave it out, and serve with --run {config.pretrained_path}@{revision}"
+        )
+    if config.server:
+        return config.server
+    if config.pretrained_path is None:
+        raise ValueError("there is no policy to run: give --policy.path or --policy.server")
+    is_pinned = revision and not Path(config.pretrained_path).is_dir()
+    return f"{config.pretrained_path}@{revision}" if is_pinned else str(config.pretrained_path)
 
 
 def _observation(batch: dict[str, Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:

@@ -1,4 +1,4 @@
-"""RoboTwin's policy plug-in. Its `policy/objdream_policy/__init__.py` needs one line:
+"""The policy plug-in of a RoboTwin without XPolicyLab. Its `policy/objdream_policy/__init__.py` needs one line:
 
 from objdream.client.robotwin import eval, get_model, reset_model
 """
@@ -21,7 +21,7 @@ class Model:
 def get_model(usr_args: Mapping[str, Any]) -> Model:
     """From `deploy_policy.yml`: `policy` is a server's address or a run folder; `program` and `replan` are optional."""
     client = Client.open(usr_args.get("policy") or "ws://127.0.0.1:8000", usr_args.get("program") or "objdream")
-    return Model(client, int(usr_args.get("replan") or client.horizon))
+    return Model(client, int(usr_args.get("replan") or client.description["replan"]))
 
 
 def reset_model(model: Model) -> None:

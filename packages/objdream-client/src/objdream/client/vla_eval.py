@@ -19,10 +19,10 @@ LIBERO_KEYS = {"agentview": "observation/image", "wrist": "observation/wrist_ima
 
 class ObjDreamServer(PredictModelServer):
     def __init__(self, policy: str = "ws://127.0.0.1:8000", program: str = "objdream", replan: int = 0) -> None:
-        """`policy` is a server's address or a run folder. `replan` actions run from each chunk; 0 means all."""
+        """`policy` is a server's address or a run folder. `replan` actions run from each chunk; 0 is the policy's."""
         self.client = Client.open(policy, program)
         self.rollouts: dict[str, RemoteRollout] = {}
-        super().__init__(chunk_size=replan or self.client.horizon)
+        super().__init__(chunk_size=replan or self.client.description["replan"])
 
     def predict(self, obs: Any, ctx: Any) -> dict[str, Any]:
         if ctx.session_id not in self.rollouts:
@@ -45,7 +45,10 @@ class ObjDreamServer(PredictModelServer):
         await super().on_episode_end(result, ctx)
 
     def get_observation_params(self) -> dict[str, Any]:
-        return {"send_wrist_image": len(self.client.cameras) > 1, "send_state": True} if self._is_libero() else {}
+        if not self._is_libero():
+            return {}
+        # The harness would fold a turn of over pi into the opposite one, which LIBERO's recorded states do not.
+        return {"send_wrist_image": len(self.client.cameras) > 1, "send_state": True, "quat_no_antipodal": True}
 
     def get_action_spec(self) -> dict[str, Any]:
         if self._is_libero():

@@ -90,9 +90,19 @@ def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list
 
 
 def write_lerobot_file(folder: Path) -> None:
-    """By which LeRobot finds its plug-in."""
-    if not (path := folder / "config.json").exists():
-        write_text(path, json.dumps({"type": "objdream"}))
+    """Writes the file by which LeRobot finds its plug-in and the action's width. Other keys in it are kept."""
+    path = folder / "config.json"
+    try:
+        stored = json.loads(path.read_bytes()) if path.exists() else {"type": "objdream"}
+    except ValueError:
+        stored = None
+    if not isinstance(stored, dict) or stored.get("type") != "objdream":  # it is another program's
+        return
+    spec = read_header(folder / f"{STAGE_KINDS[2]}.safetensors").info["spec"]
+    action = {"type": "ACTION", "shape": [len(spec["actions"]["centre"])]}
+    mended = stored | {"output_features": {"action": action}}
+    if mended != stored:
+        write_text(path, json.dumps(mended))
 
 
 def _models(policy: Header) -> list[str]:
