@@ -7,12 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
 from objdream.core import ObjDreamError, open_dataset
 from objdream.core.data.checks import checked
-from objdream.sim.recorder import Demonstration, Robot, record
-from tests.support import frame_number, numbered_frame, objdream, refusal, write_lerobot, write_video
+from tests.support import frame_number, objdream, refusal, write_lerobot, write_video
 
 LENGTHS = {0: 7, 3: 10, 4: 5}
 VIDEO = "videos/chunk-000/observation.images.top/episode_000003.mp4"
@@ -78,9 +76,8 @@ def test_a_fault_is_named_before_any_frame_is_needed(tmp_path, message):
     else:
         found = objdream("inspect", tmp_path)
         assert (found["episodes"], found["frames"]) == (2, 12) and re.search(message, found["problems"][0])
-    if "20 frames" not in message:
-        with pytest.raises(ObjDreamError, match=message.replace("has [0-9] frames", "")):
-            [episode.frames(episode.cameras[0]) for episode in open_dataset(tmp_path)]
+    with pytest.raises(ObjDreamError, match=message.replace("has [0-9] frames", "")):
+        [episode.frames(episode.cameras[0]) for episode in open_dataset(tmp_path)]
 
 
 def test_a_dataset_with_no_sound_episode_is_refused(tmp_path):
@@ -132,7 +129,7 @@ def test_pickled_columns_are_never_read_and_modality_groups_can_be_chosen(tmp_pa
 
 
 def test_datasets_join_and_keep_their_episodes_apart(tmp_path):
-    first, second = write_lerobot(tmp_path / "a", "v2.1", LENGTHS), write_lerobot(tmp_path / "b", "v3.0", {0: 3})
+    first, second = write_lerobot(tmp_path / "a", "v2.1", LENGTHS), write_lerobot(tmp_path / "b", "v3.0", {0: 20})
     assert [each.index for each in open_dataset(first, second)] == [0, 3, 4, 1_000_000]
     assert "different frame rates, 10 and 30" in refusal("inspect", first, _edit_info(second, fps=30))
     _edit_info(first, robot_type="panda")
@@ -162,17 +159,6 @@ def test_a_setting_turns_the_pictures(tmp_path, orientation, axes):
     assert turned.fingerprint(camera) != stored.fingerprint(camera)
 
 
-def test_a_libero_conversion_must_say_whether_it_is_mirrored(tmp_path):
-    rows = np.linspace(0, 1, 4, dtype=np.float32)[:, None]
-    images = [dict.fromkeys(("image", "wrist_image"), numbered_frame(1))] * 4
-    robot = Robot("panda", 10, list(images[0]), (48, 64), "abcdefgh", "abcdefg")
-    record(tmp_path / "data", robot, [Demonstration("lift it", images, rows.repeat(8, 1), rows.repeat(7, 1))])
-    assert "data.orientation=mirrored" in refusal("annotate", tmp_path / "data", "--run", tmp_path / "run")
-    found = objdream("inspect", tmp_path / "data", "--set=data.orientation=mirrored", "--sheet", tmp_path / "sheet.png")
-    assert (found["stored_as"], found["gripper"]["open"], found["external_camera"]) == ("mirrored, RGB", 1, "image")
-    assert Image.open(tmp_path / "sheet.png").getpixel((250, 100))[0] > 200  # bit 0 is now on the right
-
-
 @pytest.mark.parametrize("name", ["gr1_sim_v20", "g1_real_v21", "piper_real_v30", "so101_static_v30", "franka_sim_v21"])
 def test_recordings_give_their_measured_values(shared_data, name):
     facts = json.loads((shared_data / "facts.json").read_text())[name]
@@ -181,6 +167,11 @@ def test_recordings_give_their_measured_values(shared_data, name):
     assert {str(each.index): len(each) for each in dataset} == facts["rows_per_episode"]
     assert {str(each.index): each.instruction for each in dataset} == facts["instruction_per_episode"]
     assert sorted(dataset.cameras) == sorted(facts["cameras_on_disk"])
+    assert not [problem for problem in dataset.problems if "still picture" in problem]
+    assert (len(dataset.action_names), len(dataset.state_names)) == (
+        dataset[0].actions.shape[1],
+        dataset[0].states.shape[1],
+    )
     actions = np.concatenate([each.actions for each in dataset])
     assert actions[:, 0].mean(dtype=np.float64) == pytest.approx(
         facts["col0_mean_by_action_column"][columns.get("action", "action")], rel=1e-5

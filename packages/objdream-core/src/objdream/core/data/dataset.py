@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,21 @@ from objdream.core.files import digest
 _WRIST = re.compile(r"wrist|hand|gripper", re.IGNORECASE)
 
 
+def is_named(camera: str, name: str | None) -> bool:
+    """Says whether `name` is the camera's, in full or by its last part."""
+    return name in (camera, camera.rpartition(".")[2])
+
+
+def used_cameras(cameras: Sequence[str], config: DataConfig, external: str | None = None) -> list[str]:
+    """Returns the cameras that the policy or the object encoder sees. A fault in another costs no episode."""
+    chosen = [camera for camera in cameras if any(is_named(camera, name) for name in config.cameras)]
+    if not chosen:
+        return list(cameras)
+    fixed = [camera for camera in cameras if not _WRIST.search(camera)]
+    external = config.camera or external or (fixed[0] if len(fixed) == 1 else None)
+    return [camera for camera in cameras if camera in chosen or is_named(camera, external)]
+
+
 class FrameSource(Protocol):
     """One camera of one episode."""
 
@@ -26,8 +41,19 @@ class FrameSource(Protocol):
     def read(self, start: int) -> Iterator[np.ndarray]:
         """uint8 [H, W, 3] as they are stored, one for each row from `start` on."""
 
+    def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yields the same for `rows`, which rise, in one pass over the file."""
+
     def check(self) -> None:
         """Raises if frames are missing, at far less cost than decoding them."""
+
+
+@runtime_checkable
+class _Variable(Protocol):
+    """A source whose frames depend on the settings."""
+
+    def variation(self) -> list[object]:
+        """Returns, for hashes, how its frames differ from the file's own taken in order. Usually they do not."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +74,17 @@ class Episode:
 
     def stream(self, camera: str, start: int = 0) -> Iterator[np.ndarray]:
         """uint8 [H, W, 3] frames, RGB and upright, decoded one at a time."""
+        stored = zip(range(start, len(self)), self._source(camera).read(start), strict=False)
+        return (self.conventions.as_seen(frame) for _, frame in stored)
+
+    def sample(self, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yields the frames of `rows`, which rise, in one pass over the file."""
+        return (self.conventions.as_seen(frame) for frame in self._source(camera).pick(rows))
+
+    def _source(self, camera: str) -> FrameSource:
         if camera not in self.sources:
             raise ObjDreamError(f"episode {self.index} has no camera {camera!r}: {suggest(camera, self.sources)}")
-        stored = zip(range(start, len(self)), self.sources[camera].read(start), strict=False)
-        return (self.conventions.as_seen(frame) for _, frame in stored)
+        return self.sources[camera]
 
     def frames(self, camera: str) -> np.ndarray:
         """uint8 [T, H, W, 3], RGB, upright."""
@@ -73,8 +106,9 @@ class Episode:
 
     def fingerprint(self, camera: str) -> str:
         """Changes when the camera's video is recorded again or read another way, but not when the dataset moves."""
-        turned = self.conventions.picture_changes()
-        return digest(self.index, len(self), camera, self.sources[camera].path.stat().st_size, *turned)
+        source = self.sources[camera]
+        changes = [*self.conventions.picture_changes(), *(source.variation() if isinstance(source, _Variable) else ())]
+        return digest(self.index, len(self), camera, source.path.stat().st_size, *changes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +125,7 @@ class Dataset:
     """What the files cannot tell, and the settings must before a run starts."""
     robot: str | None = None
     action_names: Sequence[str] = ()
+    """One for each dimension, or none where the format neither gives nor implies them."""
     state_names: Sequence[str] = ()
     settings: DataConfig = field(default_factory=DataConfig)
     """Those that it was opened with."""
@@ -138,9 +173,21 @@ class Dataset:
         episodes = [episode for episode in self if episode.index not in faults]
         return replace(self, episodes=episodes, faults=dict([*self.faults.items(), *faults.items()]))
 
+    def without_camera(self, camera: str, why: str) -> Self:
+        episodes = [
+            replace(episode, sources={name: source for name, source in episode.sources.items() if name != camera})
+            for episode in self
+        ]
+        problem = f"camera {camera} is not used, and is left out since {why}"
+        return replace(self, episodes=episodes, problems=[*self.problems, problem])
+
+    def with_conventions(self, **changes: object) -> Self:
+        episodes = [replace(episode, conventions=episode.conventions.model_copy(update=changes)) for episode in self]
+        return replace(self, episodes=episodes)
+
     def camera(self, name: str) -> str:
         """The camera called `name`, in full or by its last part."""
-        matches = [camera for camera in self.cameras if name in (camera, camera.rpartition(".")[2])]
+        matches = [camera for camera in self.cameras if is_named(camera, name)]
         if len(matches) != 1:
             raise ObjDreamError(f"{self.path} has no camera {name!r}: {suggest(name, self.cameras)}")
         return matches[0]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +31,25 @@ def reading(path: Path, failure: str, *kinds: type[BaseException]) -> Iterator[N
         raise ObjDreamError(f"{path} {failure} ({reason}): copy it again") from error
 
 
-def read_json(path: Path, lines: bool = False) -> Any:
+def read_json(path: Path) -> Any:
     with reading(path, "is not valid JSON", RecursionError):
-        if lines:
-            return [json.loads(line) for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
         return json.loads(path.read_bytes())
+
+
+def read_json_lines(path: Path, problems: list[str]) -> list[dict[str, Any]]:
+    """Returns the objects of the lines that are whole. A recorder that is killed leaves its last line unfinished."""
+    with reading(path, "is not valid JSON"):
+        lines = [line for line in path.read_bytes().split(b"\n") if line.strip()]
+        if lines and lines[0].startswith(_LFS_POINTER):
+            raise ValueError
+    found = []
+    for line in lines:
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(line), dict):
+                found.append(value)
+    if len(found) < len(lines):
+        problems.append(f"{len(lines) - len(found)} of the {len(lines)} lines of {path} are not valid, and are ignored")
+    return found
 
 
 def finite(values: np.ndarray, path: Path, name: str, episode: int) -> np.ndarray:

@@ -1,23 +1,27 @@
 """`open_dataset`: finding a dataset, reading it by its format, applying the settings, and joining several."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from objdream.core.config import DataConfig
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.formats.lerobot import read_lerobot
+from objdream.core.data.formats.libero_robot import robot_name
 from objdream.core.data.joining import joined
-from objdream.core.data.lerobot import INFO_FILE, read_lerobot
 from objdream.core.errors import ObjDreamError
-from objdream.core.hub import download, is_hub_id
+from objdream.core.hub import LEROBOT_INFO, download, is_hub_id
 from objdream.core.settings import validate
 
 HDF5_PATTERNS = ("[!.]*.hdf5", "[!.]*.h5")
-HDF5_DEPTH = 4  # RoboTwin's is <task>/<config>/data/episode0.hdf5
+# RoboTwin's are <task>/<config>/data/episode0.hdf5, and in its current layout one folder deeper.
+HDF5_DEPTHS = (range(4), range(4, 6))
+PLACEHOLDERS = {"", "none", "null", "nan", "na"}  # what writers put where there is no instruction
 
 
 def open_dataset(*sources: str | Path, skip_faulty: bool = False, **settings: Any) -> Dataset:
-    """The episodes in LeRobot, LIBERO or RoboTwin datasets, each named by its path or Hugging Face id.
+    """The episodes in LeRobot or HDF5 datasets, each named by its path or Hugging Face id.
 
     `settings` are those of the `data` section. An episode whose rows cannot be read is an error or, with
     `skip_faulty`, is left out and named in `faults`.
@@ -41,16 +45,28 @@ def locate_dataset(source: str | Path) -> Path:
 
 
 def _read(path: Path, config: DataConfig) -> Dataset:
-    if (path / INFO_FILE).is_file():
+    if (path / LEROBOT_INFO).is_file():
         return read_lerobot(path, config)
-    patterns = ["*/" * depth + name for depth in range(HDF5_DEPTH) for name in HDF5_PATTERNS]
-    if files := [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern)):
-        from objdream.core.data.hdf5 import read_hdf5
+    if files := [path] if path.is_file() else _hdf5_files(path):
+        from objdream.core.data.formats.hdf5 import read_hdf5
 
         return read_hdf5(path, files, config)
-    inner = sorted(str(file.parents[1]) for file in path.glob(f"*/{INFO_FILE}"))
+    inner = sorted(str(file.parents[1]) for file in path.glob(f"*/{LEROBOT_INFO}"))
     hint = f": name those inside it, such as {inner[0]}" if inner else ""
-    raise ObjDreamError(f"{path} is not a dataset: it has neither LeRobot's {INFO_FILE} nor HDF5 files{hint}")
+    raise ObjDreamError(f"{path} is not a dataset: it has neither LeRobot's {LEROBOT_INFO} nor HDF5 files{hint}")
+
+
+def _hdf5_files(folder: Path) -> list[Path]:
+    for depths in HDF5_DEPTHS:
+        patterns = ["*/" * depth + name for depth in depths for name in HDF5_PATTERNS]
+        if files := sorted(file for pattern in patterns for file in folder.glob(pattern)):
+            return files
+    return []
+
+
+def _is_blank(instruction: str) -> bool:
+    """Joining several blank annotations leaves their separators."""
+    return all(re.sub(r"[\W_]", "", part).casefold() in PLACEHOLDERS for part in re.split(r"[|,;]", instruction))
 
 
 def _with_settings(dataset: Dataset, config: DataConfig) -> Dataset:
@@ -62,8 +78,8 @@ def _with_settings(dataset: Dataset, config: DataConfig) -> Dataset:
     def adjusted(episode: Episode) -> Episode:
         if given:
             episode = replace(episode, conventions=episode.conventions.model_copy(update=given))
-        if config.instruction and not episode.instruction.strip():
-            episode = replace(episode, instruction=config.instruction)
+        if _is_blank(episode.instruction):
+            episode = replace(episode, instruction=config.instruction or "")
         if shift := config.action_shift:
             episode = replace(episode, actions=episode.actions[shift:], states=episode.states[:-shift])
         return episode
@@ -72,4 +88,5 @@ def _with_settings(dataset: Dataset, config: DataConfig) -> Dataset:
     dataset = dataset.with_faults({index: f"episode {index} is too short for data.action_shift" for index in short})
     episodes = list(map(adjusted, dataset))
     fps = config.fps or dataset.fps
-    return replace(dataset, episodes=episodes, fps=fps, robot=config.robot or dataset.robot, settings=config)
+    robot = robot_name(config.robot or dataset.robot)
+    return replace(dataset, episodes=episodes, fps=fps, robot=robot, settings=config)

@@ -1,9 +1,10 @@
-"""Frames that are stored one by one, inside parquet or HDF5."""
+"""Frames that are stored one by one: inside parquet or HDF5, or as files."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -19,30 +20,103 @@ def decode_picture(content: bytes) -> np.ndarray:
     return np.array(Image.open(io.BytesIO(content), formats=["PNG", "JPEG", "WEBP"]).convert("RGB"))
 
 
+def _read_picture(path: Path) -> np.ndarray:
+    with reading(path, "is not a readable picture", SyntaxError):
+        return decode_picture(path.read_bytes())
+
+
+@dataclass(frozen=True)
+class PictureFiles:
+    """One file for each row."""
+
+    files: Sequence[Path]
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
+
+    def read(self, start: int) -> Iterator[np.ndarray]:
+        return self.pick(range(start, len(self.files)))
+
+    def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        return (_read_picture(self.files[row]) for row in rows)
+
+    def check(self) -> None:
+        _read_picture(self.files[-1])  # the one that a killed recorder was writing
+
+
 @dataclass(frozen=True)
 class ParquetPictures:
-    """An episode's rows of an image column."""
+    """An episode's rows of an image column, whose cells hold pictures or the paths of files in the dataset."""
 
     path: Path
     column: str
     episode: int
+    length: int
+    root: Path
 
     def read(self, start: int) -> Iterator[np.ndarray]:
+        return self.pick(range(start, self.length))
+
+    def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        cells = enumerate(self._cells())
+        for wanted in rows:
+            content = self._content(next((cell for row, cell in cells if row == wanted), None))
+            if isinstance(content, Path):
+                yield _read_picture(content)
+                continue
+            with reading(self.path, self._failure, SyntaxError):
+                picture = decode_picture(content)
+            yield picture
+
+    def check(self) -> None:
+        """Looks for the files that cells name. Embedded pictures are whole, or the parquet file would not open."""
+        for cell in self._cells():
+            if not isinstance(self._content(cell), Path):
+                return
+
+    @property
+    def _failure(self) -> str:
+        return f"holds no readable {self.column} for episode {self.episode}"
+
+    def _cells(self) -> Iterator[Any]:
         import pyarrow as pa
         import pyarrow.dataset as ds
 
-        failure = f"holds no readable {self.column} for episode {self.episode}"
-        with reading(self.path, failure, pa.ArrowException, TypeError, KeyError):
-            own = ds.field("episode_index") == self.episode
-            batches = ds.dataset(self.path).to_batches(
-                [self.column], own, batch_size=BATCH_ROWS, batch_readahead=0, use_threads=False
-            )
-            for row, cell in enumerate(cell for batch in batches for cell in batch[0]):
-                if row >= start:
-                    yield decode_picture(cell["bytes"].as_py())
+        with reading(self.path, self._failure, pa.ArrowException):
+            table = ds.dataset(self.path)
+            own = ds.field("episode_index") == self.episode if "episode_index" in table.schema.names else None
+            batches = table.to_batches([self.column], own, batch_size=BATCH_ROWS, batch_readahead=0, use_threads=False)
+            for batch in batches:
+                yield from batch[0]
 
-    def check(self) -> None:
-        """There is a cell for every row, and a file that was cut off does not open."""
+    def _content(self, cell: Any) -> bytes | Path:
+        value = None if cell is None else cell.as_py()
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, str):
+            return self._file(value)
+        if not isinstance(value, bytes):
+            raise ObjDreamError(f"{self.path} {self._failure}: a row has neither a picture nor a path")
+        return value
+
+    def _file(self, name: str) -> Path:
+        path = PurePosixPath(name.replace("\\", "/"))
+        candidates = [self.root / path]
+        if "images" in path.parts and ".." not in path.parts:  # a recorder writes the path on its own machine
+            last = len(path.parts) - 1 - path.parts[::-1].index("images")
+            candidates.append(self.root.joinpath(*path.parts[last:]))
+        root = self.root.resolve()
+        # In the Hub's cache, a snapshot's files are links to the blobs beside it.
+        folders = [root, root.parent.with_name("blobs")] if root.parent.name == "snapshots" else [root]
+        with reading(self.path, self._failure, RuntimeError):
+            inside = [file for file in candidates if any(map(file.resolve().is_relative_to, folders))]
+            found = next((file for file in inside if file.is_file()), None)
+        if not inside:
+            raise ObjDreamError(f"{self.path} names the picture {name}, which is outside the dataset: embed it")
+        if not found:
+            raise ObjDreamError(f"{self.path} names the picture {inside[-1]}, which is missing: copy the pictures too")
+        return found
 
 
 @dataclass(frozen=True)
@@ -52,19 +126,30 @@ class Hdf5Pictures:
     path: Path
     name: str
     length: int
+    stored: int
+    """How many rows the file has, of which the last may lack an action."""
 
     def read(self, start: int) -> Iterator[np.ndarray]:
+        return self.pick(range(start, self.length))
+
+    def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         import h5py
 
-        with reading(self.path, f"holds no readable {self.name}", KeyError), h5py.File(self.path) as file:
+        with reading(self.path, f"holds no readable {self.name}", KeyError, SyntaxError), h5py.File(self.path) as file:
             pictures = file[self.name]
             is_raw = pictures.ndim == 4
-            if len(pictures) < self.length or (is_raw and (pictures.shape[3], pictures.dtype) != (3, np.uint8)):
+            if not self._fits(pictures) or (is_raw and (pictures.shape[3], pictures.dtype) != (3, np.uint8)):
                 found = f"{pictures.dtype} {list(pictures.shape)}"
                 raise ObjDreamError(f"{self.path}: {self.name} is {found}, and not {self.length} RGB pictures")
-            for first in range(start, self.length, BATCH_ROWS):
-                for picture in pictures[first : first + BATCH_ROWS]:
+            for first in range(0, len(rows), BATCH_ROWS):
+                batch = rows[first : first + BATCH_ROWS]
+                is_run = list(batch) == list(range(batch[0], batch[-1] + 1))
+                for picture in pictures[batch[0] : batch[-1] + 1] if is_run else (pictures[row] for row in batch):
                     yield picture if is_raw else decode_picture(bytes(picture))
 
     def check(self) -> None:
         """Reading the first frame checks the array's length, and a file that was cut off does not open."""
+
+    def _fits(self, pictures: Any) -> bool:
+        # One more is the view after the last action. Beyond that, nothing says which pictures are the rows'.
+        return bool(pictures.ndim and self.length <= len(pictures) <= self.stored + 1)

@@ -1,73 +1,186 @@
 """Reading frames from video files, and writing video."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
+from objdream.core.config import DataConfig
+from objdream.core.data.alignment import (
+    SPARE_FRACTION,
+    SPARE_FRAMES,
+    Span,
+    UnalignedError,
+    frames_by_time,
+    frames_in_order,
+)
 from objdream.core.data.faults import reading
 from objdream.core.errors import ObjDreamError
+from objdream.core.files import digest
 
-SPARE_FRAMES, SPARE_SHARE = 2, 0.1  # recorders often leave a little video over; more means that the rates differ
+REMEMBERED_VIDEOS = 4096
+SHORTEST_SEEK = 8  # frames: fewer are decoded sooner than a seek is made
 
 
-@dataclass(frozen=True)
+class VideoIndex(NamedTuple):
+    """What a video's packets say without being decoded. A file that was cut off gives only the frames that it holds."""
+
+    stamps: np.ndarray  # int [N], in the stream's own units
+    times: np.ndarray  # float [N], in seconds from the first frame
+    keyframes: np.ndarray  # int [K], as positions among the frames
+    is_stamped: bool  # whether a decoded frame's stamp says which it is
+
+
+class Turn(NamedTuple):
+    """What a player does to the stored frames, in this order."""
+
+    transposes: bool = False
+    flipped_axes: tuple[int, ...] = ()
+
+    def apply(self, frame: np.ndarray) -> np.ndarray:
+        return np.flip(frame.swapaxes(0, 1) if self.transposes else frame, self.flipped_axes)
+
+
+@dataclass(frozen=True, eq=False)
 class VideoClip:
-    """`length` frames of a video, from `start_s` after its first frame."""
+    """The frames of a video that belong to one episode's rows."""
 
     path: Path
-    length: int
+    row_times: np.ndarray  # float [T], in seconds
     fps: float
-    start_s: float = 0.0
-    end_s: float = np.inf
+    config: DataConfig
+    span: Span = field(default_factory=Span)
+    is_disputed: bool = False
+    """Whether the metadata also gives another span, which `in_order` would read."""
 
     def read(self, start: int) -> Iterator[np.ndarray]:
-        count, start_s = start, self._times()[start] if start else self.start_s
-        with _opened(self.path) as (container, stream):
-            first = (stream.start_time or 0) + start_s / stream.time_base
-            if start_s:
-                container.seek(round(first), stream=stream)
-            earliest = first - 0.5 / self.fps / stream.time_base
-            converter = av.video.reformatter.VideoReformatter()  # made once: a frame would make its own
-            for frame in container.decode(stream):
-                if frame.pts is None or frame.pts >= earliest:
-                    yield converter.reformat(frame, format="rgb24").to_ndarray()
-                    count += 1
-                    if count == self.length:
-                        return
-        raise self._mismatch(count)
+        return self.pick(range(start, len(self.row_times)))
+
+    def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        turn = self._turn()
+        return map(turn.apply, _decoded(self.path, self._frames()[list(rows)].tolist()))
 
     def check(self) -> None:
-        if (count := len(self._times())) > self.length * (1 + SPARE_SHARE) + SPARE_FRAMES:
-            raise self._mismatch(count)
+        self._frames()
+        if self.config.video_timing == "in_order":
+            count = len(self._in_order())
+            rows = len(self.row_times)
+            if count > rows * (1 + SPARE_FRACTION) + SPARE_FRAMES:
+                raise ObjDreamError(f"{self.path} has {count} frames from {self.span.start_s:g} s on, for {rows} rows")
 
-    def _times(self) -> np.ndarray:
-        """Of the clip's frames, in seconds."""
-        with reading(self.path, "cannot be decoded"):
-            status = self.path.stat()
-        times = _frame_times(self.path, status.st_size, status.st_mtime_ns)
-        first, last = np.searchsorted(times, np.array([self.start_s, self.end_s]) - 0.5 / self.fps)
-        if last - first < self.length:
-            raise self._mismatch(last - first)
-        return times[first:last]
+    def variation(self) -> list[object]:
+        found: list[object] = []
+        try:
+            if (turn := self._turn()) != Turn():
+                found.append(list(turn))
+            if self.config.video_timing == "timestamps":
+                frames = self._frames()
+                first = np.searchsorted(video_index(self.path).times, self.span.start_s - 0.5 / self.fps)
+                if self.is_disputed or (frames != first + np.arange(len(frames))).any():
+                    found.append(digest(frames.tolist()))
+        except ObjDreamError:
+            return []  # it gives no frames at all, and `check` says why
+        return found
 
-    def _mismatch(self, count: int) -> ObjDreamError:
-        return ObjDreamError(f"{self.path} has {count} frames from {self.start_s:g} s on, for {self.length} rows")
+    def _frames(self) -> np.ndarray:
+        """Returns int [T], each row's position in the video."""
+        if self.config.video_timing == "in_order":
+            return np.array(self._in_order()[: len(self.row_times)])
+        with self._aligning():
+            return frames_by_time(video_index(self.path).times, self.span, self.row_times, self.fps)
+
+    def _in_order(self) -> range:
+        with self._aligning():
+            return frames_in_order(video_index(self.path).times, self.span, len(self.row_times), self.fps)
+
+    @contextmanager
+    def _aligning(self) -> Iterator[None]:
+        try:
+            yield
+        except UnalignedError as error:
+            raise ObjDreamError(f"{self.path} {error}") from None
+
+    def _turn(self) -> Turn:
+        return _tagged_turn(self.path, _version(self.path)) if self.config.rotation_tags else Turn()
 
 
-@lru_cache(64)
-def _frame_times(path: Path, *_version: int) -> np.ndarray:
-    """Seconds from the first frame, without decoding. A file that was cut off gives only the frames that it holds."""
+def video_index(path: Path) -> VideoIndex:
+    return _video_index(path, _version(path))
+
+
+def _version(path: Path) -> tuple[int, int]:
+    with reading(path, "cannot be decoded"):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+@lru_cache(REMEMBERED_VIDEOS)
+def _video_index(path: Path, _version: tuple[int, int]) -> VideoIndex:
     with _opened(path) as (container, stream):
-        packets = (each for each in container.demux(stream) if not (each.is_corrupt or each.is_discard))
-        stamps = np.sort([packet.pts for packet in packets if packet.pts is not None])
-        return (stamps - (stream.start_time or 0)) * float(stream.time_base)
+        sound = (packet for packet in container.demux(stream) if not (packet.is_corrupt or packet.is_discard))
+        packets = sorted((packet.pts, packet.is_keyframe) for packet in sound if packet.pts is not None)
+        stamps, is_key = np.array(packets, np.int64).reshape(-1, 2).T
+        times = (stamps - (stream.start_time or 0)) * float(stream.time_base)
+        # AVI stamps frames in the order of decoding, so reordered ones can only be counted from the start.
+        is_stamped = not (container.format.name == "avi" and stream.codec_context.has_b_frames)
+        return VideoIndex(stamps.copy(), times, np.union1d([0], np.flatnonzero(is_key & is_stamped)), is_stamped)
+
+
+@lru_cache(REMEMBERED_VIDEOS)
+def _tagged_turn(path: Path, _version: tuple[int, int]) -> Turn:
+    """Reads the display matrix, which FFmpeg hands over only with a decoded frame."""
+    with _opened(path) as (container, stream):
+        frame = next(container.decode(stream), None)
+        tag = frame.side_data.get("DISPLAYMATRIX") if frame else None
+        if tag is None:
+            return Turn()
+        (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(tag), np.int32).reshape(3, 3)[:2, :2].tolist()
+    transposes = abs(x_to_y) > abs(x_to_x)
+    signs = (x_to_y, y_to_x) if transposes else (y_to_y, x_to_x)
+    return Turn(transposes, tuple(axis for axis, sign in enumerate(signs) if sign < 0))
+
+
+def _decoded(path: Path, positions: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yields the frames at `positions`, which never fall. Each is known by its own stamp, so none can slip."""
+    index = video_index(path)
+    with _opened(path) as (container, stream):
+        converter = av.video.reformatter.VideoReformatter()  # made once: a frame would make its own
+        frames = _numbered(container.decode(stream), index)
+        position = -1
+        frame = None
+        for wanted in positions:
+            key = int(np.searchsorted(index.keyframes, wanted, "right")) - 1
+            if index.keyframes[key] > position + SHORTEST_SEEK:
+                # Some containers land after the keyframe that was asked for.
+                for earlier in (key, max(0, key - 1), 0):
+                    container.seek(int(index.stamps[index.keyframes[earlier]]), stream=stream)
+                    frames = _numbered(container.decode(stream), index)
+                    position, frame = next(frames, (len(index.stamps), None))
+                    if position <= wanted:
+                        break
+            while position < wanted:
+                position, frame = next(frames, (len(index.stamps), None))
+            if position != wanted or frame is None:
+                raise ObjDreamError(f"{path} is damaged at frame {wanted}, which cannot be decoded: copy it again")
+            yield converter.reformat(frame, format="rgb24").to_ndarray()
+
+
+def _numbered(frames: Iterator[Any], index: VideoIndex) -> Iterator[tuple[int, Any]]:
+    position = -1
+    for frame in frames:
+        stamped = 0
+        if index.is_stamped and frame.pts is not None:
+            stamped = int(np.searchsorted(index.stamps, frame.pts))
+            if frame.pts not in index.stamps[stamped : stamped + 1]:
+                continue  # its packet is damaged or is meant to be discarded
+        position = max(position + 1, stamped)  # two frames can share a stamp
+        yield position, frame
 
 
 @contextmanager

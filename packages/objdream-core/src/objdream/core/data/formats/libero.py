@@ -1,0 +1,63 @@
+"""Reads LIBERO's HDF5 files, as published or regenerated without no-ops."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from objdream.core.config import DataConfig, Orientation
+from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
+from objdream.core.data.dataset import Episode
+from objdream.core.data.formats.hdf5_parts import Recording, demos, require_pairs, side_by_side, text
+from objdream.core.data.formats.libero_orientation import shown_orientation
+from objdream.core.data.formats.libero_robot import ACTION_NAMES, LIBERO, STATE_NAMES, is_libero_name
+from objdream.core.data.pictures import Hdf5Pictures
+
+FPS = 20
+CAMERAS = ("agentview_rgb", "eye_in_hand_rgb")
+STATE = ("obs/ee_pos", "obs/ee_ori", "obs/gripper_states")
+
+
+def matches(file: Any) -> bool:
+    return any(all(key in demo for key in STATE) for demo in demos(file.get("data")).values())
+
+
+def read(file: Any, path: Path, base: int, config: DataConfig) -> Recording:
+    data = file["data"]
+    is_original = "problem_info" in data.attrs
+    is_simulated = is_libero_name(config.robot or LIBERO)
+    convention = text(data, "macros_image_convention")
+    orientation: Orientation = "upright" if convention == "opencv" else "upside_down"
+    conventions = Conventions(orientation=orientation, gripper=LIBERO_GRIPPER if is_simulated else None)
+    instruction = _instruction(data, path)
+
+    def episode(demo: Any, index: int) -> Episode:
+        actions = side_by_side(demo, ["actions"], path, index)
+        states = side_by_side(demo, STATE, path, index)
+        require_pairs(actions, states, path, index)
+        stored = len(actions)
+        if is_original:  # each observation was saved after its row's action, so it is the next that follows from it
+            actions = actions[1:]
+            states = states[:-1]
+        cameras = [camera for camera in CAMERAS if camera in demo["obs"]]
+        sources = {camera: Hdf5Pictures(path, f"{demo.name}/obs/{camera}", len(actions), stored) for camera in cameras}
+        return Episode(index, instruction, actions, states, sources, conventions)
+
+    recording = Recording(FPS, LIBERO, CAMERAS[0], ACTION_NAMES, STATE_NAMES)
+    recording.add_demos(data, path, base, episode)
+    # Some scripts that regenerate the files turn the pictures and others do not, and none records which.
+    if is_simulated and recording.episodes and not (is_original or convention or config.orientation):
+        shown = shown_orientation(recording.episodes, CAMERAS[0])
+        turned = conventions.model_copy(update={"orientation": shown or orientation})
+        recording.episodes = [replace(own, conventions=turned) for own in recording.episodes]
+        recording.is_orientation_known = shown is not None
+        recording.is_regenerated = True
+    return recording
+
+
+def _instruction(data: Any, path: Path) -> str:
+    """Returns the words of the file's name, with which LIBERO prompts. The stored ones are often different."""
+    if not path.stem.endswith("_demo") and (problem := text(data, "problem_info")):  # the file was renamed
+        return "".join(json.loads(problem)["language_instruction"]).strip('"')
+    return re.sub(r"^.*SCENE\d+_|_demo$", "", path.stem).replace("_", " ")
