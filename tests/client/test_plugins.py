@@ -20,8 +20,10 @@ from tests.support import peer, served
 def server(trained_run):
     policy = Policy.load(trained_run, device="cpu", precision="float32")
     start = policy.start
-    policy.start = lambda instruction, phrases=None, seed=None: start(instruction, phrases, 0)
+    # The tests replay a recording, whose state does not follow the policy's commands.
+    policy.start = lambda instruction, phrases=None, *_, **__: start(instruction, phrases, seed=0, interlocks=False)
     with served(policy) as running:
+        assert running.url, "the server did not start"  # a plug-in would turn to its default address
         yield running
 
 
@@ -176,7 +178,7 @@ from objdream.client.wire import unpack
 run, url = sys.argv[1:]
 sent = unpack(sys.stdin.buffer.read())
 register_third_party_plugins()
-config = PreTrainedConfig.from_pretrained(run)
+config = PreTrainedConfig.from_pretrained(run, cli_overrides=["--speed=0.5"])
 action = FeatureSpec("action", (len(sent["names"]),), "float32", names=sent["names"], semantics="mock")
 validate_checkpoint(EnvDescriptor("mock", "mock", (), action, "delta", 10, {"mock": [0]}, 10), config, {})
 
@@ -210,5 +212,5 @@ def test_the_real_lerobot_admits_a_run_folder_pins_a_revision_and_gets_the_drive
     result = json.loads(subprocess.run(words, input=pack(sent), stdout=subprocess.PIPE, check=True).stdout)
     assert result["opened"] == ["owner/name@v1", "owner/name", str(trained_run)]
     assert "serve with --run owner/name@v1" in result["refusal"]
-    with Driver(policy.start(episode.instruction)) as driver:
+    with Driver(policy.start(episode.instruction), speed=0.5) as driver:
         assert result["action"] == driver.step(images, episode.states[0]).tolist()

@@ -48,7 +48,8 @@ def python(tmp_path, monkeypatch):
 def run(python, tmp_path, selection, act, fps, size, gripper=None):
     described = {"action_width": 7, "state_width": 8, "external_camera": "front", "fps": fps, "gripper": gripper}
     described |= {"cameras": {"front": (size, size), "wrist": (size, size)}, "horizon": 400}
-    policy = SimpleNamespace(description=described, start=lambda *_, **__: SimpleNamespace(act=act, details=[]))
+    rollout = SimpleNamespace(act=act, details=[], interlock=None, done=False)
+    policy = SimpleNamespace(description=described, start=lambda *_, **__: rollout)
     protocol = Protocol("libero", 0, "torch", "auto", 400, None, None)
     result = evaluate(WORLDS["libero"], selection, protocol, lambda: nullcontext(policy), tmp_path, Hosting(1, python))
     return result, json.loads(result["report"].with_name("results.json").read_text())["outcomes"]

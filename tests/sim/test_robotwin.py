@@ -82,9 +82,12 @@ def score(tmp_path):
         described = {"action_width": 14, "state_width": 14, "cameras": cameras, "external_camera": "cam_high"}
         described |= {"fps": 15, "horizon": 8, "replan": 4, "gripper": None, "fingerprint": fingerprint}
         described["motion"] = {"kinds": ["target"] * 14, "largest_change": [1] * 14, "leads": []}
-        policy = SimpleNamespace(
-            description=described, start=lambda text, seed: told.append(text) or SimpleNamespace(act=act, details=[])
-        )
+
+        def start(text, **_):
+            told.append(text)
+            return SimpleNamespace(act=act, details=[], interlock=None, done=False)
+
+        policy = SimpleNamespace(description=described, start=start)
         result = evaluate(
             WORLDS["robotwin"],
             Selection(3, 0, shifts, (), ["click_bell"], str(tmp_path)),

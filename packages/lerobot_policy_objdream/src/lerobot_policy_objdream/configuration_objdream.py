@@ -16,7 +16,9 @@ class ObjdreamConfig(PreTrainedConfig):
     program: str = "objdream"
     """The command that starts it."""
     timeout: float = 2.0
-    """A chunk that takes longer, in seconds, is dropped as out of date."""
+    """A policy that gives no chunk in so many seconds has failed."""
+    speed: float = 1.0
+    """Below 1, the robot takes the same path more slowly, as suits a first run."""
     device: str | None = "cpu"
     """Of LeRobot's side. The server picks its own."""
     push_to_hub: bool = False

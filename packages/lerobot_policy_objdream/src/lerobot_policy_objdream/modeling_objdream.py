@@ -58,7 +58,9 @@ class ObjdreamPolicy(PreTrainedPolicy):
         task = batch["task"] if isinstance(batch["task"], str) else batch["task"][0]
         if self.driver is None or task != self.task:
             self.reset()
-            self.driver, self.task = Driver(self.client.start(task, as_recorded=True), self.config.timeout), task
+            rollout = self.client.start(task, as_recorded=True)
+            self.driver = Driver(rollout, self.config.timeout, speed=self.config.speed)
+            self.task = task
         return self.driver
 
     def forward(self, batch: dict[str, Tensor]) -> NoReturn:

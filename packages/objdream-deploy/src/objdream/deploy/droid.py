@@ -21,7 +21,7 @@ def require_droid_policy(spec: PolicySpec) -> None:
             f"{client} has {JOINTS} joints and a gripper, but the policy's actions and states have "
             f"{len(spec.actions)} and {len(spec.states)} numbers: train on DROID's joint velocities and positions"
         )
-    if spec.motion and "target" in spec.motion.kinds[:JOINTS]:
+    if "target" in spec.motion.kinds[:JOINTS]:
         raise ObjDreamError(
             f"{client} runs actions as joint velocities, but the policy's are positions: train on velocities, "
             "or send the joints and the gripper as `state` from a client that commands positions"
