@@ -37,6 +37,8 @@ FAST = [
         "stage3.batch_size=6",
     )
 ]
+# For tests that compare actions on made-up input, which the interlocks would rightly answer with holds.
+UNGUARDED = dict.fromkeys(("cameras", "wiring", "state", "objects"), False)
 PROGRAM = str(Path(sys.executable).with_name("objdream"))
 TORCHRUN = [
     sys.executable,
@@ -71,14 +73,14 @@ def refusal(*words):
 
 
 @contextmanager
-def served(policy, observations=(), port=0, api_key=None, **options):
+def served(policy, port=0, api_key=None, **options):
     """A server in a thread, on a free port of loopback."""
     from objdream.deploy.server import Server
     from objdream.deploy.sessions import Service
 
     server, loop = Server(port=port, api_key=api_key), asyncio.new_event_loop()
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(loop.run_until_complete, server.run(lambda: Service(policy, observations, **options)))
+        running = pool.submit(loop.run_until_complete, server.run(lambda: Service(policy, **options)))
         while not (server.url or running.done()):
             time.sleep(0.01)
         try:

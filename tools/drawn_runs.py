@@ -1,6 +1,6 @@
 """Annotated runs of drawn scenes, of any size, which need neither a simulator nor a tracker."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,6 +32,9 @@ class Pictures:
 
     def check(self) -> None:
         """Nothing can be missing."""
+
+    def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        return (next(self.read(row)) for row in rows)
 
     def read(self, start: int) -> Iterator[np.ndarray]:
         for t in range(start, self.length):

@@ -19,6 +19,7 @@ from objdream.encoder.model import ObjectState
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets
 from objdream.vla.model import Batch, ObjDream, Observation
+from objdream.vla.rollout import NO_INTERLOCKS
 from objdream.vla.spec import PolicySpec, Range
 from objdream.vla.tokens import Objects
 from objdream.vla.vision import SAM2_CELLS, SAM2_TOKEN_STRIDE
@@ -99,9 +100,9 @@ def random_config(preset: str, folder: Path, overrides: dict[str, Any] | None = 
     sources = {"encoder.backbone": "backbone", "encoder.reference": "reference", "annotate.tracker": "tracker"}
     sources |= {"encoder.text": "text", "vlm.model": "text"}
     architecture = config.vlm.architecture or ARCHITECTURES[config.vlm.model]
-    return override(
-        config, {key: str(folder / name) for key, name in sources.items()} | {"vlm.architecture": architecture}
-    )
+    changes: dict[str, Any] = {key: str(folder / name) for key, name in sources.items()}
+    # Random inputs are rightly taken for faults, and would get no actions to compare.
+    return override(config, changes | {"vlm.architecture": architecture, "interlocks": dict(NO_INTERLOCKS)})
 
 
 def random_spec(config: Config, identity_width: int, views: int = 2, horizon: int = 8) -> PolicySpec:
@@ -157,4 +158,5 @@ def random_batch(config: Config, spec: PolicySpec, size: int) -> Batch:
         cells = (SAM2_CELLS * config.vlm.image_size // SAM2_TOKEN_STRIDE) ** 2
         features = torch.randn(size, len(spec.cameras), cells, backbone_channels(config.encoder)[-1])
     observation = Observation(images, torch.randn(size, spec.model_state_width), objects, features)
-    return Batch(instruction, observation, torch.randn(size, spec.horizon, len(spec.actions)), in_episode, targets)
+    actions = torch.randn(size, spec.horizon, len(spec.actions))
+    return Batch(instruction, observation, actions, in_episode, targets, torch.arange(size) % 2 == 1)

@@ -25,7 +25,7 @@ from objdream.encoder.targets import Targets
 from objdream.vla import Policy
 from objdream.vla.expert import QUADRATIC_ERROR, TIME_OCTAVES, Flow
 from objdream.vla.importance import SUM_WEIGHT, handled_objects
-from objdream.vla.model import STATE_OCTAVES, Batch
+from objdream.vla.model import STATE_OCTAVES, UNFINISHED_LOGIT, Batch
 from objdream.vla.spec import PolicySpec
 from objdream.vla.tokens import PROSPECTIVE, Objects
 from objdream.vla.vlm import Instruction
@@ -208,7 +208,7 @@ class Reference:
 
     def losses(self, batch: Batch, flow: Flow, demonstrated: bool) -> dict[str, Tensor]:
         """Stage 2's terms, each the mean over all that it applies to in the batch."""
-        terms: dict[str, list[Tensor]] = {name: [] for name in ("action", "proposal", "gate")}
+        terms: dict[str, list[Tensor]] = {name: [] for name in ("action", "done", "proposal", "gate")}
         current, future = [], []
         for n, (images, state) in enumerate(zip(batch.observation.images, batch.observation.state, strict=True)):
             objects = sample_of(batch.observation.objects, n)
@@ -227,6 +227,10 @@ class Reference:
                     terms["action"].append(torch.where(size < QUADRATIC_ERROR, small, size - QUADRATIC_ERROR / 2))
                 else:
                     terms["action"].append(error**2)
+            if self.model.done_head:
+                last = context["layers"][-1][-1].float()
+                p_done = (self.model.done_head(F.layer_norm(last, last.shape)) + UNFINISHED_LOGIT).sigmoid()
+                terms["done"].append(-(p_done if batch.done[n] else 1 - p_done).log())
             if objects is None:
                 continue
 

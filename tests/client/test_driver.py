@@ -1,6 +1,5 @@
 import threading
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,11 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
 
-from objdream.client import Driver
+from objdream.client import Driver, Interlock
 from objdream.client.wire import pack, unpack
-from objdream.core import open_dataset
-from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.data.motion import Motion
 
 MOTION = {"kinds": ["target", "delta"], "largest_change": [1.0, 0.5], "leads": [[0, 0, -0.5, 1.0]]}
 
@@ -25,10 +21,12 @@ class Ramp:
         self.policy = SimpleNamespace(description={"horizon": horizon, "fps": 100, "motion": motion})
         self.horizon, self.slope, self.asked, self.free = horizon, slope, [], threading.Event()
         self.free.set()
+        self.told = []
 
     def act(self, images, state, committed=None):
         self.free.wait(10)
         self.asked.append((images["t"], committed))
+        self.told.append(self.sent)
         return np.array([[state[0] + self.slope * (1 + n), 0.4] for n in range(self.horizon)], np.float32)
 
 
@@ -60,69 +58,66 @@ def test_no_step_is_larger_than_trainings_the_first_included(slope, delay):
     assert np.abs(np.diff(actions[:, 0])).max() <= 1 + 1e-5 and np.diff(actions[:, 1]).max() <= 0.1 + 1e-6
 
 
-def test_it_holds_still_while_the_policy_is_silent_and_drops_the_stale_chunk():
-    with Driver(ramp := Ramp(4), timeout=0) as driver:
+def test_it_holds_still_while_the_policy_is_silent_and_fails_for_good_at_its_timeout():
+    with Driver(ramp := Ramp(4), timeout=60) as driver:
         driver.step({"t": 0}, [0])
         ramp.free.clear()
         assert drive(driver, 6, state=1)[3:].tolist() == [[4, 0]] * 3 and driver.stalls == 3
+        driver.timeout = 0.01
+        with pytest.raises(TimeoutError, match="frozen"):
+            drive(driver, 5, state=4)
         ramp.free.set()
-        driver._pending.chunk.result()
-        ramp.free.clear()
-        assert driver.step({"t": 0}, [4]).tolist() == [4, 0]
         driver.timeout = 60
-        ramp.free.set()
-        driver._pending.chunk.result()
-        assert driver.step({"t": 0}, [4])[0] == 5
+        with pytest.raises(TimeoutError, match="frozen"):
+            driver.step({"t": 0}, [4])
+        assert driver.hold().tolist() == [4, 0]
 
 
-def test_a_fast_loop_is_slowed_and_a_policy_that_is_always_late_is_named():
+def test_a_fast_loop_is_slowed():
     started = time.monotonic()
     with Driver(Ramp(4), timeout=60) as driver:
         drive(driver, 12)
     assert time.monotonic() - started > 0.09
-    with Driver(Ramp(4), timeout=0) as driver, pytest.raises(TimeoutError, match="too slow"):
-        drive(driver, 1000)
 
 
-def test_it_does_not_guess_how_to_hold_an_unknown_dimension():
-    with (
-        Driver(Ramp(2, motion=MOTION | {"kinds": ["target", "unknown"]}), simulated_delay=5) as driver,
-        pytest.raises(TimeoutError, match=r"data\.deltas"),
-    ):
+def test_it_refuses_at_the_start_what_it_could_not_hold():
+    with pytest.raises(ValueError, match=r"\[1\] are of an unknown kind.*data\.deltas"):
+        Driver(Ramp(2, motion=MOTION | {"kinds": ["target", "unknown"]}))
+    with pytest.raises(ValueError, match="speed must be"):
+        Driver(Ramp(2), speed=1.5)
+
+
+def test_a_plan_from_before_a_long_pause_is_never_run():
+    with Driver(Ramp(50), timeout=60) as driver:
         drive(driver, 3)
+        driver._stepped -= 1
+        assert driver.step({"t": 0}, [-20])[0] == -19
 
 
-def test_the_kinds_of_action_are_told_from_the_recorded_motion(tabletop):
-    assert Motion.measure(open_dataset(tabletop)).kinds == ["delta"] * 3 + ["target"]
-    rng = np.random.default_rng(0)
-    joint = np.cumsum(rng.uniform(0, 1, (51, 1)), 0)
-    dataset = Dataset(
-        Path(), "", 10, [Episode(n, "", np.c_[joint[1:], rng.normal(size=50)], joint[:-1], {}) for n in range(2)]
-    )
-    motion = Motion.measure(dataset)
-    assert (
-        motion.kinds == ["target", "unknown"]
-        and motion.largest_change[0] < 1
-        and 0 < motion.leads[0][2] < motion.leads[0][3] < 1
-    )
-    assert Motion.measure(dataset, deltas=[1]).kinds == ["target", "delta"]
-    rows = np.c_[joint, np.sin(joint)]  # a base whose state reports the velocity that it was given
-    mobile = Dataset(Path(), "", 10, [Episode(0, "", rows[1:], rows[:-1], {})], action_names=["arm.pos", "x.vel"])
-    assert Motion.measure(mobile).kinds == ["target", "delta"]
-    moves, opening = rng.normal(size=(51, 2)), np.sin(joint / 5)  # only the unnamed gripper follows its state
-    states = np.c_[np.cumsum(moves, 0), opening]
-    reaching = Dataset(Path(), "", 10, [Episode(0, "", np.c_[moves, opening][1:], states[:-1], {})])
-    assert Motion.measure(reaching).kinds == ["delta", "delta", "target"]
+@given(st.floats(0.05, 1), st.integers(0, 4))
+def test_a_lower_speed_takes_the_same_path_more_slowly(speed, delay):
+    class Line(Ramp):
+        def act(self, images, state, committed=None):
+            self.position = getattr(self, "position", 0) + len(self.sent)
+            return super().act(images, [self.position], committed)
+
+    with Driver(Line(8), simulated_delay=delay, speed=speed) as driver:
+        actions = drive(driver, 60)
+    np.testing.assert_allclose(actions, np.c_[speed * np.arange(1, 61), [0.4 * speed] * 60], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["piper_real_v30", "g1_real_v21", "gr1_sim_v20"])
-def test_every_joint_of_an_arm_is_a_target_with_a_limited_first_step(shared_data, name):
-    motion = Motion.measure(open_dataset(shared_data / name))
-    assert set(motion.kinds) == {"target"} and len(motion.leads) == len(motion.kinds)
-
-
-def test_liberos_rotations_are_never_repeated(shared_data):
-    assert "target" not in Motion.measure(open_dataset(shared_data / "libero_scripted_v21")).kinds[:6]
+@pytest.mark.parametrize("said", [{"done": True}, {"interlock": Interlock("camera_blank", "it is black")}])
+def test_it_holds_from_an_interlock_or_the_end_of_the_task_until_it_is_resumed(said):
+    with Driver(ramp := Ramp(8), simulated_delay=1) as driver:
+        run = drive(driver, 6)
+        assert np.array_equal(np.concatenate([sent for sent in ramp.told if len(sent)]), run[:4])
+        vars(ramp).update(said)
+        last = drive(driver, 5, state=6)[-1]
+        vars(ramp).update(done=False, interlock=None)
+        assert last[1] == 0 and (drive(driver, 20, state=last[0]) == last).all()
+        assert {name: getattr(driver, name) for name in said} == said and driver.stalls == 0
+        driver.resume()
+        assert driver.step({"t": 0}, last[:1])[0] == last[0] + 1
 
 
 @given(arrays(floating_dtypes(sizes=(16, 32, 64)) | integer_dtypes(), array_shapes(min_dims=0, min_side=0)))

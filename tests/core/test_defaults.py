@@ -9,6 +9,7 @@ from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_augmentations, choose_horizon, choose_replan
 from objdream.core.data.disturbances import actuation_noise, disturbed_steps
+from objdream.core.data.motion import Motion
 from objdream.core.settings import override
 
 
@@ -20,6 +21,11 @@ def recorded(carry_out, episodes=20, length=40, fps=10):
         moves = carry_out(index, deltas.copy())
         made.append(Episode(index, "go", deltas.astype(np.float32), (moves.cumsum(0) - moves).astype(np.float32), {}))
     return Dataset(Path("drawn"), "drawn", fps, made)
+
+
+def noise_of(dataset):
+    motion = Motion.measure(dataset)
+    return actuation_noise(motion.rows(dataset), motion.gains, np.ones(800, bool))
 
 
 def exactly(_, deltas):
@@ -46,7 +52,10 @@ def test_a_slip_is_a_disturbance_unless_it_is_part_of_the_task(every, expected):
         deltas[10, 0] += 1.5 * (index % every == 0)
         return deltas
 
-    assert np.flatnonzero(disturbed_steps(recorded(slipping), np.ones(800, bool))).tolist() == expected
+    dataset = recorded(slipping)
+    assert (
+        np.flatnonzero(disturbed_steps(Motion.measure(dataset).rows(dataset), np.ones(800, bool))).tolist() == expected
+    )
 
 
 def test_injected_noise_is_measured_in_the_actions_units_and_lag_or_contact_is_not():
@@ -55,8 +64,8 @@ def test_injected_noise_is_measured_in_the_actions_units_and_lag_or_contact_is_n
     def noisy_and_blocked(index, deltas):
         return 0.05 * np.column_stack([deltas[:, 0] + noise[index], deltas[:, 1].clip(-0.5)])
 
-    measured = actuation_noise(recorded(noisy_and_blocked), [0, 1], np.ones(800, bool)).reshape(20, 40, 2)
+    measured = noise_of(recorded(noisy_and_blocked)).reshape(20, 40, 2)
     np.testing.assert_allclose(measured[:, :-1, 0], noise[:, :-1], atol=0.02)
     assert not measured[..., 1].any()
     lagging = recorded(lambda _, deltas: (deltas + np.roll(deltas, 1, 0)) / 2)
-    assert not actuation_noise(lagging, [0, 1], np.ones(800, bool)).any()
+    assert not noise_of(lagging).any()

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from objdream.core import open_dataset
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.motion import Motion
 from objdream.core.data.motion_problems import motion_problems
-from objdream.core.data.rows import all_rows, followed_states, idle_frames
+from objdream.core.data.pauses import idle_frames
 from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
@@ -51,9 +52,26 @@ def test_the_piper_recording_waits_54_frames(shared_data):
     assert idle_frames(open_dataset(shared_data / "piper_real_v30"), 1)[0].argmin() == 54
 
 
-def test_actions_that_copy_the_state_are_flagged_and_can_be_shifted(tmp_path):
-    assert "merely copy the state" in motion_problems(dataset(WAVES, WAVES[:, ::-1]), 1)[0]
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (57.3, 0), (-2, 7)])
+def test_actions_that_copy_the_state_in_any_units_are_learnt_from_the_next_row(scale, offset):
+    actions = np.column_stack([scale * WAVES[:-1, :2] + offset, WAVES[1:, 2]]).round(4)
+    made = dataset(actions, WAVES[:-1, ::-1])
+    learnt = Motion.measure(made).rows(made).actions
+    assert np.array_equal(learnt[:-1, :2], actions[1:, :2]) and np.array_equal(learnt[:, 2], actions[:, 2])
+    assert "[0, 1] merely copy the state" in motion_problems(made, 1)[0]
     assert motion_problems(dataset(WAVES[1:], WAVES[:-1]), 1) == []
+
+
+@pytest.mark.parametrize("names", [["arm.pos", "x.vel", "theta.vel"], []])
+def test_a_base_at_a_steady_speed_is_not_pausing_and_is_never_held_at_that_speed(names):
+    speeds = np.repeat([[0.2, 0], [-0.2, 0], [0, 30], [0, 0]], [30, 30, 30, 111], axis=0)
+    values = np.column_stack([np.r_[np.zeros(91), WAVES[:110, 0]], speeds])
+    made = Dataset(Path(), "", 10, [Episode(0, "go", values[1:], values[:-1], {})], action_names=names)
+    assert not idle_frames(made, 1)[0].any()
+    assert Motion.measure(made).kinds == ["target", "velocity", "velocity" if names else "unknown"]
+
+
+def test_actions_can_be_taken_from_a_later_row(tmp_path):
     [episode] = open_dataset(write_lerobot(tmp_path, "v2.1", {0: 6}), action_shift=1)
     assert episode.actions[:, 0].tolist() == [1, 2, 3, 4, 5]
     assert (
@@ -65,7 +83,8 @@ def test_actions_that_copy_the_state_are_flagged_and_can_be_shifted(tmp_path):
 def test_a_glitch_moves_no_limit_and_a_rare_closing_is_no_glitch():
     actions = np.tile(WAVES, (10, 1)) * [1, 1, 1e-3]
     actions[77, 0], actions[300:310, 2] = 1e6, 1
-    cleaned, _ = all_rows(dataset(actions, actions))
+    made = dataset(actions, np.roll(actions, 1, axis=0))
+    cleaned = Motion.measure(made).rows(made).actions
     assert cleaned[:, 0].max() <= 1 and (cleaned != actions).sum() == 1
     assert "dimensions [0] have a few outliers" in " ".join(motion_problems(dataset(actions, actions), 1))
 
@@ -73,7 +92,7 @@ def test_a_glitch_moves_no_limit_and_a_rare_closing_is_no_glitch():
 def test_joint_targets_are_told_from_deltas_and_grippers():
     actions = np.column_stack([WAVES[1:, 2] + 5, np.diff(WAVES[:, 0]), WAVES[1:, 1] > 0])
     states = np.column_stack([WAVES[:-1], WAVES[:-1, 1] > 0])
-    assert followed_states(dataset(actions, states)) == {0: 2}
+    assert Motion.measure(dataset(actions, states)).joints == {0: 2}
 
 
 @pytest.mark.parametrize("cache_gb", [1, 0], ids=["exact", "jpeg"])

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -22,7 +24,9 @@ def test_onnx_runtime_gives_pytorchs_actions_through_an_episode(exported, tablet
     assert not isinstance(policies[1].call.encode, torch.nn.Module) and not isinstance(
         policies[1].call.denoise, torch.nn.Module
     )
-    rollouts = [each.start("lift the ball", ["blue ball", "tray", "plate"], seed=0) for each in policies]
+    rollouts = [
+        each.start("lift the ball", ["blue ball", "tray", "plate"], seed=0, interlocks=False) for each in policies
+    ]
     for t in range(6):
         images = {camera: episode.frames(camera)[t] for camera in episode.cameras}
         expected, actual = (each.act(images, episode.states[t], episode.actions[: t % 3]) for each in rollouts)
@@ -40,7 +44,7 @@ def test_a_whole_export_needs_none_of_pytorchs_large_weights(run_copy, tabletop,
         [Policy.load(run_copy, each, "cpu", "float32") for each in ("torch", "onnx")],
     )
     assert all(each.is_meta for each in policies[1].model.backbone.parameters())
-    rollouts = [[each.start(text, ["ball"], seed=0) for text in ("lift the ball", "go")] for each in policies]
+    rollouts = [[each.start(text, ["ball"], 0, False) for text in ("lift the ball", "go")] for each in policies]
     for t in range(3):
         images = {camera: episode.frame(camera, t) for camera in episode.cameras}
         expected, actual = (each[0].policy.act(each, [images] * 2, episode.states[t : t + 2]) for each in rollouts)
@@ -60,6 +64,25 @@ def test_an_export_that_is_absent_stale_or_wrong_is_refused(exported, trained_ru
     objdream("train", "--stage", 3, "--steps", 21, "--run", run)
     with pytest.raises(ObjDreamError, match="since been replaced"):
         Policy.load(run, "onnx")
+
+
+OVERWRITING = """
+import pathlib, sys
+import numpy as np
+from objdream.vla import Policy
+from objdream.vla.observations import made_up_observation
+
+policy = Policy.load(sys.argv[1], "onnx")
+instruction, *seen = made_up_observation(policy.spec)
+before = policy.start(instruction, seed=0, interlocks=False).act(*seen)
+for path in filter(pathlib.Path.is_file, pathlib.Path(sys.argv[1]).rglob("*")):
+    path.write_bytes(b"")
+assert np.array_equal(policy.start(instruction, seed=0, interlocks=False).act(*seen), before)
+"""
+
+
+def test_a_loaded_policy_outlives_its_files(exported, tmp_path):
+    subprocess.run([sys.executable, "-c", OVERWRITING, shutil.copytree(exported, tmp_path / "run")], check=True)
 
 
 def test_engines_for_the_rtx_4090_build_without_a_gpu(run_copy):

@@ -1,6 +1,7 @@
 import contextlib
 import http.client
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -10,38 +11,35 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from objdream.client import Client, ServerError
+from objdream.client import Client, Driver, ServerError
 from objdream.client.wire import pack
 from objdream.core import open_dataset
 from objdream.core.config import Gripper
 from objdream.core.data.conventions import Conventions
-from objdream.core.run import Run
 from objdream.deploy import server as server_module
 from objdream.deploy.dialects import Dialects
-from objdream.deploy.mismatch import Familiarity
 from objdream.vla import Policy
-from objdream.vla.observations import Stored, load_observations
 from objdream.vla.spec import Range
-from tests.support import PROGRAM, objdream, peer, refusal, served
+from tests.support import PROGRAM, UNGUARDED, objdream, peer, refusal, served
 
 FRONT, WRIST = "observation.images.front", "observation.images.wrist"
 
 
 @pytest.fixture(scope="module")
 def policy(trained_run):
-    return Policy.load(trained_run, device="cpu", precision="float32")
+    return Policy.load(trained_run, device="cpu", precision="float32", interlocks=UNGUARDED)
 
 
 @pytest.fixture(scope="module")
-def server(policy, trained_run):
-    with served(policy, load_observations(Run.open(trained_run), policy.spec)) as running:
+def server(policy):
+    with served(policy) as running:
         yield running
 
 
@@ -275,30 +273,22 @@ def test_any_value_gets_actions_in_range_or_a_reason(server, client, requests, k
     assert not server.counts["failed"]
 
 
-def test_wrong_wiring_is_refused_and_a_new_scene_is_served(client, requests):
-    request = requests[1]
-    front, wrist = request["images"].values()
-    assert "warnings" not in client.infer(request)
-    for message, change in {
-        "are swapped": {"images": {FRONT: wrist, WRIST: front}},
-        "is BGR": {"images": {FRONT: front[..., ::-1], WRIST: wrist[..., ::-1]}},
-        "dataset's units": {"state": 1000 * request["state"]},
-    }.items():
-        with pytest.raises(ServerError, match=message):
-            client.infer(request | change)
-    for scene in front // 3, np.asarray(Image.fromarray(front).convert("HSV")):
-        assert client.infer(request | {"images": {FRONT: scene, WRIST: wrist}})["warnings"]
+def test_faults_bring_holds_with_their_reasons_with_or_without_episode_ids(trained_run, requests):
+    front, wrist = requests[1]["images"].values()
+    with served(Policy.load(trained_run)) as guarded, Client(guarded.url) as own:
+        rollout = own.start(requests[0]["prompt"])
+        rollout.act(requests[0]["images"], requests[0]["state"])
+        assert (rollout.interlock, rollout.done) == (None, False)
+        held = rollout.act({FRONT: front[..., ::-1], WRIST: wrist}, requests[1]["state"])
+        assert rollout.interlock == ("camera_bgr", f"{FRONT} is in BGR and not RGB") and not held[:, :3].any()
 
-
-def test_radians_are_refused_where_training_had_degrees(policy):
-    states = np.random.default_rng(0).uniform([-40, -100, 20], [40, -20, 100], (16, 3))
-    images = dict.fromkeys(policy.cameras, FRAME)
-    check = Familiarity(
-        policy.spec.model_copy(update={"states": Range.measure(states)}), [Stored("", images, each) for each in states]
-    )
-    assert check.check_state(1.3 * states[0]) == []
-    with pytest.raises(ValueError, match="radians where training had degrees"):
-        check.check_state(np.radians(states[0]))
+        stock = [{key: value for key, value in request.items() if key != "seed"} for request in requests]
+        assert "interlock" not in own.infer(stock[0])
+        frozen = own.infer(stock[1] | {"images": stock[0]["images"]})
+        assert frozen["interlock"]["reason"] == "camera_frozen" and not frozen["actions"][:, :3].any()
+        assert "interlock" not in own.infer(stock[2])
+        with pytest.raises(ServerError, match="dataset's units"):
+            own.infer(stock[0] | {"state": 1000 * stock[0]["state"]})
 
 
 def test_browsers_wrong_keys_and_crowds_are_turned_away(server, policy, trained_run, monkeypatch):
@@ -334,10 +324,20 @@ def test_the_port_opens_only_after_warm_up(policy, monkeypatch):
     assert reached == [False, True]
 
 
-def test_eval_scores_a_launched_server_asynchronously(trained_run, tmp_path):
+def test_eval_scores_a_launched_server_and_a_driver_notices_when_that_freezes(trained_run, requests, tmp_path):
     with Client.launch(trained_run, program=PROGRAM) as launched:
         words = "eval", "tabletop", "--episodes", 1, "--server", launched.url, "--run", tmp_path
         assert objdream(*words, "--delay", 2)["stalls"] == 0
+        [process] = [child for child in psutil.Process().children() if "serve" in child.cmdline()]
+        process.send_signal(signal.SIGSTOP)
+        try:
+            with (
+                Driver(launched.start(requests[0]["prompt"]), 0.2) as driver,
+                pytest.raises(TimeoutError, match="frozen"),
+            ):
+                driver.step(requests[0]["images"], requests[0]["state"])
+        finally:
+            process.send_signal(signal.SIGCONT)
     assert "could not connect" in refusal(*words)
     with pytest.raises(ServerError, match="is not a run folder"):
         Client.launch(tmp_path / "absent", program=PROGRAM)

@@ -1,14 +1,18 @@
 """What the defaults learn from 50 demonstrations. Every test here looks at the one policy that the demo trains."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import ndimage
 
+import check_interlocks
 from objdream.core import open_dataset
+from objdream.sim.tabletop.benchmark import TabletopBenchmark
 from objdream.sim.tabletop.demonstrator import demonstrate
 from objdream.sim.tabletop.world import EXTERNAL_CAMERA, OBJECTS, Tabletop
+from objdream.sim.world import Selection
 from objdream.vla import Policy
 from tests.support import objdream
 
@@ -39,6 +43,19 @@ def test_the_demo_learns_the_task_from_50_demonstrations(demo):
     assert len(open_dataset(folder / "dataset")) == 50
     assert result["episodes"] == SCENES and result["success_rate"] >= 0.9
     assert "onnx back end" in Path(result["report"]).read_text()
+
+
+def test_it_says_when_it_is_done_and_is_never_held_without_cause(demo):
+    result = json.loads(Path(demo[1]["report"]).with_name("results.json").read_text())
+    assert result["interlocks"] == {} and result["done_too_early"] < 0.05 * SCENES
+    assert result["done_after_success"] >= 0.9 * result["successes"]
+
+
+@pytest.mark.parametrize("fault", ["wrist frozen", "front upside down", "wrist BGR", "cameras swapped", "state frozen"])
+def test_a_fault_in_mid_episode_brings_a_hold_in_time(policy, fault):
+    world = TabletopBenchmark(Selection(), policy.description)
+    assert check_interlocks.caught(policy, world, fault, 4)["missed"] == 0
+    world.world.close()
 
 
 def test_it_succeeds_when_chunks_come_late(demo):
@@ -80,7 +97,7 @@ def test_importance_passes_to_the_destination_once_the_target_is_held(policy, wo
     reaching, carrying = [], []
     for seed in range(10):
         world.reset(np.random.default_rng(seed))
-        rollout = policy.start(world.task.instruction(), [world.task.target, world.task.destination])
+        rollout = policy.start(world.task.instruction(), [world.task.target, world.task.destination], interlocks=False)
         for step in range(30):
             rollout.act(world.images(), world.state())
             gates = [each.importance for each in rollout.objects[:2]]

@@ -36,6 +36,7 @@ def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypat
     result = objdream("eval", "tabletop", "--episodes", 1, "--replan", 4, "--control", control, "--run", run_copy)
     folder, [outcome] = run_copy / f"eval/tabletop-torch-{control}-seed0", outcomes(result)
     assert result["success_rate"] == outcome["success"] and starts == [((outcome["instruction"],), {"seed"})]
+    assert (result["interlocks"] == {"camera_blank": 1}) == (control == "blank-images")
     is_blank = not any(frame.any() for each in pictures for frame in each.values())
     assert (outcome["instruction"] == outcome["task"]) == is_blank == (control == "blank-images")
     with av.open(str(folder / outcome["video"])) as video:  # a frame for each look, and the last
@@ -58,7 +59,7 @@ def test_a_server_and_several_workers_change_no_outcome_and_the_report_shows_the
         run_copy,
     )
     alone = objdream(*words, "--workers", 1)
-    with served(Policy.load(run_copy, precision="float32"), trust_pictures=True) as server:
+    with served(Policy.load(run_copy, precision="float32")) as server:
         remote = objdream(*words, "--workers", 2, "--server", server.url)
     assert [each | {"video": 0} for each in outcomes(alone)] == [each | {"video": 0} for each in outcomes(remote)]
     assert all(0 <= each["mask_iou"] < 1 for each in remote["shifts"].values()) and remote["versions"]["mujoco"]

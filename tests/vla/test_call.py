@@ -9,7 +9,7 @@ from objdream.core import ObjDreamError, open_dataset
 from objdream.core.run import Run
 from objdream.vla import Policy, quantising
 from objdream.vla.observations import load_observations
-from tests.support import refusal
+from tests.support import UNGUARDED, refusal
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def calls(tabletop):
 
 
 def load(run, precision="float32"):
-    return Policy.load(run, device="cpu", precision=precision)
+    return Policy.load(run, device="cpu", precision=precision, interlocks=UNGUARDED)
 
 
 def test_a_call_is_one_static_graph_whatever_the_instruction_or_camera_size(trained_run, calls):
@@ -83,7 +83,7 @@ def test_a_rollout_says_what_it_sees(trained_run, calls):
 
 def test_int8_is_accepted_only_while_it_keeps_the_actions(run_copy, calls, monkeypatch):
     def quantised():
-        policy = Policy.eager(Run.open(run_copy, {"precision": "int8", "compile": False}))
+        policy = Policy.eager(Run.open(run_copy, {"precision": "int8", "compile": False, "interlocks": UNGUARDED}))
         policy.speed_up(observations)
         return policy
 

@@ -14,12 +14,12 @@ from objdream.vla.splicing import splice
 
 SEEDS = st.integers(0, 10**6)
 # A delta of at most 1, and a gripper.
-MOTION = Motion(kinds=["delta", "target"], largest_change=[2, 1], leads=[])
+MOTION = Motion(kinds=["delta", "gripper"], largest_change=[2, 1], leads=[])
 REACH_AND_GRASP = np.array([[1, 0], [1, 0], [1, 0], [0, 1], [-1, 1], [-1, 1], [-1, 1], [-1, 1], [0, 0]], float)
 
 
 def spliced(committed):
-    return splice(REACH_AND_GRASP, np.array(committed, float), MOTION, np.ones(2), [1])
+    return splice(REACH_AND_GRASP, np.array(committed, float), MOTION, np.ones(2))
 
 
 @given(SEEDS, st.integers(1, 12))
@@ -30,7 +30,7 @@ def test_offsets_of_targets_and_deltas_come_back_as_the_actions(seed, horizon):
     actions = np.column_stack([states[:, 0] + moves[:, 0], moves[:, 1], rng.random(40) < 0.5]).astype(np.float32)
     dataset = Dataset(Path("drawn"), "drawn", 10, [Episode(0, "go", actions, states, {})])
     motion = Motion(kinds=["target", "delta", "target"], largest_change=[1, 2, 1], leads=[(0, 0, -1, 1)])
-    relative = Relative.measure(dataset, horizon, motion)
+    relative = Relative.measure(motion.rows(dataset), horizon, motion)
     chunk = actions[5 : 5 + horizon]
     assert (relative.joints, relative.deltas) == ({0: 0}, [1])
     np.testing.assert_allclose(relative.restore(relative.normalise(chunk, states[5]), states[5]), chunk, atol=1e-4)
@@ -75,5 +75,5 @@ def test_only_what_the_demonstrations_move_smoothly_is_smoothed():
 
 def test_a_plan_to_try_again_is_joined_before_its_grasp():
     again = np.array([[0, 0], [0, 0], [0, 0], [0, 1], *[[1, 1]] * 6], float)
-    actions = splice(again, np.array([[1.0, 1], [1, 1]]), MOTION, np.ones(2), [1])
+    actions = splice(again, np.array([[1.0, 1], [1, 1]]), MOTION, np.ones(2))
     assert actions[2:8].tolist() == [[-1, 0], [-1, 0], [0, 0], [0, 0], [0, 1], [1, 1]]

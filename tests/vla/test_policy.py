@@ -18,13 +18,14 @@ from objdream.vla.replay.episodes import PLAIN
 from objdream.vla.slots import SlotCache
 from objdream.vla.spec import Range
 from objdream.vla.vlm import Tokenizer
+from tests.support import UNGUARDED
 
 FRONT, WRIST = "observation.images.front", "observation.images.wrist"
 
 
 @pytest.fixture(scope="module")
 def policy(trained_run):
-    return Policy.load(trained_run, device="cpu", precision="float32")
+    return Policy.load(trained_run, device="cpu", precision="float32", interlocks=UNGUARDED)
 
 
 @pytest.fixture(scope="module")

@@ -60,7 +60,7 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
 def test_replay_shows_a_policy_what_a_rollout_would(trained_run, tabletop, tmp_path):
     policy, dataset = Policy.eager(Run.open(trained_run)), open_dataset(tabletop).without({1, 2})
     episode, noise = dataset[0], torch.randn(1, 4, 4)
-    rollout = policy.start(episode.instruction)
+    rollout = policy.start(episode.instruction, interlocks=False)
     for t in range(0, 11, policy.description["replan"]):
         acted = rollout.act(
             {camera: episode.frame(camera, t) for camera in policy.cameras}, episode.states[t], noise=noise[0]

@@ -9,7 +9,6 @@ from drawn_runs import Pictures
 from objdream.core.annotations import Annotation, annotation_path
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.motion import Motion
-from objdream.core.data.rows import all_rows
 from objdream.core.nn.stages import train_stages
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase
@@ -78,12 +77,15 @@ def test_idle_frames_are_not_drawn_and_relative_actions_come_back_absolute(tmp_p
         joints = np.r_[np.zeros((10, 2)), np.cumsum(rng.uniform(0.5, 1, (20, 2)), 0)].astype(np.float32) + 10 * index
         episodes.append(Episode(index, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(29)}))
     dataset, config = Dataset(Path("drawn"), "drawn", 10, episodes), preset_config("tiny")
-    relative = Relative.measure(dataset, 4, Motion.measure(dataset))
+    motion = Motion.measure(dataset)
+    rows = motion.rows(dataset)
+    relative = Relative.measure(rows, 4, motion)
     spec = random_spec(config, 8, views=1, horizon=4).model_copy(
         update={
             "relative": relative,
-            "actions": Range.measure(all_rows(dataset)[0]),
-            "states": Range.measure(all_rows(dataset)[1]),
+            "actions": Range.measure(rows.actions),
+            "motion": motion,
+            "states": Range.measure(rows.states),
         }
     )
     sampler = Sampler(Run(tmp_path, config), dataset, spec, Tokenizer(config.vlm)([INSTRUCTION] * 3), None, Team())
@@ -99,7 +101,8 @@ def test_a_chunk_passes_over_a_pause(tmp_path):
         Path("drawn"), "drawn", 10, [Episode(0, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(39)})]
     )
     config, scale = preset_config("tiny"), Range.measure(joints)
-    spec = random_spec(config, 8, views=1, horizon=4).model_copy(update={"actions": scale, "states": scale})
+    robot = {"actions": scale, "states": scale, "motion": Motion.measure(dataset)}
+    spec = random_spec(config, 8, views=1, horizon=4).model_copy(update=robot)
     told = Tokenizer(config.vlm)([INSTRUCTION])
     sampler = Sampler(Run(tmp_path, config), dataset, spec, told, None, Team())
     batch = sampler.batch(choice := sampler.choose(200, np.random.default_rng(0)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 import re
 import socket
@@ -12,7 +11,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 from websockets.exceptions import WebSocketException
@@ -24,7 +23,12 @@ from objdream.client.wire import MAX_MESSAGE_BYTES, pack, unpack
 KEY_VARIABLE = "OBJDREAM_API_KEY"
 ANNOUNCEMENT = "Serving at "
 
-log = logging.getLogger("objdream.client")
+
+class Interlock(NamedTuple):
+    """Why a policy holds the robot still."""
+
+    reason: str  # for a program
+    message: str  # for a person
 
 
 class ServerError(ConnectionError):
@@ -92,14 +96,27 @@ class Client:
         return self.description["horizon"]
 
     def start(
-        self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None, as_recorded: bool = False
+        self,
+        instruction: str,
+        phrases: Sequence[str] | None = None,
+        seed: int | None = None,
+        as_recorded: bool = False,
+        interlocks: bool = True,
     ) -> RemoteRollout:
         """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable.
 
-        Frames must be upright RGB, or else `as_recorded`: turned and coloured as the dataset stored them.
+        Frames must be upright RGB, or else `as_recorded`: turned and coloured as the dataset stored them. Without
+        `interlocks` the policy answers whatever it is shown, which suits recordings and no robot.
         """
         fields = {"prompt": instruction, "phrases": phrases, "seed": seed, "as_recorded": as_recorded}
-        return RemoteRollout(self, {"episode_id": next(self._episodes), **fields})
+        return RemoteRollout(self, {"episode_id": next(self._episodes), "interlocks": interlocks, **fields})
+
+    def is_alive(self, timeout: float) -> bool:
+        """Returns whether the server answers a ping in time, which it does even while it is busy with a request."""
+        try:
+            return self._socket.ping().wait(timeout)
+        except WebSocketException:
+            return False
 
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """One request and its reply, as the protocol has them."""
@@ -140,11 +157,17 @@ def _echoed(lines: Any) -> Iterator[str]:
 class RemoteRollout:
     def __init__(self, policy: Client, fields: dict[str, Any]) -> None:
         self.policy, self._fields = policy, fields
+        self.interlock: Interlock | None = None
+        """Why the last chunk holds the robot still, if it does."""
+        self.done = False
+        """Whether the task looked finished in the last call."""
+        self.sent: Any = None
+        """The actions [k, A] that the robot has run since the last call, for a caller that can tell the next one."""
         self.explain = False
         """Whether to ask for `objects`."""
         self.objects: list[dict[str, Any]] = []
         """What the policy made of the last frame: each slot's phrase, box, visibility and importance."""
-        self.detail = False
+        self.detail: bool | str = False
         """Whether to ask for `details`."""
         self.details: list[dict[str, Any]] = []
         """The same, each with its mask and the routed attention that it gets."""
@@ -155,8 +178,10 @@ class RemoteRollout:
 
     def send(self, observation: Mapping[str, Any]) -> np.ndarray:
         """The same, for an observation in any of the server's dialects."""
-        reply = self.policy.infer({**self._fields, **observation, "explain": self.explain, "detail": self.detail})
-        for warning in reply.get("warnings", ()):
-            log.warning(warning)
+        wishes = {"sent": self.sent, "explain": self.explain, "detail": self.detail}
+        reply = self.policy.infer({**self._fields, **observation, **wishes})
+        self.sent = None
+        self.interlock = Interlock(**reply["interlock"]) if "interlock" in reply else None
+        self.done = bool(reply.get("done"))
         self.objects, self.details = reply.get("objects", []), reply.get("details", [])
         return reply["actions"].copy()

@@ -49,6 +49,11 @@ class Annotation:
         return cls(objects, camera, size, labelled, geometry, np.concatenate(runs), np.cumsum(list(map(len, runs))))
 
     @property
+    def is_gripper(self) -> np.ndarray:
+        """bool [N]."""
+        return np.array([phrase.role == "robot" for phrase in self.objects], bool)
+
+    @property
     def phrases(self) -> list[str]:
         return [phrase.text for phrase in self.objects]
 

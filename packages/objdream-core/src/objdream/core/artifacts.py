@@ -96,8 +96,10 @@ def read_header(path: Path, kind: str | None = None) -> Header:
 
 
 def read_tensors(path: Path, framework: str = "numpy") -> dict[str, Any]:
+    """Returns copies. torch's tensors would map the file, and a copy over that would crash whoever uses them."""
     with _opened(path, framework) as file:
-        return {name: file.get_tensor(name) for name in file.offset_keys()}
+        tensors = ((name, file.get_tensor(name)) for name in file.offset_keys())
+        return {name: tensor.clone() if framework == "pt" else tensor for name, tensor in tensors}
 
 
 def check_version(values: Any, path: Path) -> None:

@@ -107,7 +107,7 @@ class Options:
         from objdream.core.run import Run
 
         local = [name for name in LOCAL_SETTINGS if name != "annotate"] + ["annotate.parser"]
-        if fixed := [key for key in _dotted(self.overrides()) if key not in local]:
+        if fixed := [key for key in _dotted(self.overrides()) if not {key, key.partition(".")[0]} & set(local)]:
             raise ObjDreamError(f"{fixed[0]} is fixed by training: here only {', '.join(local)} can be set")
         return Run.open(locate_policy(self.folder) if only_reads else self.folder, self.overrides())
 

@@ -153,6 +153,8 @@ class VlmConfig(Strict):
     """A Qwen3-VL or SmolVLM2 model. With `architecture`, only its tokenizer is used."""
     architecture: dict[str, Any] | None = None
     """A transformers config, to train the VLM from scratch."""
+    layers: Count | None = None
+    """Keep only so many of the language model's first layers. The action expert has a block for each."""
     image_tower: Literal["trained", "frozen", "sam2"] = "trained"
     """The VLM's own tower, trained or frozen, or in its place the frozen SAM2 model of `encoder.backbone`."""
     train_embeddings: bool = True
@@ -303,6 +305,10 @@ class StageConfig(Strict):
     """Samples in a step, over all processes. If unset, 16 for each of those that begin the stage."""
     learning_rate: Positive = 1e-4
     """The peak of the schedule."""
+    learning_rate_steps: Count | None = None
+    """The length that the rates are for. A longer stage lowers them by the square root of the ratio."""
+    averaging: bool = False
+    """Whether validation judges, and the stage keeps, a running average of the weights. It takes a copy of them."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0625
     """The share of the stage over which the learning rate rises."""
     optimiser: Literal["adamw", "muon"] = "adamw"
@@ -364,6 +370,8 @@ class Stage2Config(Stage3Config):
     regularise: RegulariseConfig = RegulariseConfig()
     single_frame_share: Share = 0.15
     """The share of samples that are one-frame episodes."""
+    usual_stride_share: Share = 0.75
+    """The share of samples whose history is spaced by the replanning interval, so that it tells the robot's speed."""
     committed_share: Share = 0
     """The share of flow-matching draws in which the chunk's start is given. With 0, a rollout splices chunks."""
     flow_time_power: Positive = 3

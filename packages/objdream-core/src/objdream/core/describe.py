@@ -17,7 +17,8 @@ from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
 from objdream.core.data.motion_problems import motion_problems
 from objdream.core.data.opening import open_dataset
-from objdream.core.data.rows import all_rows, followed_states, idle_frames
+from objdream.core.data.pauses import idle_frames
+from objdream.core.data.space import Space
 from objdream.core.errors import ObjDreamError
 from objdream.core.run import RUN_FILE, STAGE_KINDS, Run
 
@@ -43,7 +44,10 @@ def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str
         problems.append(str(error))
     sheet = sheet or Path(tempfile.mkdtemp(prefix="objdream-")) / "contact_sheet.jpg"
     contact_sheet(dataset, problems).save(sheet)
-    (actions, states), conventions = all_rows(dataset), dataset.conventions
+    motion = Motion.measure(dataset)
+    rows = motion.rows(dataset)
+    actions = rows.actions
+    conventions = dataset.conventions
     return {
         "format": dataset.format,
         "robot": dataset.robot,
@@ -56,17 +60,25 @@ def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str
         "external_camera": external,
         "stored_as": f"{conventions.orientation}, {'BGR' if conventions.bgr else 'RGB'}",
         "gripper": conventions.gripper.model_dump() if conventions.gripper else "unknown",
-        "state_width": states.shape[1],
+        "state_width": rows.states.shape[1],
         "action_width": actions.shape[1],
         "action_columns": list(data.action) or "the format's own",
         "action_minimum": actions.min(0).tolist(),
         "action_maximum": actions.max(0).tolist(),
-        "absolute_action_dimensions": list(followed_states(dataset)),
-        "action_kinds": Motion.measure(dataset, data.deltas).kinds,
+        "absolute_action_dimensions": sorted(motion.joints),
+        "action_kinds": motion.kinds,
+        "action_dimensions": _dimensions(motion.actions),
+        "state_dimensions": _dimensions(motion.states),
         "instructions": dict(Counter(episode.instruction for episode in dataset).most_common(MAX_INSTRUCTIONS)),
         "contact_sheet": sheet,
         "problems": [*problems, *motion_problems(dataset, data.pause_s)],
     }
+
+
+def _dimensions(space: Space) -> list[str]:
+    """Returns each dimension's name, unit and topology."""
+    wraps = {at: f", wraps after {period:.4g}" for at, period in space.angles}
+    return [f"{space.label(at)}: {unit}{wraps.get(at, '')}" for at, unit in enumerate(space.units)]
 
 
 def contact_sheet(dataset: Dataset, problems: list[str]) -> Image.Image:

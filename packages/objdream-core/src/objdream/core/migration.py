@@ -1,4 +1,4 @@
-"""Reading the settings that earlier format versions stored."""
+"""Reading what earlier format versions stored."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _BEFORE_4 = {
     "training.held_out": 0,  # version 1 trained on every episode, and later ones stored this setting
     "stage1": {"pasted_share": 0, "erased_share": 0, "blank_share": 0, "absent_share": 0},
     **{f"stage{number}.augment": {"camera": 0, "tint": 0, "blur": 0, "overlay": 0} for number in (1, 2)},
-    "stage2": {"flow_time_power": 1, "committed_share": 0.25},
+    "stage2": {"flow_time_power": 1, "committed_share": 0.25, "usual_stride_share": 0},
     "stage2.regularise": dict.fromkeys(
         (
             "views",
@@ -52,4 +52,19 @@ def migrated(document: Any) -> Any:
     stage2.pop("self_labelling", None)
     stage2["regularise"]["identity"] = stage2.pop("reference_dropout", 0)
     stage2["regularise"]["words"] = 0.5 if stage2.pop("stray_tokens", 0) else 0
-    return document | {"config": config}
+    document = document | {"config": config}
+    if document.get("kind") == "policy":
+        document["info"] = document["info"] | {"spec": _spec(document["info"]["spec"])}
+    return document
+
+
+def _spec(spec: dict[str, Any]) -> dict[str, Any]:
+    """Returns a policy's spec with a description of its robot, as far as the stored one can give that."""
+    low, high = spec["states"]["minimum"], spec["states"]["maximum"]
+    spans = [most - least for least, most in zip(spec["actions"]["minimum"], spec["actions"]["maximum"], strict=True)]
+    motion = spec.get("motion") or {"kinds": ["unknown"] * len(spans), "largest_change": spans, "leads": []}
+    # These versions did not store the robot, and went by the two fingers that end LIBERO's state.
+    has_fingers = len(low) == 8 and max(map(abs, low[6:] + high[6:])) < 0.05 and low[7] < 0 < high[6]
+    kept = {key: value for key, value in spec.items() if key != "action_names"}
+    names = {"actions": {"names": spec.get("action_names", [])}}
+    return kept | {"motion": motion | names, "is_libero": len(spans) == 7 and has_fingers}

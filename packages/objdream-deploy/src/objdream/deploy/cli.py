@@ -41,7 +41,7 @@ def export(options: Options, onnx: bool, trt: bool, whole: bool) -> Result:
 @click.option("--backend", type=click.Choice(["torch", "onnx", "trt"]), default="torch", show_default=True)
 @click.option("--api-key", envvar="OBJDREAM_API_KEY", show_envvar=True, help="What clients must send.")
 @click.option("--prompt", help="For requests without one.  [default: the training instruction, if there is only one]")
-@click.option("--trust-pictures", is_flag=True, help="Only warn of cameras that look swapped, flipped or BGR.")
+@click.option("--trust-pictures", is_flag=True, help="Go on with cameras that look swapped, flipped or BGR.")
 @click.option("--while-attached", is_flag=True, hidden=True, help="End when standard input does.")
 def serve(
     options: Options,
@@ -69,20 +69,15 @@ def serve(
 
     run = options.open_trained_run(only_reads=True)
     run.require(2)
-    from objdream.core.progress import say
-    from objdream.core.run import OBSERVATIONS_FILE
     from objdream.deploy.server import Server
     from objdream.deploy.sessions import Service
     from objdream.vla import Policy
-    from objdream.vla.observations import load_observations
 
     def load() -> Service:
-        policy = Policy.from_run(run, backend)
+        policy = Policy.from_run(run.with_settings({"interlocks.wiring": False}) if trust_pictures else run, backend)
         if prompt is not None:
             policy.text(prompt)  # refuses a blank or long one now
-        if not (observations := load_observations(run, policy.spec)):
-            say(f"Warning: {run.folder} has no {OBSERVATIONS_FILE}, so live pictures cannot be checked.")
-        return Service(policy, observations, prompt, trust_pictures)
+        return Service(policy, prompt)
 
     def stop_when_detached() -> None:
         os.read(sys.stdin.fileno(), 1)

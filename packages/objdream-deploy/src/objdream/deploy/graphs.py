@@ -106,7 +106,7 @@ def record_graphs(policy: Policy, names: Sequence[str], observation: Stored) -> 
         if name in names:
             attach(policy, name, recording(name, module))
     instruction, images, state = observation
-    rollout = policy.start(instruction, policy.spec.phrases.commonest(instruction) or [], seed=0)
+    rollout = policy.start(instruction, policy.spec.phrases.commonest(instruction) or [], seed=0, interlocks=False)
     rollout.act(images, state, committed=rollout.act(images, state)[: min(1, policy.horizon - 1)])
     return [
         Graph(name, module, _named(GRAPHS[name].INPUTS, inputs), _named(GRAPHS[name].OUTPUTS, outputs))

@@ -65,6 +65,10 @@ class OnnxSession:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # TF32 would not repeat PyTorch's outputs closely enough to tell a wrong export.
         gpu = [(CUDA, {"device_id": device.index or 0, "use_tf32": 0})] if device.type == "cuda" else []
+        # ONNX Runtime would map the file of weights, and a copy over that would crash the server.
+        if (weights := path.with_name(f"{path.name}.data")).exists():
+            content = np.fromfile(weights, np.uint8)
+            options.add_external_initializers_from_files_in_memory([weights.name], [content], [len(content)])
         self.session = onnxruntime.InferenceSession(path, options, providers=[*gpu, "CPUExecutionProvider"])
         self.device, self.outputs, self.names = device, outputs, [each.name for each in self.session.get_inputs()]
 

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, StrictInt, StrictStr
@@ -15,10 +15,9 @@ from objdream.core.phrases import MAX_PHRASE_CHARS
 from objdream.core.progress import say
 from objdream.core.settings import validate
 from objdream.deploy.dialects import Dialects, field
-from objdream.deploy.mismatch import Familiarity
 from objdream.vla import Policy, Rollout
-from objdream.vla.inputs import checked_images, checked_numbers
-from objdream.vla.observations import Stored
+from objdream.vla.inputs import checked_images
+from objdream.vla.interlocks.monitor import Monitor
 
 MAX_PROMPT_CHARS = 2000
 MAX_EPISODES = 64  # that one connection interleaves. The one that has waited longest is forgotten
@@ -33,19 +32,19 @@ class _Fields(BaseModel):
     phrases: Annotated[list[str], Field(max_length=64)] | None = None
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
     explain: bool | None = None
-    detail: bool | None = None
+    detail: bool | Literal["masks"] | None = None
     as_recorded: bool | None = None
+    interlocks: bool | None = None
 
 
 class Service:
     """What all sessions share. The policy has one thread, and the parser another, to hold up no other robot."""
 
-    def __init__(
-        self, policy: Policy, observations: Sequence[Stored], prompt: str | None = None, trust_pictures: bool = False
-    ) -> None:
-        self.policy, self.trust_pictures, known = policy, trust_pictures, list(policy.spec.phrases.entries)
-        self.default_prompt = prompt or (observations[0].instruction if len(known) == 1 and observations else None)
-        self.dialects, self.familiarity = Dialects(policy.spec), Familiarity(policy.spec, observations)
+    def __init__(self, policy: Policy, prompt: str | None = None) -> None:
+        self.policy = policy
+        known = list(policy.spec.phrases.entries)
+        self.default_prompt = prompt or (policy.spec.instruction or known[0] if len(known) == 1 else None)
+        self.dialects = Dialects(policy.spec)
         self.inference, self.parsing = ThreadPoolExecutor(1, "inference"), ThreadPoolExecutor(1, "parsing")
         self.parsed: OrderedDict[str, list[str] | str] = OrderedDict()
 
@@ -81,7 +80,10 @@ class Service:
 
 class Session:
     def __init__(self, service: Service) -> None:
-        self.service, self.said = service, set[str]()
+        self.service = service
+        self.said = set[str]()
+        # Requests without an episode id are answered one by one, and watched together while their task stays the same.
+        self.watched: tuple[object, Monitor] | None = None
         self.episodes: OrderedDict[str | int | None, tuple[object, Rollout]] = OrderedDict()
 
     async def reply(self, request: Any) -> dict[str, Any]:
@@ -93,29 +95,28 @@ class Session:
             raise ObjDreamError("prompt is missing: send one, or serve with --prompt")
         observation = service.dialects.read(request, bool(fields.as_recorded))
         images = checked_images(spec, observation.images)
-        state = checked_numbers("state", observation.state, (len(spec.states),))
-        committed, noise, warnings = (
-            service.dialects.committed(field(request, "committed"), observation),
-            field(request, "noise"),
-            service.familiarity.check_state(state),
-        )
+        committed = service.dialects.committed(field(request, "committed"), observation)
+        noise = field(request, "noise")
 
         task, rollout, phrases = (prompt, fields.phrases), None, fields.phrases
         if fields.episode_id in self.episodes and self.episodes[fields.episode_id][0] == task:
             rollout = self.episodes[fields.episode_id][1]
-        else:
-            warnings += service.familiarity.check_pictures(images, refuse=not service.trust_pictures)
-            if phrases is None:
-                phrases = await service.phrases(
-                    prompt, None if fields.episode_id is None else images[spec.external_camera]
-                )
+        elif phrases is None:
+            phrases = await service.phrases(prompt, None if fields.episode_id is None else images[spec.external_camera])
+        # A request that fixes its noise is a question to be answered alike each time, and no robot's.
+        is_watched = fields.episode_id is None and fields.seed is None and noise is None
 
         def act() -> tuple[Rollout, dict[str, Any]]:
-            started, own = time.perf_counter(), rollout or service.policy.start(prompt, phrases, fields.seed)
-            own.detail = bool(fields.detail)
-            reply: dict[str, Any] = {
-                "actions": service.dialects.actions(own.act(images, state, committed, noise), observation)
-            }
+            started = time.perf_counter()
+            own = rollout or service.policy.start(prompt, phrases, fields.seed, fields.interlocks is not False)
+            if is_watched:
+                own.monitor = self.watched[1] if self.watched and self.watched[0] == task else own.monitor
+                own.monitor.spans_episodes = True
+            own.detail = fields.detail or False
+            own.sent = service.dialects.committed(field(request, "sent"), observation)
+            actions = own.act(images, observation.state, committed, noise)
+            reply: dict[str, Any] = {"actions": service.dialects.actions(actions, observation), "done": own.done}
+            reply |= {"interlock": own.interlock._asdict()} if own.interlock else {}
             reply |= {"objects": [each._asdict() for each in own.objects]} if fields.explain else {}
             reply |= {"details": own.details} if fields.detail else {}
             return own, reply | {"policy_timing": {"infer_ms": 1000 * (time.perf_counter() - started)}}
@@ -126,7 +127,9 @@ class Session:
             self.episodes.move_to_end(fields.episode_id)
             if len(self.episodes) > MAX_EPISODES:
                 self.episodes.popitem(last=False)
-        for warning in set(warnings) - self.said:  # stock clients show none, so the server's own log must
-            say(f"Warning: {warning}.")
-            self.said.add(warning)
-        return reply | ({"warnings": warnings} if warnings else {})
+        elif is_watched:
+            self.watched = task, rollout.monitor
+        if rollout.interlock and rollout.interlock.reason not in self.said:  # stock clients show nothing
+            say(f"A robot is held still: {rollout.interlock.message}.")
+            self.said.add(rollout.interlock.reason)
+        return reply

@@ -57,6 +57,7 @@ def encoder_losses(encoder: ObjectEncoder, batch: Batch, weights: Stage1Config, 
 
 class EncoderStage(Stage):
     number = 1
+    has_costly_batches = True
     model: ObjectEncoder
 
     def pretrained(self, config: Config) -> list[str]:

@@ -18,6 +18,8 @@ from objdream.core.phrases import UNPARSED
 from objdream.sim.overlay import full_mask, write_film
 from objdream.sim.world import Case, Look, Scene
 
+LINGERING_S = 1.0  # after a success, in which a policy should say that it has finished
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -46,6 +48,9 @@ class Outcome:
     mask_iou: float | None  # the encoder's, where the world has true masks
     refusal: str | None  # why the policy would not start, which is a failure of its own
     video: str | None
+    interlock: str | None = None  # why the policy held the robot still, which ends the episode
+    done_early: bool = False  # whether the policy said that it had finished before it had
+    done: bool | None = None  # whether it said so soon after its success. None where that is not looked for
 
 
 class _Eyes(Mapping[str, np.ndarray]):
@@ -72,14 +77,22 @@ class _Eyes(Mapping[str, np.ndarray]):
 class _Watched:
     """A rollout that keeps what the policy made of each look."""
 
+    sent: np.ndarray | None = None
+    interlock: Any = None
+    done = False
+
     def __init__(self, policy: Any, rollout: Any, looks: list[Look], filmed: bool) -> None:
         self.policy, self.rollout, self.looks, self.filmed = policy, rollout, looks, filmed
         self.details: list[list[dict[str, Any]]] = []
 
     def act(self, images: Mapping[str, np.ndarray], state: np.ndarray, committed: Any = None) -> np.ndarray:
         images = dict(images)
-        self.rollout.detail = self.filmed or bool(self.looks[-1].truth)
+        # Attention takes a second pass of the VLM, and only a film shows it.
+        self.rollout.detail = self.filmed or ("masks" if self.looks[-1].truth else False)
+        self.rollout.sent = self.sent
         actions = self.rollout.act(images=images, state=state, committed=committed)
+        self.interlock = self.rollout.interlock
+        self.done = self.rollout.done
         self.details.append(self.rollout.details)
         return actions
 
@@ -101,22 +114,47 @@ def play(
     looks, conventions = list[Look](), Conventions(gripper=policy.description["gripper"])
     # With no phrases: those would be the truth.
     rollout = policy.start(told, seed=int(digest(protocol.seed, case), 16))
-    watched, steps, success, refusal = _Watched(policy, rollout, looks, bool(film)), 0, False, None
+    watched = _Watched(policy, rollout, looks, bool(film))
+    steps = 0
+    success = False
+    done_early = False
+    refusal = None
     with nullcontext() if protocol.delay is None else Driver(watched, simulated_delay=protocol.delay) as driver:
-        while steps < scene.limit and not success:
-            images, state = _Eyes(world, looks, protocol.control == "blank-images"), world.state()
+
+        def decide() -> np.ndarray:
+            """Returns the actions to run next, as the world takes them."""
+            images = _Eyes(world, looks, protocol.control == "blank-images")
+            state = world.state()
+            actions = driver.step(images, state)[None] if driver else watched.act(images, state)[: protocol.replan]
+            return conventions.with_gripper(actions, gripper)
+
+        told_by = driver or watched
+        while steps < scene.limit and not success and not told_by.interlock:
             try:
-                actions = driver.step(images, state)[None] if driver else watched.act(images, state)[: protocol.replan]
+                actions = decide()
             except (ObjDreamError, ServerError) as error:
                 if not str(error).endswith(UNPARSED):
                     raise
                 refusal = str(error)
                 break
-            ran, success = world.run(conventions.with_gripper(actions[: scene.limit - steps], gripper))
+            done_early |= told_by.done
+            ran, success = world.run(actions[: scene.limit - steps])
             steps += ran
-    seen, camera = list(zip(looks, watched.details, strict=False)), policy.description["external_camera"]
+        interlock = None if success or not told_by.interlock else told_by.interlock.reason
+        seen = list(zip(looks, watched.details, strict=False))
+        last_images = world.look().images if film else {}
+        done = None
+        if success and scene.lingers:
+            lingered = 0
+            while lingered < LINGERING_S * fps and not (told_by.done or told_by.interlock):
+                actions = decide()
+                lingered += len(actions)
+                for action in actions if not told_by.done else ():
+                    world.step(action)
+            done = told_by.done
+    camera = policy.description["external_camera"]
     if film:
-        views = [(look.images, details) for look, details in seen] + [(world.look().images, [])]
+        views = [(look.images, details) for look, details in seen] + [(last_images, [])]
         write_film(film, views, camera, fps * max(1, len(seen)) / max(1, steps))
     stalls, video = driver.stalls if driver else 0, film.name if film else None
     return Outcome(
@@ -132,6 +170,9 @@ def play(
         _iou(seen),
         refusal,
         video,
+        interlock,
+        done_early,
+        done,
     )
 
 

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
@@ -99,6 +99,10 @@ def _write(
     outcomes = [replace(each, video=each.video and f"{videos}/{each.video}") for each in outcomes]
     summary = score(outcomes) | protocol | {"stalls": sum(each.stalls for each in outcomes)}
     summary["refusals"] = sum(bool(each.refusal) for each in outcomes)
+    summary["interlocks"] = dict(Counter(each.interlock for each in outcomes if each.interlock))
+    summary["done_too_early"] = sum(each.done_early for each in outcomes)
+    if any(each.done is not None for each in outcomes):
+        summary["done_after_success"] = sum(bool(each.done) for each in outcomes)
     summary["shifts"] = scores_by(outcomes, lambda each: each.shift)
     if any(each.suite for each in outcomes):
         summary["suites"] = scores_by(outcomes, lambda each: each.suite)

@@ -45,6 +45,7 @@ class Scene(NamedTuple):
     limit: int  # actions
     seed: int = 0  # by which a simulator that skips scenes knows where to go on
     wrong_instruction: str | None = None
+    lingers: bool = False  # whether the world can go on after a success
 
 
 class Look(NamedTuple):

@@ -55,6 +55,7 @@ class Reply(NamedTuple):
     actions: Tensor  # [B, H, A], normalised
     memory: Memory | None
     seen: Seen | None
+    done_logit: Tensor | None  # [B], and None for a policy that does not say
 
 
 class Call:
@@ -68,6 +69,7 @@ class Call:
         self.see: Callable[[Tensor], Any] = model.backbone.see
         self.contextualise: Callable[..., tuple[Context, Tensor | None]] = model.context
         self.denoise: Callable[..., Tensor] = model.expert
+        self.judge: Callable[[Context], Tensor | None] = model.done_logit
         self.run: Callable[[Request, Episode, bool], Reply] = self.forward
         self.replaced: set[str] = set()
         """The graphs that a back end runs."""
@@ -102,9 +104,10 @@ class Call:
         addresses = memory.addresses if memory else None
         context, importance = self.contextualise(episode.text, sight, request.state, objects, addresses)
         actions = self.denoise(*context, request.noise, request.given, request.committed)
+        done_logit = self.judge(context)
         if objects is None or mask_logits is None:
-            return Reply(actions, None, None)
-        return Reply(actions, memory, Seen(objects.state, mask_logits, importance))
+            return Reply(actions, None, None, done_logit)
+        return Reply(actions, memory, Seen(objects.state, mask_logits, importance), done_logit)
 
     def _perceive(
         self, pixels: Tensor | None, episode: Episode, starting: bool

@@ -28,15 +28,13 @@ def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
 
 @command("save")
 @click.argument("folder", type=PATH, metavar="DIR")
-@click.option(
-    "--with-observations", is_flag=True, help="Add 16 training frames, for quantising and for checking live pictures."
-)
+@click.option("--with-observations", is_flag=True, help="Add 16 training frames, on which quantising is checked.")
 def save(options: Options, folder: Path, with_observations: bool) -> Result:
     """Save the policy alone, with a model card, to copy to a robot or upload to Hugging Face.
 
     \b
     Examples:
-      objdream save for_the_robot --with-observations
+      objdream save for_the_robot
       objdream save shared && hf upload OWNER/NAME shared
     """
     run = options.open_trained_run()

@@ -12,11 +12,11 @@ import numpy as np
 
 from objdream.core.annotations import Annotation
 from objdream.core.data.dataset import Dataset
-from objdream.core.data.disturbances import carried_out
 from objdream.core.masks import CENTRE
 from objdream.vla.spec import PolicySpec
 
 SPREAD = 0.8  # the standard deviation of a displacement, in the demonstrations' largest steps
+ROUNDING = 0.2  # of a step: a way back that is this much short of a half takes a whole one
 RESTING = 0.1  # of the range of a gripper's command
 UNEXPLAINED = 0.1  # the most of the gripper's variance in the picture that a linear map of the state may leave
 
@@ -24,25 +24,26 @@ UNEXPLAINED = 0.1  # the most of the gripper's variance in the picture that a li
 class Displacer(NamedTuple):
     spec: PolicySpec
     to_state: np.ndarray  # [A, S]: the change of state for a unit of each action. Zero for one that is not displaced
+    to_action: np.ndarray  # [S, A]: its pseudo-inverse
     to_picture: np.ndarray  # [S, 2]: the shift of the gripper's centre for a unit of each state
     resting: np.ndarray  # the gripper's command at the start of an episode, when it holds nothing
 
     @classmethod
     def measure(cls, spec: PolicySpec, dataset: Dataset, annotations: Mapping[int, Annotation]) -> Self | None:
         """Returns None unless the robot has one gripper, whose place in the picture follows from the state."""
-        if spec.relative is None or not spec.grippers or spec.phrases.grippers != 1:
+        if spec.relative is None or not spec.motion.grippers or spec.phrases.grippers != 1:
             return None
         to_state = np.zeros((len(spec.actions), len(spec.states)))
         to_state[list(spec.relative.joints), list(spec.relative.joints.values())] = 1
-        for at, (joint, gain) in carried_out(dataset, spec.relative.deltas).items():
-            to_state[at, joint] = gain
+        for at, joint, gain in spec.motion.gains:
+            to_state[at, joint] = gain * (at in spec.relative.deltas)
+        to_state[:, spec.motion.states.rotations] = 0
         states = []
         centres = []
         for episode in dataset:
             annotation = annotations[episode.index]
-            is_robot = np.array([phrase.role == "robot" for phrase in annotation.objects], bool)
-            frames, tracks = np.nonzero(annotation.trusted & annotation.visible & is_robot)
-            states.append(np.column_stack([episode.states[frames], np.ones(len(frames))]))
+            frames, tracks = np.nonzero(annotation.trusted & annotation.visible & annotation.is_gripper)
+            states.append(np.column_stack([spec.motion.states.nearest(episode.states[frames]), np.ones(len(frames))]))
             centres.append(annotation.geometry[frames, tracks, CENTRE])
         inputs = np.concatenate(states)
         outputs = np.concatenate(centres)
@@ -50,12 +51,12 @@ class Displacer(NamedTuple):
             return None
         weights = np.linalg.lstsq(inputs, outputs, rcond=None)[0]
         is_linear = ((outputs - inputs @ weights).var(0) < UNEXPLAINED * outputs.var(0)).all()
-        resting = np.median([episode.actions[0, spec.grippers] for episode in dataset], axis=0)
-        return cls(spec, to_state, weights[:-1], resting) if is_linear else None
+        resting = np.median([episode.actions[0, spec.motion.grippers] for episode in dataset], axis=0)
+        return cls(spec, to_state, np.linalg.pinv(to_state), weights[:-1], resting) if is_linear else None
 
     def is_resting(self, actions: np.ndarray) -> np.ndarray:
         """Returns bool [...]: whether each of `actions` [..., A] leaves the gripper as an episode starts with it."""
-        grippers = self.spec.grippers
+        grippers = self.spec.motion.grippers
         spans = np.subtract(self.spec.actions.maximum, self.spec.actions.minimum)[grippers]
         return (np.abs(actions[..., grippers] - self.resting) <= RESTING * spans).all(-1)
 
@@ -66,25 +67,24 @@ class Displacer(NamedTuple):
 
         `draws` [B, A] are unit normal, or zero where a sample stays. It must stay unless its gripper is resting.
         """
-        assert self.spec.motion is not None
         spec = self.spec
-        is_delta = np.array(self.spec.motion.kinds) == "delta"
+        grippers = spec.motion.grippers
         unit = spec.largest_steps()
         shifts = (states + SPREAD * unit * draws @ self.to_state).clip(
             spec.states.minimum, spec.states.maximum
         ) - states
         shifts *= self.to_state.any(0) & draws.any(1, keepdims=True)
-        displacement = shifts @ np.linalg.pinv(self.to_state)
-        needed = np.round(np.abs(displacement / np.where(unit > 0, unit, np.inf)).max(1, keepdims=True) + 0.2)
+        displacement = shifts @ self.to_action
+        needed = np.round(np.abs(displacement / np.where(unit > 0, unit, np.inf)).max(1, keepdims=True) + ROUNDING)
 
         steps = np.arange(chunks.shape[1])
         acts = ~self.is_resting(chunks)
         first = np.where(acts.any(1), acts.argmax(1), len(steps))[:, None]
         delay = (needed - first).clip(0).astype(int)
         source = np.where(steps < first, steps, np.maximum(steps - delay, first)).clip(max=steps[-1])
-        path = np.take_along_axis(np.where(is_delta, chunks.cumsum(1), chunks), source[..., None], 1)
+        path = np.take_along_axis(spec.motion.path(chunks), source[..., None], 1)
         waiting = (steps >= first) & (steps < first + delay)
-        path[..., spec.grippers] = np.where(waiting[..., None], self.resting, path[..., spec.grippers])
+        path[..., grippers] = np.where(waiting[..., None], self.resting, path[..., grippers])
         path += displacement[:, None] * (1 - (steps + 1) / needed.clip(1)).clip(0)[..., None]
-        actions = np.where(is_delta, np.diff(path, axis=1, prepend=displacement[:, None]), path)
+        actions = np.where(spec.motion.is_movement, np.diff(path, axis=1, prepend=displacement[:, None]), path)
         return actions, np.take_along_axis(in_episode, source, 1), shifts

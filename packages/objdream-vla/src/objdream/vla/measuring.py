@@ -6,10 +6,10 @@ import numpy as np
 
 from objdream.core.annotations import Annotations
 from objdream.core.config import Config
+from objdream.core.data.conventions import is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.defaults import choose_replan
 from objdream.core.data.motion import Motion
-from objdream.core.data.rows import all_rows, gripper_dimensions
 from objdream.core.errors import ObjDreamError
 from objdream.vla.smoothing import measure_stiffness
 from objdream.vla.spec import PolicySpec, Range, Relative, spread_of_chunks
@@ -20,19 +20,25 @@ USUALLY = 0.8  # of the frames
 
 def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, Any]:
     """Returns the fields of `PolicySpec` that follow from the actions and states."""
-    actions, states = all_rows(dataset)
-    scale = Range.measure(actions)
-    motion = Motion.measure(dataset, config.data.deltas)
+    motion = Motion.measure(dataset)
+    rows = motion.rows(dataset)
     relative = None
     if config.policy.relative_actions == "joints":
-        relative = Relative.measure_joints(dataset, horizon)
+        relative = Relative.measure_joints(rows, horizon, motion)
     elif config.policy.relative_actions is not False:
-        relative = Relative.measure(dataset, horizon, motion)
+        relative = Relative.measure(rows, horizon, motion)
     if config.policy.relative_actions and relative is None:
         raise ObjDreamError("policy.relative_actions is on, and no action is a joint's target or a delta: unset it")
-    switches = {at for at, kind in enumerate(motion.kinds) if kind != "delta" and len(np.unique(actions[:, at])) == 2}
-    grippers = sorted(gripper_dimensions(dataset) | switches)
-    chunks, _, in_episode = spread_of_chunks(dataset, horizon)
+    chunks, _, in_episode = spread_of_chunks(rows, horizon, motion)
+    states = motion.states.nearest(rows.states)
+    actions = motion.near(rows.actions[:, None], states)[:, 0]
+    # Where a wrist turns right round, a chunk goes on past the angle at which the next state starts again.
+    scale = Range.measure(actions).model_copy(
+        update={
+            "minimum": np.minimum(actions.min(0), chunks.min((0, 1))).tolist(),
+            "maximum": np.maximum(actions.max(0), chunks.max((0, 1))).tolist(),
+        }
+    )
     forecasts = config.policy.future_steps
     return {
         "horizon": horizon,
@@ -41,8 +47,8 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
         "actions": scale,
         "relative": relative,
         "motion": motion,
-        "grippers": grippers,
-        "stiffness": measure_stiffness(scale.normalise(chunks[in_episode[:, -1]]), grippers),
+        "is_libero": is_libero(dataset.robot),
+        "stiffness": measure_stiffness(scale.normalise(chunks[in_episode[:, -1]]), motion.grippers),
         "states": Range.measure(states),
         "state_motion": config.policy.state_motion,
     }
@@ -56,7 +62,7 @@ def choose_camera_move(config: Config, dataset: Dataset, annotations: Annotation
     labelled = 0
     for episode in dataset:
         annotation = annotations[episode.index]
-        grippers = annotation.trusted & np.array([phrase.role == "robot" for phrase in annotation.objects], bool)
+        grippers = annotation.trusted & annotation.is_gripper
         seen += (grippers & annotation.visible).any(1).sum()
         labelled += grippers.any(1).sum()
     return CAMERA_MOVE if seen > USUALLY * labelled else 0

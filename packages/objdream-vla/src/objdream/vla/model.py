@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from objdream.core.config import Config
@@ -20,6 +21,7 @@ from objdream.vla.vision import Sam2Vision
 from objdream.vla.vlm import Instruction
 
 STATE_OCTAVES = 2
+UNFINISHED_LOGIT = -3.0  # where the done head starts, since few frames are finished
 VLM_LAYERS = TextLayer, Qwen3VisionLayer, SmolVisionLayer
 REPEATED = *VLM_LAYERS, ExpertBlock, ObjectTokens  # the parts that are compiled
 
@@ -37,10 +39,12 @@ class Batch(NamedTuple):
     actions: Tensor  # [B, H, A], normalised
     in_episode: Tensor  # bool [B, H]: false past the episode's end
     targets: Targets | None  # [B, 1 + future steps, N, ...]
+    done: Tensor  # bool [B]: whether the task is finished
 
     def counts(self, flow: Flow) -> dict[str, Tensor]:
         """How many things each of `ObjDream`'s losses is the mean of."""
         counts = {"action": flow.counted(self.in_episode), "proposal": self.in_episode, "gate": self.in_episode[:, 0]}
+        counts["done"] = torch.ones_like(self.done)
         if self.targets and self.observation.objects:
             now, later = split_targets(self.targets, self.observation.objects.valid)
             counts |= {"current": now.labelled, "future": later.labelled}
@@ -71,6 +75,7 @@ class ObjDream(nn.Module):
             if config.components.routing:
                 heads = self.backbone.heads
                 self.routers.extend(Router(config.policy, width, heads, spec.identity_width) for _ in range(layers))
+        self.done_head = mlp(width, config.policy.object_width, 1) if config.policy.predicts_done else None
 
     def freeze(self, device: torch.device, dtype: torch.dtype, expert: bool = True) -> Self:
         """For inference. The large parts take `dtype`; what touches geometry, state or actions keeps float32."""
@@ -123,6 +128,13 @@ class ObjDream(nn.Module):
         start = self.backbone.block_start - self.backbone.offsets.shape[1]  # from the end
         return context.layers[-1, :, start:][:, : self.slots]
 
+    def done_logit(self, context: Context) -> Tensor | None:
+        """Returns [B]: whether the task is finished, from the last layer's output at the end of the action prompt."""
+        if self.done_head is None:
+            return None
+        last = context.layers[-1, :, -1].float()
+        return self.done_head(F.layer_norm(last, last.shape[-1:]))[:, 0].float() + UNFINISHED_LOGIT
+
     def action_error(self, batch: Batch, flow: Flow) -> Tensor:
         """Returns the mean absolute error of the actions that inference gives from the first noise draw."""
         context, _ = self.uncached_context(batch.instruction, batch.observation)
@@ -138,6 +150,8 @@ class ObjDream(nn.Module):
         context, importance = self.uncached_context(batch.instruction, batch.observation)
         actions = batch.padded_actions()
         losses = {"action": self.expert.loss(context, actions, batch.in_episode, flow)}
+        if (done := self.done_logit(context)) is not None:
+            losses["done"] = F.binary_cross_entropy_with_logits(done, batch.done.float())
         if (objects := batch.observation.objects) is not None and self.dynamics is not None:
             hidden, valid = self.object_states(context), objects.valid
             losses |= self.dynamics(hidden, valid, batch.targets, actions, batch.in_episode, demonstrated)

@@ -1,4 +1,4 @@
-"""A few training observations, kept beside a policy. Exports, quantisation and live input are checked on them."""
+"""A few training observations, kept beside a policy. Exports and quantisation are checked on them."""
 
 from pathlib import Path
 from typing import NamedTuple

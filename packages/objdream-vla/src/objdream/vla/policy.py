@@ -28,6 +28,9 @@ from objdream.encoder.perception import EncoderStep, Perception
 from objdream.vla.backbone import Prefix
 from objdream.vla.call import Call, Episode, Reply, Request
 from objdream.vla.dynamics import Dynamics
+from objdream.vla.interlocks.calibration import calibrate_on_frames
+from objdream.vla.interlocks.limits import Limits
+from objdream.vla.interlocks.monitor import Checks
 from objdream.vla.model import REPEATED, ObjDream
 from objdream.vla.observations import Stored, load_observations, made_up_observation
 from objdream.vla.rewording import Vocabulary
@@ -39,6 +42,7 @@ from objdream.vla.tokens import Objects
 from objdream.vla.vlm import Instruction, Tokenizer
 
 MAX_BATCH = 32
+LISTED_OBJECTS = 10  # in a message
 REMEMBERED_PROMPTS = 64  # 21 MB each at the paper's size. No rollout holds its own, so that this bounds them all
 
 
@@ -58,6 +62,8 @@ class Policy:
         self.perception = perception.place(self.device, self.dtype).requires_grad_(False) if perception else None
         self.tokenizer, self.call = Tokenizer(config.vlm), Call(self.model, self.perception, self.device)
         self.vocabulary = Vocabulary(spec.phrases)
+        self.checks = Checks(spec, spec.limits or Limits())
+        self.unknown_objects = lru_cache(REMEMBERED_PROMPTS)(self._unknown_objects)
         self.text = lru_cache(REMEMBERED_PROMPTS)(self._text)
         self.queries = lru_cache(REMEMBERED_PROMPTS)(self._queries)
         self._turn, self._parsing = threading.Lock(), threading.Lock()
@@ -70,9 +76,13 @@ class Policy:
         device: str = "auto",
         precision: str = "auto",
         compile: bool | None = None,
+        interlocks: Mapping[str, bool] | None = None,
     ) -> Self:
-        """From a run folder or a Hugging Face id. `backend` is `torch`, or `onnx` or `trt` after `objdream export`."""
-        local = {"device": device, "precision": precision, "compile": compile}
+        """From a run folder or a Hugging Face id. `backend` is `torch`, or `onnx` or `trt` after `objdream export`.
+
+        `interlocks` can turn some off, as in `{"objects": False}`.
+        """
+        local = {"device": device, "precision": precision, "compile": compile, "interlocks": interlocks or {}}
         return cls.from_run(Run.open(locate_policy(run), local), backend)
 
     @classmethod
@@ -81,9 +91,11 @@ class Policy:
         policy = cls.eager(run)
         if backend != "torch":
             load_plugin("backends", backend)(run, policy)
-        policy.description["fingerprint"] = digest(
-            run.weights(), backend, run.config.precision, str(policy.dtype), run.config.annotate.parser
-        )
+        if policy.spec.limits is None:
+            frames = [list(stored.images.values()) for stored in load_observations(run, policy.spec)]
+            policy.checks = Checks(policy.spec, calibrate_on_frames(frames))
+        ways = backend, run.config.precision, str(policy.dtype), run.config.annotate.parser, dict(run.config.interlocks)
+        policy.description["fingerprint"] = digest(run.weights(), *ways)
         policy.speed_up(load_observations(run, policy.spec) if run.config.precision in QUANTISED else ())
         return policy
 
@@ -120,7 +132,8 @@ class Policy:
     def warm_up(self, batch: int = 1) -> None:
         """Do now all that is done once for a batch size, so that no robot waits for it in mid-episode."""
         instruction, images, state = made_up_observation(self.spec)
-        rollouts = [self.start(instruction, self.spec.phrases.commonest(instruction)) for _ in range(batch)]
+        phrases = self.spec.phrases.commonest(instruction)
+        rollouts = [self.start(instruction, phrases, interlocks=False) for _ in range(batch)]
         for _ in range(3):
             self.act(rollouts, [images] * batch, [state] * batch)
 
@@ -136,9 +149,14 @@ class Policy:
     def horizon(self) -> int:
         return self.spec.horizon
 
-    def start(self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None) -> Rollout:
-        """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable."""
-        return Rollout(self, instruction, phrases, seed)
+    def start(
+        self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None, interlocks: bool = True
+    ) -> Rollout:
+        """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable.
+
+        Without `interlocks` it answers whatever it is shown, which suits recordings and no robot.
+        """
+        return Rollout(self, instruction, phrases, seed, interlocks)
 
     @torch.inference_mode()
     def act(
@@ -211,6 +229,15 @@ class Policy:
             names = [self.vocabulary.trained_name(phrase) for phrase in phrases]
             queries = self.perception.embedder.queries([self.spec.phrases.with_grippers(names)])
         return Queries(*(part.to(self.device) for part in queries))
+
+    def _unknown_objects(self, phrases: tuple[str, ...]) -> str | None:
+        """Returns why the policy cannot know these objects, if it cannot."""
+        known = ", ".join(sorted(self.vocabulary.slots)[:LISTED_OBJECTS])
+        if unknown := [phrase for phrase in phrases if not self.vocabulary.knows(phrase)]:
+            return f"the policy was never trained on {unknown[0]!r}, but on objects such as {known}"
+        if not phrases and all(all(lists) for lists in self.spec.phrases.entries.values()):
+            return f"the instruction names no object, and the policy was trained on objects such as {known}"
+        return None
 
     def parse(self, instruction: str, frame: np.ndarray | None) -> list[str]:
         with self._parsing:

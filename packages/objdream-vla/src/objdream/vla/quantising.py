@@ -67,5 +67,8 @@ def quantise(policy: "Policy", observations: Sequence[Stored]) -> float:
 def _actions(policy: "Policy", observations: Sequence[Stored]) -> np.ndarray:
     policy.text.cache_clear()
     book = policy.spec.phrases
-    rollouts = [policy.start(text, book.commonest(text) or [], seed) for seed, (text, *_) in enumerate(observations)]
+    rollouts = [
+        policy.start(text, book.commonest(text) or [], seed, interlocks=False)
+        for seed, (text, *_) in enumerate(observations)
+    ]
     return policy.act(rollouts, [each.images for each in observations], [each.state for each in observations])

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from objdream.core.phrases import PhraseBook, canonical, follows_preposition, mention_order
+from objdream.core.phrases import PhraseBook, canonical, follows_preposition, mention_order, split_side
 
 # These are listed, since phrase embeddings put a "green turtle" nearer to a "green cylinder" than a "green can".
 SYNONYMS = (
@@ -42,6 +42,14 @@ class Vocabulary:
         names = {f"{modifiers} {other}".strip() for group in SYNONYMS if noun in group for other in group}
         matches = names & self.slots.keys()
         return matches.pop() if len(matches) == 1 else phrase
+
+    def knows(self, phrase: str) -> bool:
+        """Returns whether training had this object, under these words, or with some more or fewer before its noun."""
+        words = split_side(canonical(self.trained_name(phrase)))[1].split()
+        for known in (split_side(known)[1].split() for known in self.slots):
+            if words[-1:] == known[-1:] and ({*words} <= {*known} or {*known} <= {*words}):
+                return True
+        return False
 
     def in_slot_order(self, phrases: Sequence[str], instruction: str) -> list[str]:
         """Returns the phrases in order of mention, unless training shows that each belongs in another slot.

@@ -1,21 +1,28 @@
 """One episode of a policy. A rollout owns its episode's state, and nothing else does."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from objdream.core.config import InterlocksConfig
 from objdream.core.errors import ObjDreamError
 from objdream.core.masks import BOX
 from objdream.core.nn.images import resize
 from objdream.core.phrases import MAX_PHRASE_CHARS, slot_indices
-from objdream.vla.call import Episode, Reply, Request
+from objdream.vla.call import Episode, Memory, Reply, Request
 from objdream.vla.inputs import checked_images, checked_numbers, count_rows
+from objdream.vla.interlocks.monitor import Monitor
+from objdream.vla.interlocks.reasons import Interlock
 
 if TYPE_CHECKING:
     from objdream.vla.policy import Policy
+
+DONE = 0.7  # the probability from which a task counts as finished
+NO_INTERLOCKS = InterlocksConfig(cameras=False, wiring=False, state=False, objects=False)
 
 
 class Asked(NamedTuple):
@@ -26,6 +33,8 @@ class Asked(NamedTuple):
     committed: np.ndarray  # [k, A]
     phrases: list[str] | None
     size: tuple[int, ...]  # the external frame's height and width
+    monitor: Monitor  # a copy of the rollout's, which has taken this call in
+    fault: Interlock | None
 
 
 class SeenObject(NamedTuple):
@@ -36,7 +45,9 @@ class SeenObject(NamedTuple):
 
 
 class Rollout:
-    def __init__(self, policy: "Policy", instruction: str, phrases: Sequence[str] | None, seed: int | None) -> None:
+    def __init__(
+        self, policy: "Policy", instruction: str, phrases: Sequence[str] | None, seed: int | None, interlocks: bool
+    ) -> None:
         if not isinstance(instruction, str):
             raise ObjDreamError(f"the instruction must be text, and is {type(instruction).__name__}")
         self.policy, self.instruction = policy, instruction
@@ -50,20 +61,29 @@ class Rollout:
         self._noise: np.ndarray | None = None
         self._state: np.ndarray | None = None  # at the last call
         self._last: tuple[Reply, tuple[int, ...]] | None = None
-        self.detail = False
-        """Whether to fill `details`, which takes a second pass of the VLM."""
+        self._memory: Memory | None = None
+        self.monitor = Monitor(policy.checks, policy.config.interlocks if interlocks else NO_INTERLOCKS)
+        self.interlock: Interlock | None = None
+        """Why the last chunk holds the robot still, if it does."""
+        self.done = False
+        """Whether the task looked finished in the last call."""
+        self.sent: Any = None
+        """The actions [k, A] that the robot has run since the last call, for a caller that can tell the next one."""
+        self.detail: bool | Literal["masks"] = False
+        """Whether to fill `details`. `masks` leaves out the attention, which takes a second pass of the VLM."""
         self.details: list[dict[str, Any]] = []
         """`objects` as dictionaries, each with its `mask` and the routed `attention` that it gets."""
 
     @property
     def is_new(self) -> bool:
-        return self._last is None
+        return self._state is None
 
     def act(self, images: Mapping[str, Any], state: Any, committed: Any = None, noise: Any = None) -> np.ndarray:
         """The next actions, float32 [horizon, A], in the dataset's units and within its range.
 
         `images` holds uint8 [H, W, 3] RGB by camera. `committed` [k, A] fixes the first k actions, for a chunk that
         must join one still running. `noise` [horizon, A] replaces the random draw. A refused call changes nothing.
+        If the input cannot be trusted, the actions hold the robot still, and `interlock` says why.
         """
         return self.policy.act([self], [images], [state], [committed], [noise])[0]
 
@@ -89,7 +109,7 @@ class Rollout:
         if reply.seen is None:
             return []
         masks = (255 * reply.seen.mask_logits[0].sigmoid()).round().byte().cpu().numpy()
-        attention = self.policy.attention(*asked.inputs, reply)
+        attention = None if self.detail == "masks" else self.policy.attention(*asked.inputs, reply)
         return [
             each._asdict() | {"mask": masks[n], "attention": attention[n] if attention else None}
             for each, (_, n) in zip(self.objects, self._slots(), strict=True)
@@ -100,6 +120,7 @@ class Rollout:
         frames = checked_images(spec, images)
         state = checked_numbers("state", state, (len(spec.states),))
         committed = self._checked_committed(committed)
+        sent = None if self.sent is None else _checked_actions("sent", self.sent, len(spec.actions))
         # Only an expert that was trained to go on from given actions gets them.
         count = len(committed) if policy.config.stage2.committed_share else 0
         given = np.zeros((spec.horizon, len(spec.actions)), np.float32)
@@ -107,31 +128,64 @@ class Rollout:
         is_committed = np.arange(spec.horizon) < count
         if noise is None:  # kept until it has been used, so that a refused call draws none
             noise = self._noise = self._rng.standard_normal(given.shape) if self._noise is None else self._noise
-        previous = state if self._state is None else self._state
+        previous = state if self._state is None else spec.motion.states.nearest(self._state, state)
+        if sent is not None and len(sent):  # the model knows the change over one replanning interval
+            previous = state + (previous - state) * spec.replanning_interval / len(sent)
         numbers = spec.model_state(state, previous), checked_numbers("noise", noise, given.shape).astype(np.float32)
 
         phrases, queries, external = self.phrases, self._queries, None
         # Copied, since torch takes neither read-only nor flipped arrays.
-        pictures = {camera: torch.from_numpy(frame.copy())[None].to(policy.device) for camera, frame in frames.items()}
+        frames = {camera: frame.copy() for camera, frame in frames.items()}
+        monitor = copy.copy(self.monitor)
+        fault = monitor.observe(list(frames.values()), state, sent)
+        if fault and fault.reason == "state_out_of_range" and self._last is None:
+            raise ObjDreamError(fault.message)
+        pictures = {camera: torch.from_numpy(frame)[None].to(policy.device) for camera, frame in frames.items()}
         views = torch.stack([_resized(picture, policy.config.vlm.image_size) for picture in pictures.values()], dim=1)
         if policy.perception:
             external = _resized(pictures[spec.external_camera], policy.perception.config.image_size)
-            if phrases is None:
+            if phrases is None and fault:  # the parser waits for a picture that can be trusted
+                queries = policy.queries(())
+            elif phrases is None:
                 phrases = policy.parse(self.instruction, frames[spec.external_camera])
                 queries = policy.queries(tuple(phrases))
         request = Request(views, external, *(torch.from_numpy(each)[None] for each in (*numbers, given, is_committed)))
-        episode = Episode(
-            policy.text(self.instruction), queries, self._last[0].memory if self._last else policy.call.empty_memory
-        )
-        return Asked((request, episode), state, committed, phrases, frames[spec.external_camera].shape[:2])
+        episode = Episode(policy.text(self.instruction), queries, self._memory or policy.call.empty_memory)
+        size = frames[spec.external_camera].shape[:2]
+        return Asked((request, episode), state, committed, phrases, size, monitor, fault)
 
     def take(self, asked: Asked, reply: Reply) -> np.ndarray:
-        self.phrases, self._queries = asked.phrases, asked.inputs[1].queries
-        self._last, self._noise = (reply, asked.size), None
-        self._state = asked.state
+        spec = self.policy.spec
+        fault = asked.fault or self._object_fault(asked, reply)
+        if fault:
+            actions = asked.monitor.holding_chunk(fault, asked.committed)
+        else:
+            committed = spec.motion.near(asked.committed, spec.motion.states.nearest(asked.state))
+            chunk = spec.restore_actions(reply.actions[0].numpy(), asked.state)
+            actions = spec.commands(chunk, committed, bool(self.policy.config.stage2.committed_share))
+        actions = spec.motion.near(actions, asked.state)
+        asked.monitor.chunk = actions.copy()
+        self.monitor = asked.monitor
+        self.interlock = fault
+        self.done = not asked.fault and reply.done_logit is not None and reply.done_logit.sigmoid().item() > DONE
+        self.sent = None
+        self.phrases = asked.phrases
+        self._queries = asked.inputs[1].queries
+        self._last = reply, asked.size
+        self._noise = None
+        if not asked.fault:  # or else the episode would remember what a broken camera showed
+            self._memory = reply.memory
+            self._state = asked.state
         self.details = self._details(asked, reply) if self.detail else []
-        actions = self.policy.spec.restore_actions(reply.actions[0].numpy(), asked.state)
-        return self.policy.spec.commands(actions, asked.committed, bool(self.policy.config.stage2.committed_share))
+        return actions
+
+    def _object_fault(self, asked: Asked, reply: Reply) -> Interlock | None:
+        if reply.seen is None or asked.phrases is None or not asked.monitor.enabled.objects:
+            return None
+        if unknown := self.policy.unknown_objects(tuple(asked.phrases)):
+            return Interlock("object_unknown", unknown)
+        is_visible = reply.seen.state.visibility_logit[0, : len(asked.phrases)] > 0
+        return asked.monitor.sight(asked.phrases, is_visible.cpu().numpy())
 
     def _checked_committed(self, committed: Any) -> np.ndarray:
         """Returns the committed actions as [k, A], where k may be 0."""
@@ -139,8 +193,12 @@ class Rollout:
         count = 0 if committed is None else count_rows(committed)
         if count >= spec.horizon:
             raise ObjDreamError(f"{count} actions are committed, which leaves none of {spec.horizon} to predict")
-        shape = count, len(spec.actions)
-        return checked_numbers("committed", committed, shape) if count else np.zeros(shape)
+        return _checked_actions("committed", committed if count else [], len(spec.actions))
+
+
+def _checked_actions(name: str, actions: Any, width: int) -> np.ndarray:
+    shape = count_rows(actions), width
+    return checked_numbers(name, actions, shape) if shape[0] else np.zeros(shape)
 
 
 def _resized(picture: Tensor, size: int) -> Tensor:

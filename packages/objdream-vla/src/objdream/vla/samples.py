@@ -11,7 +11,7 @@ from objdream.core.config import ROBOT_SLOTS
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.defaults import choose_augmentations
 from objdream.core.data.disturbances import actuation_noise, disturbed_steps
-from objdream.core.data.rows import all_rows, idle_frames
+from objdream.core.data.pauses import finished_rows, idle_frames
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation, draw_seeds
 from objdream.core.nn.cache import cached
@@ -27,6 +27,7 @@ from objdream.vla.spec import PolicySpec
 from objdream.vla.vlm import Instruction
 
 CHUNK_FRAMES = 16
+FINISHED_S = 0.2  # the end of a demonstration, in which its task counts as finished
 
 
 class Choice(NamedTuple):
@@ -63,14 +64,16 @@ class Sampler:
         self.features: np.ndarray | None = None
         self.displacer: Displacer | None = None
         self.forecast_steps = spec.forecast_steps or range(1, 1 + run.config.policy.future_steps)
-        self.episode_of = np.repeat(np.arange(len(dataset)), list(lengths.values()))
-        self.bounds = np.cumsum([0, *lengths.values()])
-        self.actions, self.states = all_rows(dataset)
-        moving = ~np.concatenate(idle_frames(dataset, run.config.data.pause_s))
-        self.disturbed = disturbed_steps(dataset, moving)
-        self.actuation_noise = actuation_noise(
-            dataset, spec.relative.deltas if spec.relative else [], moving & ~self.disturbed
-        )
+        self.rows = spec.motion.rows(dataset)
+        self.episode_of = self.rows.episodes
+        self.bounds = self.rows.bounds
+        self.actions = self.rows.actions
+        self.states = self.rows.states
+        moving = ~np.concatenate(idle_frames(dataset, run.config.data.pause_s, spec.motion))
+        self.disturbed = disturbed_steps(self.rows, moving)
+        summed = [gain for gain in spec.motion.gains if spec.relative and gain[0] in spec.relative.deltas]
+        self.actuation_noise = actuation_noise(self.rows, summed, moving & ~self.disturbed)
+        self.is_finished = finished_rows(self.rows, spec.motion, max(1, round(FINISHED_S * spec.fps)))
         self.timeline = np.flatnonzero(moving)
         self.ends = np.searchsorted(self.timeline, self.bounds[1:])
         is_held_out = np.array([episode.index in held_out for episode in dataset])[self.episode_of]
@@ -115,8 +118,15 @@ class Sampler:
         frame[alone] = rng.choice(starts, alone.sum())
         first = np.where(alone, frame, self.bounds[self.episode_of[frame]])
         window = draw_windows(frame, self.config.encoder.window, self.spec.horizon, rng)
+        if share := self.config.stage2.usual_stride_share:
+            is_usual = (rng.random((size, 1)) < share) & (window >= 0)
+            window = np.where(is_usual, self.usual_windows(frame), window)
         window[window < first[:, None]] = -1
         return Choice(frame, copy, first, window, self._draw_views(frame, copy, rng), draw_seeds(rng, size))
+
+    def usual_windows(self, frame: np.ndarray) -> np.ndarray:
+        """Returns the frames [B, T] that a rollout has seen, if it has replanned at its own interval."""
+        return frame[:, None] - self.spec.replanning_interval * np.arange(self.config.encoder.window)[::-1]
 
     def with_displacements(self, choice: Choice, rng: np.random.Generator) -> Choice:
         """Returns `choice` with some of its samples displaced, among those whose gripper holds nothing."""
@@ -166,7 +176,8 @@ class Sampler:
                 targets.labelled[torch.from_numpy(displacement.any(1))] = False
         arrays = self.spec.model_state(now, previous), self.spec.normalise_actions(chunks, now), in_episode
         state, actions, counted = (torch.from_numpy(each).to(self.device) for each in arrays)
-        return Batch(instruction, Observation(images, state, objects, features), actions, counted, targets)
+        done = torch.from_numpy(self.is_finished[frame]).to(self.device)
+        return Batch(instruction, Observation(images, state, objects, features), actions, counted, targets, done)
 
     def _chunks(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the actions to learn [B, H, A], in the dataset's units, and which of them count, bool [B, H]."""

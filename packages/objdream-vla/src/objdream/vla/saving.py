@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
-from objdream.core.config import policy_models
+from objdream.core.config import InterlocksConfig, policy_models
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import atomic, require_new, write_text
 from objdream.core.run import OBSERVATIONS_FILE, STAGE_KINDS, Run
@@ -74,6 +74,7 @@ def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list
         "device": "auto",
         "precision": "auto",
         "compile": None,
+        "interlocks": dict(InterlocksConfig()),
         "training.start_from": None,
         "annotate": annotating,
     }

@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import Field
 
 from objdream.core.config import Strict
-from objdream.core.data.conventions import Conventions, is_libero
-from objdream.core.data.dataset import Dataset
+from objdream.core.data.conventions import Conventions
 from objdream.core.data.motion import Motion
-from objdream.core.data.rows import all_rows, followed_states, gripper_dimensions
+from objdream.core.data.rows import Rows
 from objdream.core.phrases import PhraseBook
+from objdream.vla.interlocks.limits import Limits
 from objdream.vla.smoothing import smooth
 from objdream.vla.splicing import splice
 from objdream.vla.vlm import Template
@@ -69,13 +69,13 @@ class Relative(Strict):
     """[H, A]: the typical size of each step's offset, relative to the last step's."""
 
     @classmethod
-    def measure(cls, dataset: Dataset, horizon: int, motion: Motion) -> Self | None:
-        """Returns None if no action dimension is a joint's target or a delta."""
-        joints = {at: joint for at, joint, _, _ in motion.leads if at not in gripper_dimensions(dataset)}
-        deltas = [at for at, kind in enumerate(motion.kinds) if kind == "delta"]
+    def measure(cls, rows: Rows, horizon: int, motion: Motion) -> Self | None:
+        """Returns None if no action dimension is a joint's target or a movement."""
+        joints = motion.joints
+        deltas = np.flatnonzero(motion.is_movement).tolist()
         if not joints and not deltas:
             return None
-        actions, states, in_episode = spread_of_chunks(dataset, horizon)
+        actions, states, in_episode = spread_of_chunks(rows, horizon, motion)
         offsets = _offsets(joints, deltas, actions, states)
         scale = Range.measure(offsets[in_episode])
         # A joint that hardly moves within a chunk would otherwise have its noise count as much as the others' motion.
@@ -88,14 +88,14 @@ class Relative(Strict):
         return cls(joints=joints, deltas=deltas, offsets=scale, growth=growth.tolist())
 
     @classmethod
-    def measure_joints(cls, dataset: Dataset, horizon: int) -> Self | None:
+    def measure_joints(cls, rows: Rows, horizon: int, motion: Motion) -> Self | None:
         """Returns offsets for the joint targets alone, with one scale for all steps. None if there are no targets."""
-        if not (joints := followed_states(dataset)):
+        if not motion.joints:
             return None
-        actions, states = all_rows(dataset)
         leads = np.unique(np.linspace(0, horizon - 1, MEASURED_LEADS, dtype=int))
-        ahead = np.minimum(np.arange(len(actions))[:, None] + leads, _last_rows(dataset)[:, None])
-        return cls(joints=joints, offsets=Range.measure(np.concatenate(_offsets(joints, [], actions[ahead], states))))
+        actions = np.stack([rows.actions[rows.later(lead)] for lead in leads], axis=1)
+        offsets = _offsets(motion.joints, [], actions, rows.states)
+        return cls(joints=motion.joints, offsets=Range.measure(np.concatenate(offsets)))
 
     def normalise(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """From the first K actions [..., K, A] of chunks that start in `state` [..., S]."""
@@ -112,19 +112,13 @@ class Relative(Strict):
         return np.array(self.growth or [[1]], np.float32)[: chunks.shape[-2]]
 
 
-def spread_of_chunks(dataset: Dataset, horizon: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def spread_of_chunks(rows: Rows, horizon: int, motion: Motion) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns chunks [B, H, A], the states [B, S] that they start in, and which actions [B, H] are not padding."""
-    actions, states = all_rows(dataset)
-    rows = np.unique(np.linspace(0, len(actions) - 1, MEASURED_ACTIONS // horizon, dtype=int))
-    lasts = _last_rows(dataset)[rows, None]
-    ahead = rows[:, None] + np.arange(horizon)
-    return actions[np.minimum(ahead, lasts)], states[rows], ahead <= lasts
-
-
-def _last_rows(dataset: Dataset) -> np.ndarray:
-    """Returns for each row the last of its episode."""
-    lengths = [len(episode) for episode in dataset]
-    return np.repeat(np.cumsum(lengths) - 1, lengths)
+    starts = np.unique(np.linspace(0, len(rows.actions) - 1, MEASURED_ACTIONS // horizon, dtype=int))
+    lasts = rows.bounds[rows.episodes[starts] + 1, None] - 1
+    ahead = starts[:, None] + np.arange(horizon)
+    states = motion.states.nearest(rows.states[starts])
+    return motion.near(rows.actions[np.minimum(ahead, lasts)], states), states, ahead <= lasts
 
 
 def _offsets(joints: dict[int, int], deltas: list[int], actions: np.ndarray, state: np.ndarray) -> np.ndarray:
@@ -151,47 +145,48 @@ class PolicySpec(Strict):
     actions: Range
     """Actions keep the dataset's units and conventions, the gripper's included."""
     relative: Relative | None = None
-    action_names: list[str] = Field(default_factory=list)
-    motion: Motion | None = None
-    grippers: list[int] = Field(default_factory=list)
-    """The action dimensions that open and close a gripper."""
+    motion: Motion
+    is_libero: bool = False
+    """Whether the robot is LIBERO's, whose own clients turn its pictures."""
     stiffness: list[float] = Field(default_factory=list)
     """How strongly each action dimension is smoothed along a chunk."""
     states: Range
     state_motion: bool = False
     """Whether the model's state is followed by its change since the last call."""
     phrases: PhraseBook
+    instruction: str | None = None
+    """The first of the training instructions, as it was written."""
     identity_width: int
     architecture: dict[str, Any]
     """The VLM's transformers config."""
     template: Template
+    limits: Limits | None = None
+    """What the interlocks hold a rollout to."""
 
     @property
     def views(self) -> Sequence[str]:
         return list(self.cameras)
 
     @property
-    def is_libero(self) -> bool:
-        return is_libero(len(self.actions), self.states.minimum, self.states.maximum)
+    def replanning_interval(self) -> int:
+        return self.replan or max(1, self.horizon // 2)
 
     def description(self) -> dict[str, Any]:
         """What a robot's side needs to know, in plain values."""
-        widths = len(self.actions), len(self.states)
         return self.model_dump(
-            mode="json", include={"cameras", "external_camera", "fps", "horizon", "action_names", "motion"}
+            mode="json", include={"cameras", "external_camera", "fps", "horizon", "motion", "is_libero"}
         ) | {
-            "replan": self.replan or max(1, self.horizon // 2),
-            "action_width": widths[0],
-            "state_width": widths[1],
+            "replan": self.replanning_interval,
+            "action_names": self.motion.actions.names if any(self.motion.actions.names) else [],
+            "action_width": len(self.actions),
+            "state_width": len(self.states),
             "gripper": self.conventions.model_dump(mode="json")["gripper"],
-            "is_libero": self.is_libero,
         }
 
     def largest_steps(self) -> np.ndarray:
         """Returns [A]: the furthest that each dimension's command moved the robot in one step of a demonstration."""
-        assert self.motion is not None
         reach = np.maximum(np.abs(self.actions.minimum), np.abs(self.actions.maximum))
-        return np.where(np.array(self.motion.kinds) == "delta", reach, self.motion.largest_change)
+        return np.where(self.motion.is_movement, reach, self.motion.largest_change)
 
     def commands(self, chunk: np.ndarray, committed: np.ndarray, is_joined: bool) -> np.ndarray:
         """Returns what a robot is sent of a restored `chunk` [H, A]: smooth, and led into from `committed` [k, A].
@@ -199,10 +194,11 @@ class PolicySpec(Strict):
         A chunk `is_joined` already if the expert was given those actions.
         """
         if len(committed) and not is_joined:
-            assert self.motion is not None
-            chunk = splice(chunk, committed, self.motion, self.largest_steps(), self.grippers)
-        actions = smooth(chunk, self.stiffness, len(committed))
-        return actions.clip(self.actions.minimum, self.actions.maximum).astype(np.float32)
+            chunk = splice(chunk, committed, self.motion, self.largest_steps())
+        actions = smooth(chunk, self.stiffness, len(committed)).clip(self.actions.minimum, self.actions.maximum)
+        for group in self.motion.actions.quaternions:
+            actions[:, group] /= np.linalg.norm(actions[:, group], axis=1, keepdims=True)
+        return actions.astype(np.float32)
 
     def normalise_state(self, state: np.ndarray) -> np.ndarray:
         """Held to training's range. Past it, Fourier features come round again, and high would pass for low."""
@@ -210,6 +206,8 @@ class PolicySpec(Strict):
 
     def model_state(self, state: np.ndarray, previous: np.ndarray) -> np.ndarray:
         """Returns the model's input [..., `model_state_width`], from the state now and at the last call [..., S]."""
+        state = self.motion.states.nearest(state)
+        previous = self.motion.states.nearest(previous, state)
         now = self.normalise_state(state)
         return np.concatenate([now, now - self.normalise_state(previous)], axis=-1) if self.state_motion else now
 
@@ -219,6 +217,8 @@ class PolicySpec(Strict):
 
     def normalise_actions(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Chunks [..., H, A] that start in `state` [..., S], as the expert deals in them."""
+        state = self.motion.states.nearest(state)
+        actions = self.motion.near(actions, state)
         if self.relative is None:
             return self.actions.normalise(actions)
         return self.relative.normalise(actions, state)
@@ -227,5 +227,5 @@ class PolicySpec(Strict):
         """The inverse, within the range of the dataset's actions."""
         if self.relative is None:
             return self.actions.restore(chunks)
-        actions = self.relative.restore(chunks, state)
+        actions = self.relative.restore(chunks, self.motion.states.nearest(state))
         return actions.clip(self.actions.minimum, self.actions.maximum).astype(np.float32)

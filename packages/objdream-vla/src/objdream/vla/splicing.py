@@ -16,20 +16,18 @@ NEARLY_THERE = 1.3
 ON_THE_PATH = 0.25
 
 
-def splice(
-    chunk: np.ndarray, committed: np.ndarray, motion: Motion, unit: np.ndarray, grippers: list[int]
-) -> np.ndarray:
+def splice(chunk: np.ndarray, committed: np.ndarray, motion: Motion, unit: np.ndarray) -> np.ndarray:
     """Returns [H, A]: the `committed` actions [k, A], and then the rest of `chunk` [H, A].
 
     `unit` [A] is the largest step that each dimension may take.
     """
     horizon = len(chunk)
     count = len(committed)
-    is_delta = np.array(motion.kinds) == "delta"
-    is_gripper = np.isin(np.arange(len(is_delta)), grippers)
+    is_delta = motion.is_movement
+    is_gripper = np.array(motion.kinds) == "gripper"
     unit = np.where(unit > 0, unit, np.inf)
-    path = np.where(is_delta, chunk.cumsum(0, np.float64), chunk)
-    place = np.where(is_delta, committed.sum(0), committed[-1])
+    path = motion.path(chunk)
+    place = motion.path(committed)[-1]
 
     gaps = (path[: horizon - count] - place) / unit * np.where(is_gripper, GRIPPER_WEIGHT, 1)
     lateness = np.abs(np.arange(len(gaps)) - (count - 1))

@@ -28,6 +28,7 @@ from objdream.vla.adapting import add_lora, merge_lora, start_from
 from objdream.vla.displacing import Displacer
 from objdream.vla.expert import ActionExpert, Flow
 from objdream.vla.footprints import expert_footprint, joint_footprint
+from objdream.vla.interlocks.demonstrations import calibrate_on
 from objdream.vla.measuring import choose_camera_move, describe_choices, measure_robot
 from objdream.vla.model import REPEATED, VLM_LAYERS, Batch, ObjDream
 from objdream.vla.observations import ensure_observations
@@ -79,10 +80,10 @@ class _PolicyStage(Stage):
             external_camera=self.camera,
             fps=dataset.fps,
             conventions=dataset.conventions,
-            action_names=list(dataset.action_names),
             phrases=PhraseBook.collect(
                 (each.instruction, self.annotations[each.index].objects) for each in self.dataset
             ),
+            instruction=dataset[0].instruction,
             identity_width=4 * self.config.encoder.width,
             architecture=values,
             template=self.tokenizer.template(),
@@ -226,7 +227,7 @@ class JointStage(_PolicyStage):
 
     def picture(self, batch: tuple[Batch, Flow]) -> np.ndarray | None:
         """Over the present view: the predicted masks of now and of the last future step, each beside the true ones."""
-        instruction, seen, _, _, targets = batch[0]
+        instruction, seen, _, _, targets, _ = batch[0]
         if self.model.dynamics is None or seen.objects is None or targets is None:
             return None
         context, _ = self.model.uncached_context(instruction, seen)
@@ -240,7 +241,8 @@ class JointStage(_PolicyStage):
         return merge_lora(weights)
 
     def info(self) -> dict[str, Any]:
-        return {"spec": self.spec.model_dump(mode="json")}
+        spec = self.spec.model_copy(update={"limits": calibrate_on(self.sampler)})
+        return {"spec": spec.model_dump(mode="json")}
 
     def finish(self) -> None:
         ensure_observations(self.run, self.training_set)

@@ -27,6 +27,8 @@ def architecture(config: VlmConfig) -> dict[str, Any]:
         values.pop("_name_or_path", None)
     if values.get("model_type") not in ("qwen3_vl", "smolvlm"):
         raise ObjDreamError(f"vlm.model must be a Qwen3-VL or SmolVLM2 model, and this is {values.get('model_type')}")
+    if config.layers:
+        values["text_config"] = values["text_config"] | {"num_hidden_layers": config.layers}
     return values
 
 
@@ -38,7 +40,9 @@ def new_vlm(values: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> An
 def initial_vlm(config: VlmConfig, dtype: torch.dtype = torch.float32) -> Any:
     if config.architecture:
         return new_vlm(architecture(config), dtype)
-    return load_model(AutoModel, config.model, dtype=dtype)
+    described = load_described(AutoConfig, config.model)
+    described.text_config.num_hidden_layers = config.layers or described.text_config.num_hidden_layers
+    return load_model(AutoModel, config.model, dtype=dtype, config=described)
 
 
 class Template(Strict):

@@ -1,7 +1,5 @@
 """How a dataset's pictures and gripper are stored. It travels with the policy, for simulators and servers to apply."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from objdream.core.config import Gripper, Orientation, Strict
@@ -16,11 +14,8 @@ def upright(frame: np.ndarray, orientation: Orientation) -> np.ndarray:
     return np.ascontiguousarray(np.flip(frame, _FLIPPED_AXES[orientation]))
 
 
-def is_libero(action_width: int, lowest: Sequence[float], highest: Sequence[float]) -> bool:
-    """From the range of the state. Real arms have these widths too, but not LIBERO's two fingers at the end."""
-    if (action_width, len(lowest)) != (7, 8):
-        return False
-    return bool(np.abs([lowest[6:], highest[6:]]).max() < LIBERO_FINGER_M and lowest[7] < 0 < highest[6])
+def is_libero(robot: str | None) -> bool:
+    return (robot or "").casefold() == "libero"
 
 
 class Conventions(Strict):

@@ -4,7 +4,8 @@ import numpy as np
 
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset
-from objdream.core.data.rows import all_rows, idle_frames, typical_ranges
+from objdream.core.data.motion import Motion
+from objdream.core.data.pauses import idle_frames
 
 HORIZON_S = 1.0
 TRAVEL_BETWEEN_LOOKS = 0.25  # of a state dimension's range
@@ -24,8 +25,9 @@ def choose_horizon(config: Config, dataset: Dataset) -> int:
 
 def choose_replan(dataset: Dataset, horizon: int) -> int:
     """Returns how many actions of a chunk to run before the next call: fewer for a robot that moves fast."""
-    _, states = all_rows(dataset)
-    ranges = typical_ranges(np.ptp(states, axis=0))
+    motion = Motion.measure(dataset)
+    states = motion.rows(dataset).states
+    ranges = motion.states.typical_ranges(np.ptp(states, axis=0))
     speeds = (np.abs(np.diff(states, axis=0)) / np.where(ranges > 0, ranges, np.inf)).max(1)
     speed = float(np.median(speeds[speeds > 0])) if speeds.any() else 1.0
     return int(np.clip(round(TRAVEL_BETWEEN_LOOKS / speed), 1, max(1, horizon // 2)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.matching import check_sessions, in_columns_of
 from objdream.core.errors import ObjDreamError
 
 DATASET_STRIDE = 1_000_000  # episode e of the n-th dataset has the index n * DATASET_STRIDE + e
@@ -13,6 +14,8 @@ def joined(datasets: Sequence[Dataset]) -> Dataset:
     first = datasets[0]
     for dataset in datasets:
         _check_alike(first, dataset)
+        check_sessions(dataset)
+    datasets = [first, *(in_columns_of(first, dataset) for dataset in datasets[1:])]
     # A camera that only some episodes have cannot be a view of the policy.
     everywhere = [camera for camera in first.cameras if all(camera in each.sources for d in datasets for each in d)]
     if not everywhere:
@@ -55,5 +58,3 @@ def _check_alike(first: Dataset, other: Dataset) -> None:
         )
     if first.conventions.gripper != other.conventions.gripper:
         raise ObjDreamError(f"{where} open and close the gripper with different values: train them apart")
-    if first.action_names != other.action_names and sorted(first.action_names) == sorted(other.action_names):
-        raise ObjDreamError(f"{where} have their action dimensions in different orders: train them apart")

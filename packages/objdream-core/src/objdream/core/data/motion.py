@@ -1,76 +1,101 @@
-"""How a dataset's robot moved, from which a client keeps it from jerking and knows how to hold it still."""
+"""The one description of a robot: what each number of its actions and states is, and how it moved.
 
-import re
-from collections.abc import Collection
-from typing import Literal, Self
+It is measured from the demonstrations and stored with the policy. Training, the interlocks and the driver all read it.
+Axes: K steps, A action width, S state width.
+"""
+
+from functools import lru_cache
+from typing import Self
 
 import numpy as np
+from pydantic import Field
 
-from objdream.core.config import Strict
-from objdream.core.data.conventions import is_libero
+from objdream.core.config import Kind, Strict
 from objdream.core.data.dataset import Dataset
-from objdream.core.data.rows import all_rows, followed_states, gripper_dimensions
-from objdream.core.errors import ObjDreamError
+from objdream.core.data.kinds import carried_out, copied_states, followed_states, measure_kinds
+from objdream.core.data.rows import Rows
+from objdream.core.data.space import Space
 
-MOVES = 0.6  # the correlation with a state's change from which an action counts as a movement
-
-Kind = Literal["target", "delta", "unknown"]
+MOVEMENTS = ("delta", "velocity")
 
 
 class Motion(Strict):
     kinds: list[Kind]
-    """Of each action dimension. Repeating a target holds the robot still, and so does a delta of zero."""
+    """Of each action dimension."""
     largest_change: list[float]
     """From one action to the next."""
     leads: list[tuple[int, int, float, float]]
     """For each target of a joint: its action and state dimensions, and the least and most that it was ahead."""
+    gains: list[tuple[int, int, float]] = Field(default_factory=list)
+    """For each movement that the state shows: its action and state dimensions, and the change for a unit of it."""
+    copies: list[int] = Field(default_factory=list)
+    """The action dimensions that were recorded as copies of the state. Each is learnt from the next row."""
+    actions: Space = Space()
+    states: Space = Space()
 
     @classmethod
-    def measure(cls, dataset: Dataset, deltas: Collection[int] | None = None) -> Self:
-        """`deltas` says which action dimensions are such, where that cannot be seen."""
-        actions, states = (values.astype(np.float64) for values in all_rows(dataset))
-        width, starts = actions.shape[1], np.cumsum([0, *map(len, dataset)])[:-1]
-        if not all(0 <= each < width for each in deltas or ()):
-            raise ObjDreamError(f"data.deltas must count from 0 within an action, which has {width}")
-        rows = np.setdiff1d(np.arange(len(actions) - 1), starts - 1)  # those with a next in their episode
-        followed, grippers = followed_states(dataset), gripper_dimensions(dataset)
-        moves, sets = (
-            _best_correlation(actions[rows], states[rows + 1] - states[rows]),
-            _best_correlation(actions, states),
-        )
+    @lru_cache(4)
+    def measure(cls, dataset: Dataset) -> Self:
+        """The settings that the dataset was opened with replace what would be measured."""
+        stored_actions = [episode.actions for episode in dataset]
+        stored_states = [episode.states for episode in dataset]
+        actions = Space.measure(stored_actions, dataset.action_names, dataset.settings.dimensions, "action")
+        states = Space.measure(stored_states, dataset.state_names, dataset.settings.dimensions, "state")
+        motion = cls(kinds=[], largest_change=[], leads=[], actions=actions, states=states)
+        motion = motion.model_copy(update={"copies": copied_states(motion.rows(dataset))})
+        rows = motion.rows(dataset)
+        followed = followed_states(rows, actions, states)
+        kinds = measure_kinds(dataset, rows, actions, followed)
+        pairs = [(at, joint) for at, joint in followed.items() if kinds[at] in ("target", "gripper")]
+        motion = motion.model_copy(update={"kinds": kinds, "leads": [(*pair, 0.0, 0.0) for pair in pairs]})
 
-        names = [*dataset.action_names, *[""] * width]
-        moving = {at for at in range(width) if re.search(r"(\b|_)(vel|velocity|delta)(\b|_)", names[at].casefold())}
-        moving |= set(range(6)) if is_libero(width, states.min(0), states.max(0)) else set()
-        # Where actions and states list the same joints, those that hardly moved are targets as most of the others are.
-        paired = sum(at == joint and at not in moving for at, joint in followed.items())
-        if width == states.shape[1] and 2 * paired > np.count_nonzero(np.ptp(actions, axis=0)):
-            followed = {at: at for at in range(width)} | followed
-
-        def kind(at: int, values: np.ndarray) -> Kind:
-            if deltas is not None:
-                return "delta" if at in deltas else "target"
-            if at in moving:
-                return "delta"
-            if at in followed or at in grippers:
-                return "target"
-            if moves[at] > max(MOVES, sets[at]) and values.min() <= 0 <= values.max():
-                return "delta"
-            is_switch = at == width - 1 and len(np.unique(values)) == 2  # where a gripper usually is
-            return "target" if is_switch or not np.ptp(values) else "unknown"
-
-        kinds = [kind(at, values) for at, values in enumerate(actions.T)]
-        changes = [actions[rows + 1] - actions[rows], actions[starts] * (np.array(kinds) == "delta")]
-        ahead = {
-            pair: actions[:, pair[0]] - states[:, pair[1]] for pair in followed.items() if kinds[pair[0]] == "target"
+        rows = motion.rows(dataset)  # now with each angle's target beside its joint
+        values = rows.actions.astype(np.float64)
+        changes = [values[rows.stepping + 1] - values[rows.stepping], values[rows.bounds[:-1]] * motion.is_movement]
+        ahead = {(at, joint): values[:, at] - rows.states[:, joint] for at, joint in pairs}
+        limits = {
+            "largest_change": np.abs(np.concatenate(changes)).max(0).tolist(),
+            "leads": [(*pair, float(lead.min()), float(lead.max())) for pair, lead in ahead.items()],
+            "gains": carried_out(rows, np.flatnonzero(motion.is_movement).tolist()),
         }
-        leads = [(*pair, each.min(), each.max()) for pair, each in ahead.items()]
-        return cls(kinds=kinds, largest_change=np.abs(np.concatenate(changes)).max(0).tolist(), leads=leads)
+        return motion.model_copy(update=limits)
 
+    @property
+    def is_movement(self) -> np.ndarray:
+        """bool [A]: the deltas and velocities, which add up along a chunk."""
+        return np.array([kind in MOVEMENTS for kind in self.kinds])
 
-def _best_correlation(actions: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """[A]: the size of each action dimension's strongest correlation with any of the `others`."""
-    if not len(actions):
-        return np.zeros(actions.shape[1])
-    first, second = ((each - each.mean(0)) / np.maximum(each.std(0), 1e-12) for each in (actions, others))
-    return np.abs(first.T @ second / len(actions)).max(1)
+    @property
+    def grippers(self) -> list[int]:
+        return [at for at, kind in enumerate(self.kinds) if kind == "gripper"]
+
+    @property
+    def joints(self) -> dict[int, int]:
+        """The state dimension of each target that a joint follows."""
+        return {at: joint for at, joint, _, _ in self.leads if self.kinds[at] == "target"}
+
+    def rows(self, dataset: Dataset) -> Rows:
+        """Returns the actions and states to train on and to take statistics from."""
+        return self.unwrapped_rows(dataset).without_glitches()
+
+    def unwrapped_rows(self, dataset: Dataset) -> Rows:
+        states = [self.states.continuous(episode.states) for episode in dataset]
+        actions = [self.near(episode.actions, own[0]) for episode, own in zip(dataset, states, strict=True)]
+        rows = Rows.join(actions, states)
+        rows.actions[:, self.copies] = rows.actions[:, self.copies][rows.later(1)]
+        return rows
+
+    def near(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """Returns `actions` [..., K, A] without wraps, and with each angle on the turn that `state` [..., S] is on."""
+        if not self.actions.rotations:
+            return actions
+        anchors = np.tile(self.actions.centre, (*state.shape[:-1], 1))
+        periods = dict(self.actions.angles)
+        for at, joint, _, _ in self.leads:
+            if at in periods and periods[at] == dict(self.states.angles).get(joint):
+                anchors[..., at] = state[..., joint]
+        return self.actions.continuous(actions, anchors)
+
+    def path(self, actions: np.ndarray) -> np.ndarray:
+        """Returns where `actions` [..., K, A] lead: movements are summed, and the others are as they were."""
+        return np.where(self.is_movement, actions.cumsum(-2, np.float64), actions)

@@ -3,11 +3,14 @@
 import numpy as np
 
 from objdream.core.data.dataset import Dataset
-from objdream.core.data.rows import all_rows, glitches, idle_frames, stored_rows
+from objdream.core.data.motion import Motion
+from objdream.core.data.pauses import idle_frames
+from objdream.core.data.rows import glitches
 
 
 def motion_problems(dataset: Dataset, pause_s: float) -> list[str]:
-    (actions, states), problems = all_rows(dataset), []
+    motion = Motion.measure(dataset)
+    problems = []
     skipped = idle_frames(dataset, pause_s)
     idle = [int(np.append(each, False).argmin()) for each in skipped]
     if still := [each.index for each, count in zip(dataset, idle, strict=True) if count == len(each)]:
@@ -23,20 +26,17 @@ def motion_problems(dataset: Dataset, pause_s: float) -> list[str]:
             f"{len(paused)} episodes, such as {paused[0]}, stand still for over {pause_s:g} s in the middle, which "
             "training passes over: raise data.pause_s if the task needs that wait"
         )
-    varied = np.ptp(actions, axis=0) > 0
-    if varied.any() and (copied := _copied(actions, states)[varied]).mean() > 0.5:
+    if motion.copies:
+        problems.append(f"action dimensions {motion.copies} merely copy the state, and are learnt from the next row")
+    if unknown := [motion.actions.label(at) for at, kind in enumerate(motion.kinds) if kind == "unknown"]:
         problems.append(
-            f"{copied.sum()} action dimensions merely copy the state of their row, so a policy would learn to stand "
-            "still: --set data.action_shift=1 takes each action from the next row"
+            f"the kind of action dimension {', '.join(unknown)} does not show in the recordings, so no driver will run "
+            "the policy: give each in data.dimensions, or list the movements in data.deltas"
         )
-    for name, values in zip(("action", "state"), stored_rows(dataset), strict=True):
+    rows = motion.unwrapped_rows(dataset)
+    for name, values in ("action", rows.actions), ("state", rows.states):
         if (constant := np.flatnonzero(np.ptp(values, axis=0) == 0)).size:
             problems.append(f"{name} dimensions {constant.tolist()} are constant, and are held at their value")
         if (wild := np.flatnonzero(glitches(values).any(0))).size:
             problems.append(f"{name} dimensions {wild.tolist()} have a few outliers, which training cuts to size")
     return problems
-
-
-def _copied(actions: np.ndarray, states: np.ndarray) -> np.ndarray:
-    """bool [A]: whether a state dimension is nearly always equal to it."""
-    return np.array([(states == action[:, None]).mean(0).max() > 0.95 for action in actions.T])

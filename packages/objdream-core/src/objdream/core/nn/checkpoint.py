@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from objdream.core.artifacts import Header, read_tensors, save_artifact
-from objdream.core.nn.optimisers import Muon, laid_out_like
+from objdream.core.nn.optimisers import Muon, WeightAverage, laid_out_like
 from objdream.core.nn.pretrained import check_weights
 from objdream.core.nn.team import Team
 
@@ -42,6 +42,9 @@ def load_checkpoint(path: Path, model: nn.Module, optimisers: Sequence[Any]) -> 
     for name, parameter in trained.items():
         _fill(parameter, weights[name])
     for index, (optimiser, parameter) in enumerate(_in_order(optimisers)):
+        if isinstance(optimiser, WeightAverage):  # which may have been turned on since
+            _fill(optimiser.state[parameter]["exp_avg"], tensors.get(f"optimiser.{index}.exp_avg", parameter))
+            continue
         if isinstance(optimiser, Muon):
             momentum = laid_out_like(parameter, tensors[f"optimiser.{index}.exp_avg"])
             optimiser.state[parameter] = {"exp_avg": momentum.clone()}

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +19,10 @@ from torch.distributed.tensor import DTensor
 from objdream.core.artifacts import Header
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.best import BestWeights
-from objdream.core.nn.checkpoint import load_checkpoint, save_checkpoint
+from objdream.core.nn.checkpoint import load_checkpoint, save_checkpoint, trained_weights
+from objdream.core.nn.device import sharing_cores
 from objdream.core.nn.monitor import Monitor
-from objdream.core.nn.optimisers import linear_weights, make_optimisers
+from objdream.core.nn.optimisers import WeightAverage, linear_weights, make_optimisers
 from objdream.core.nn.parallel import Parallel
 from objdream.core.nn.stage import Stage
 from objdream.core.progress import progress, say
@@ -30,7 +31,12 @@ from objdream.core.streams import read_ahead
 MAX_GRADIENT_NORM, FINAL_RATE_SHARE = 1.0, 0.01  # StarVLA's recipe
 CHECKPOINT_INTERVAL_S, CHECKPOINT_TIME_SHARE = 30, 0.03  # as often as that, unless saving would take more than this
 LEAST_TIME_SHARE = 0.1  # of a stage's hours is for steps, however long its setting up took
-LOG_STEPS, VALIDATIONS, VALIDATION_BATCHES, STEPS_BETWEEN_VALIDATIONS = 20, 20, 4, 200
+LOG_STEPS = 20
+VALIDATIONS = 20  # in a stage, and more at its start: a long stage on little data is at its best early on
+VALIDATION_GROWTH = 1.3
+STEPS_BETWEEN_VALIDATIONS = 200
+VALIDATION_BATCHES = (4, 32)  # the fewest and the most
+FRAMES_A_VALIDATION_BATCH = 1000  # of the training set
 
 
 @dataclass
@@ -70,6 +76,7 @@ class Trainer:
 
     def __init__(self, stage: Stage, tally: Tally) -> None:
         started, self.stage, self.team, self.tally = time.monotonic(), stage, stage.team, tally
+        self.threads = torch.get_num_threads()
         torch.manual_seed(stage.config.seed)
         stage.prepare()
         self.parallel = Parallel(stage)
@@ -78,13 +85,15 @@ class Trainer:
             stage.parameter_groups(), stage.plan.optimiser_bits, stage.schedule.weight_decay, matrices, stage.dtype
         )
         self.groups = [group for optimiser in self.optimisers for group in optimiser.param_groups]
-        self.peaks = [float(group["lr"]) for group in self.groups]
+        self.peaks = [float(group["lr"]) * stage.rate_scale for group in self.groups]
+        self.average = WeightAverage([*trained_weights(stage.model).values()]) if stage.schedule.averaging else None
+        self.stateful = [*self.optimisers, *filter(None, [self.average])]
         self.best = BestWeights(stage, tally.begun)
         rows = np.arange(stage.batch_size)[self.team.rank :: self.team.size]
         self.parts = np.array_split(rows, -(-len(rows) // stage.plan.micro_batch))
         if tally.steps:
             say(f"Resuming stage {stage.number} from step {tally.steps}.")
-            load_checkpoint(stage.run.checkpoint(stage.number), stage.model, self.optimisers)
+            load_checkpoint(stage.run.checkpoint(stage.number), stage.model, self.stateful)
         else:
             tally.setup_seconds = self.team.gather(time.monotonic() - started)[0]
 
@@ -96,6 +105,8 @@ class Trainer:
                 stage.run.save()
                 monitor = Monitor(self.parallel.accelerator, stage.run, stage.number, tally.steps, tally.begun)
                 self.monitor = stack.enter_context(closing(monitor))
+            if self.draws_beside and stage.device.type == "cpu":
+                stack.enter_context(sharing_cores(2))
             batches = stack.enter_context(closing(self.batches()))
             advance = stack.enter_context(progress(f"Stage {stage.number}", 1, tally.share(stage)))
             stopping = stack.enter_context(_stop_requests())
@@ -113,6 +124,7 @@ class Trainer:
                 if self.monitor and tally.steps % LOG_STEPS == 0:
                     self.monitor.log(tally.steps, tally.last_losses)
                 crossed = int(now * VALIDATIONS) > int(share * VALIDATIONS)
+                crossed |= tally.steps >= VALIDATION_GROWTH * validated
                 if now >= 1 or (crossed and tally.steps - validated >= STEPS_BETWEEN_VALIDATIONS):
                     validated = tally.steps
                     self.validate()
@@ -127,9 +139,14 @@ class Trainer:
                         f"stage {stage.number} was stopped, and saved at step {tally.steps}: run it again to resume"
                     )
 
+    @property
+    def draws_beside(self) -> bool:
+        """Whether another thread makes the batches. On a CPU that pays only where they cost as much as a step."""
+        return self.stage.device.type == "cuda" or (self.stage.has_costly_batches and self.threads > 1)
+
     def batches(self) -> Any:
         made = (self.draw(step) for step in itertools.count(self.tally.steps))
-        return read_ahead(made, 2) if self.stage.device.type == "cuda" else made  # a CPU has no idle cores for that
+        return read_ahead(made, 2) if self.draws_beside else made
 
     def draw(self, step: int, validating: bool = False) -> list[Any]:
         # Everything random follows from the step's number, so a resumed run repeats one that was left alone.
@@ -148,6 +165,8 @@ class Trainer:
             optimiser.step()
             # DDP's gradients are views of its buckets. Dropped, they would be allocated a second time.
             optimiser.zero_grad(set_to_none=self.team.size == 1 or self.parallel.is_sharded)
+        if self.average:
+            self.average.update(self.tally.steps + 1)
         return values
 
     def losses(self, batches: list[Any]) -> dict[str, Tensor]:
@@ -182,8 +201,15 @@ class Trainer:
     @torch.no_grad()
     def validate(self) -> None:
         """On the same held-out samples every time. Without any, the picture is of training samples."""
-        stage, tally = self.stage, self.tally
-        drawn = [self.draw(n, validating=True) for n in range(VALIDATION_BATCHES if stage.can_validate else 1)]
+        stage = self.stage
+        count = np.clip(sum(map(len, stage.training_set)) // FRAMES_A_VALIDATION_BATCH, *VALIDATION_BATCHES)
+        drawn = [self.draw(n, validating=True) for n in range(count if stage.can_validate else 1)]
+        with self.average.applied() if self.average else nullcontext():
+            self.judge(drawn)
+
+    def judge(self, drawn: list[list[Any]]) -> None:
+        stage = self.stage
+        tally = self.tally
         picture = self.parallel.objective(stage.picture, drawn[0][0])
         if stage.can_validate:
             tally.validation_losses = _mean([self.finite(self.losses(each)) for each in drawn])
@@ -214,7 +240,7 @@ class Trainer:
         header = Header(
             kind="checkpoint", config=stage.config, parents=stage.parents(), info={"training": vars(self.tally)}
         )
-        save_checkpoint(stage.run.checkpoint(stage.number), header, stage.model, self.optimisers, self.team)
+        save_checkpoint(stage.run.checkpoint(stage.number), header, stage.model, self.stateful, self.team)
 
 
 def _mean(losses: Any) -> dict[str, float]:

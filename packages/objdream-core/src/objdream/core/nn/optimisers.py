@@ -1,7 +1,8 @@
 """A stage's optimisers: AdamW, and Muon for the matrices of a small model that is trained from scratch."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of Jordan et al., 2
 NEWTON_SCHULZ_STEPS = 5
 ADAM_UPDATE_SIZE = 0.2  # the usual root mean square of AdamW's update, so that one learning rate suits both
 NARROWEST_MATRIX = 16
+AVERAGED_FRACTION = 0.2  # of the steps so far, roughly
 
 
 class Muon(torch.optim.Optimizer):
@@ -43,6 +45,38 @@ class Muon(torch.optim.Optimizer):
                 size = group["lr"] * ADAM_UPDATE_SIZE * max(shape) ** 0.5
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(laid_out_like(weight, update), alpha=size)
+
+
+class WeightAverage(torch.optim.Optimizer):
+    """A running average of the weights, which a checkpoint stores as it does an optimiser's state."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__(weights, {})
+        self.weights = weights
+        for weight in weights:
+            self.state[weight]["exp_avg"] = weight.detach().clone()
+
+    @torch.no_grad()
+    def update(self, steps: int) -> None:
+        """Takes in the weights after so many `steps`."""
+        averages = [self.state[weight]["exp_avg"] for weight in self.weights]
+        torch._foreach_lerp_(averages, self.weights, min(1, 1 / (AVERAGED_FRACTION * steps)))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Gives the model the average within this, and its own weights back afterwards."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for weight in self.weights:
+            own = weight.clone()
+            weight.copy_(self.state[weight]["exp_avg"])
+            self.state[weight]["exp_avg"].copy_(own)
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:

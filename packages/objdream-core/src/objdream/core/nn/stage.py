@@ -25,7 +25,7 @@ from objdream.core.settings import override
 
 # The sections of the config that shape each stage's model.
 MODEL_SECTIONS = {1: ("encoder",), 2: ("vlm", "policy", "components"), 3: ()}
-
+ROBOT_SETTINGS = ("deltas", "dimensions", "gripper", "robot", "pause_s")  # those of `data` that stage 2's result holds
 
 SAMPLES_A_PROCESS = 16
 HELD_OUT_SHARE = 0.1
@@ -41,6 +41,8 @@ class Stage(ABC):
     """The kinds of module that are sharded and checkpointed one by one."""
     starts_trained: ClassVar[bool] = False
     """Whether the weights that it starts from are themselves a candidate for the best."""
+    has_costly_batches: ClassVar[bool] = False
+    """Whether making a batch runs a frozen model."""
     model: nn.Module
     """What the stage trains and saves. Set by `prepare`."""
     can_validate: bool
@@ -98,6 +100,11 @@ class Stage(ABC):
         by_epochs = round(self.schedule.epochs * sum(map(len, self.training_set)) / self.batch_size)
         return min(self.schedule.most_steps, max(self.schedule.least_steps, by_epochs))
 
+    @property
+    def rate_scale(self) -> float:
+        """The factor on the learning rates, for a stage that is longer than they are meant for."""
+        return min(1, (self.schedule.learning_rate_steps or self.steps) / self.steps) ** 0.5
+
     @cached_property
     def held_out(self) -> set[int]:
         """The indices of the validation episodes: a spread of those with masks throughout, and one of the rest."""
@@ -133,7 +140,7 @@ class Stage(ABC):
 
     def fitting(self, footprint: Footprint, choices: dict[str, Any]) -> Plan | None:
         plans = candidates(self.batch_size // self.team.size, self.team.size, self.device.type == "cuda", choices)
-        room = device_memory(self.device)
+        room = device_memory(self.device) - 4 * footprint.trained * self.schedule.averaging
         return next((plan for plan in plans if plan.memory(footprint, self.team.size, self.dtype) <= room), None)
 
     @cached_property
@@ -174,6 +181,9 @@ class Stage(ABC):
             for key, value in stored:
                 if value != getattr(present, key):
                     return f"{section}.{key}={value!s:.80}"
+        for key in ROBOT_SETTINGS if number == 2 else ():
+            if (value := getattr(header.config.data, key)) != getattr(self.config.data, key):
+                return f"data.{key}={value!s:.80}"
         if number == self.number < 3 and header.config.training.start_from != self.config.training.start_from:
             return f"training.start_from={header.config.training.start_from}"
         return next((f"other {name}" for name in parents if header.parents.get(name) != parents[name]), None)

@@ -49,7 +49,7 @@ def preflight(stages: Sequence[Stage]) -> None:
     """Find now what would otherwise stop the last stage after the first has run for hours."""
     first, run = stages[0], stages[0].run
     require_loggers(first.config)
-    for index, why in checked(first.dataset).faults.items():
+    for index, why in checked(first.dataset, pictures=False).faults.items():
         if index not in first.dataset.faults:
             raise ObjDreamError(f"{why}, or run `objdream annotate` to go on without it")
     footprints = [stage.footprint() for stage in stages]
@@ -61,9 +61,13 @@ def preflight(stages: Sequence[Stage]) -> None:
         lora = f"LoRA of rank {rank}, " if (rank := getattr(stage.schedule, "lora_rank", 0)) else ""
         ways = f"{lora}{plan.describe(size)}; about {memory:.1f} GB"
         say(f"Stage {stage.number}: {length} of {stage.batch_size} samples; {ways}.")
+        if stage.rate_scale < 1:
+            say(f"  The learning rates are scaled by {stage.rate_scale:.2f}, for a stage of this length.")
         for line in stage.describe_choices():
             say(f"  {line}")
-        stored[run.checkpoint(stage.number)] = footprint.trained * (4 + 2 * plan.optimiser_bits / 8)
+        stored[run.checkpoint(stage.number)] = footprint.trained * (
+            4 + 4 * stage.schedule.averaging + plan.optimiser_bits / 4
+        )
         stored[best_path(run, stage.number)] = footprint.trained * 4 * (stage.number > 1 and bool(stage.held_out))
         stored[run.artifact(stage.number)] = footprint.artifact_bytes
     advice = "make room, or lower data.cache_gb or stage2.augmentations, or set stage2.lora_rank=32"
@@ -106,7 +110,7 @@ def _train(stage: Stage, tally: Tally) -> None:
         ) from error
     weights = gathered(stage.model.state_dict(), stage.team)
     if stage.team.leads:
-        if tally.kept_step not in (None, tally.steps):
+        if tally.kept_step is not None:
             say(
                 f"Stage {stage.number} keeps the weights of step {tally.kept_step}, which did best on held-out actions."
             )

@@ -11,6 +11,7 @@ encoder:
   temporal_layers: 1
 vlm:
   model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+  layers: 12  # of 30, which makes a step on a CPU less than half as long
   image_tower: frozen
   train_embeddings: false
   opening: "<|im_start|>User: "
@@ -20,13 +21,15 @@ vlm:
 policy: {expert_width: 256, expert_heads: 4, object_width: 256, routing_width: 64}
 stage1: {most_steps: 5000, batch_size: 16, optimiser: muon, learning_rate: 3.0e-3, reuse: 6}
 stage2:
-  epochs: 30
+  epochs: 20
   most_steps: 20000
   batch_size: 16
   noise_draws: 2
   optimiser: muon
-  learning_rate: 1.0e-3
+  learning_rate: 3.0e-3
+  learning_rate_steps: 1000
   vlm_learning_rate: 1.0e-4
+  averaging: true
   weight_decay: 0.05
   augmentations: null
   action_weight: 40

@@ -51,6 +51,8 @@ stage2:
   optimiser: muon
   learning_rate: 6.0e-3
   vlm_learning_rate: 6.0e-3
+  learning_rate_steps: 1200
+  averaging: true
   weight_decay: 0.05
   augmentations: null
   action_weight: 40  # a VLM this small would otherwise spend itself on masks

@@ -50,7 +50,8 @@ class TabletopBenchmark(World):
         if case.shift == "language":
             instruction, phrases = shifts.reworded(task.target, task.destination, own)
             self.phrases = dict(zip((task.target, task.destination), phrases, strict=True))
-        return Scene(task.instruction(), instruction, tabletop.MAX_STEPS, 0, task.instruction(task.distractors[0]))
+        wrong = task.instruction(task.distractors[0])
+        return Scene(task.instruction(), instruction, tabletop.MAX_STEPS, wrong_instruction=wrong, lingers=True)
 
     def look(self) -> Look:
         images = {camera: self.world.render(camera) for camera in self.cameras}

@@ -33,9 +33,9 @@ def score_actions(
     sampler = origins.sampler
     rng = np.random.default_rng(0)
     donors = rng.permutation(len(origins))
-    is_delta = np.array((spec.motion or Motion.measure(origins.dataset)).kinds) == "delta"
+    is_delta = (Motion.measure(origins.dataset) if "unknown" in spec.motion.kinds else spec.motion).is_movement
     varies = np.array(spec.actions.radius) > 0
-    is_smooth = varies & ~np.isin(np.arange(len(varies)), spec.grippers)
+    is_smooth = varies & ~np.isin(np.arange(len(varies)), spec.motion.grippers)
     errors = defaultdict(list)
     jitter = defaultdict(list)
     hidden = []
@@ -52,13 +52,14 @@ def score_actions(
             chunks[name] = _commands(policy, context, noise, sampler.states[frames])
             if name == "policy" and own.observation.objects:
                 hidden.append(policy.model.object_states(context).float())
-        last = sampler.actions[np.maximum(frames - 1, origins.firsts[rows])]
+        states = spec.motion.states.nearest(sampler.states[frames])
+        last = spec.motion.near(sampler.actions[np.maximum(frames - 1, origins.firsts[rows]), None], states)[:, 0]
         chunks["holding_still"] = np.where(is_delta, 0, last)[:, None]
         chunks["holding_last_command"] = last[:, None]
 
         ahead, in_episode = sampler.ahead(frames, range(spec.horizon))
         counted = in_episode.cpu().numpy()
-        shown = spec.actions.normalise(sampler.actions[ahead])
+        shown = spec.actions.normalise(spec.motion.near(sampler.actions[ahead], states))
         for name, chunk in chunks.items():
             errors[name].append(np.abs(spec.actions.normalise(chunk) - shown)[counted][:, varies])
         for name, chunk in ("policy", spec.actions.normalise(chunks["policy"])), ("demonstrations", shown):

@@ -121,9 +121,10 @@ class Origins:
 
     def batch(self, rows: np.ndarray, earlier: int = 0) -> Batch:
         """`earlier` goes back so many frames, as far as the episode does."""
-        config, spec, first = self.sampler.config, self.sampler.spec, self.firsts[rows]
+        spec = self.sampler.spec
+        first = self.firsts[rows]
         frame = np.maximum(self.frames[rows] - earlier, first)
-        window = frame[:, None] - spec.description()["replan"] * np.arange(config.encoder.window)[::-1]
+        window = self.sampler.usual_windows(frame)
         draws = Augmentation.draw(PLAIN, np.random.default_rng(0), len(rows) * len(spec.views))
         draws = Augmentation(*(torch.unflatten(part, 0, (len(rows), -1)) for part in draws))
         window[window < first[:, None]] = -1

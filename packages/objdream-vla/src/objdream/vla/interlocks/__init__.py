@@ -1,0 +1,1 @@
+"""The checks that make a policy hold the robot still when its input cannot be trusted."""

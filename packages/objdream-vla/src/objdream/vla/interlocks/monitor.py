@@ -1,0 +1,141 @@
+"""Watching one episode for faults, and the chunk that holds its robot still."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from objdream.core.config import InterlocksConfig
+from objdream.core.errors import ObjDreamError
+from objdream.vla.interlocks.cameras import CameraChecks, Glance, cells_of, sample
+from objdream.vla.interlocks.limits import Limits
+from objdream.vla.interlocks.reasons import Interlock
+from objdream.vla.interlocks.states import Following, StateChecks
+from objdream.vla.spec import PolicySpec
+
+HIDDEN_MARGIN = 1.25  # over the longest that an object was hidden in training
+HIDDEN_SLACK_S = 0.5
+
+
+class Checks:
+    """What all the episodes of a policy are held to."""
+
+    def __init__(self, spec: PolicySpec, limits: Limits) -> None:
+        self.spec = spec
+        self.limits = limits
+        self.cameras = CameraChecks(spec.views, limits.cameras)
+        self.states = StateChecks(spec, limits.state)
+        self.longest_hidden = HIDDEN_MARGIN * np.array(limits.longest_hidden) + HIDDEN_SLACK_S * spec.fps
+
+
+class Monitor:
+    """An episode's history. Its arrays are replaced and never changed, so a shallow copy can try a call out."""
+
+    def __init__(self, checks: Checks, enabled: InterlocksConfig) -> None:
+        self.checks = checks
+        self.enabled = enabled
+        self.spans_episodes = False
+        """For a client that never says when an episode ends: a jump of the state then starts a new one."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self.state: np.ndarray | None = None  # at the last call
+        self.chunk: np.ndarray | None = None  # that the last call returned
+        self.last_action: np.ndarray | None = None  # that the robot has run, as far as that is known
+        self.steps = 0  # since the last call
+        self.following: Following | None = None
+        self.latched: Interlock | None = None  # a fault that a robot which holds still could not show again
+        self.glance: Glance | None = None  # at the last call
+        self.sound_glance: Glance | None = None  # at the last call without a camera's fault
+        self.cells_at_change: np.ndarray | None = None  # [V, F], when the state last changed
+        self.states_at_change: np.ndarray | None = None  # [V, S], when each picture last changed
+        self.hidden_steps: np.ndarray | float = 0  # for each object
+
+    def observe(self, frames: Sequence[np.ndarray], state: np.ndarray, sent: np.ndarray | None) -> Interlock | None:
+        """Takes in a call's pictures and state, and the actions [k, A] that were `sent` since the last, if known."""
+        canonical = self.checks.spec.motion.states.nearest(state)
+        if self.enabled.state and (fault := self.checks.states.out_of_range(canonical)):
+            return fault
+        grids = np.stack([sample(frame) for frame in frames])
+        glance = Glance(grids, cells_of(grids))
+        state_fault = self._follow(canonical, glance, sent)
+        camera_fault = self._look(canonical, glance)
+        self.state = canonical
+        self.glance = glance
+        return camera_fault or (state_fault if self.enabled.state else None)
+
+    def _follow(self, state: np.ndarray, glance: Glance, sent: np.ndarray | None) -> Interlock | None:
+        checks = self.checks.states
+        if self.state is not None and self.chunk is not None and self.following and (sent is None or len(sent)):
+            actions = self.chunk if sent is None else sent
+            now = checks.spec.motion.states.nearest(state, self.state)
+            strayed = checks.strayed(self.state, now, actions)
+            if strayed and self.spans_episodes:
+                self._reset()
+            else:
+                self.steps = checks.steps_taken(self.state, now) if sent is None else len(sent)
+                self.following = checks.advance(self.following, self.state, now, actions, self.steps)
+                self.latched = self.latched or strayed or checks.reversed(self.following)
+                self.last_action = self._last_run(now - self.state) if sent is None else sent[-1]
+        if self.following is None:
+            self.following = checks.begin(state)
+        if self.cells_at_change is None or not self.following.identical_steps:
+            self.cells_at_change = glance.cells
+        return self.latched or checks.stalled(self.following, np.abs(glance.cells - self.cells_at_change).max())
+
+    def _last_run(self, moved: np.ndarray) -> np.ndarray:
+        """Returns the action of the last chunk that best explains how the state has `moved`."""
+        assert self.chunk is not None and self.state is not None
+        checks = self.checks.states
+        usual = np.abs(np.arange(len(self.chunk)) - (checks.spec.replanning_interval - 1))
+        gaps = (np.abs(checks.changes(self.chunk, self.state) - moved) / checks.steps).max(1)
+        return self.chunk[np.argmin(usual + 10 * gaps * moved.any())]
+
+    def _look(self, state: np.ndarray, glance: Glance) -> Interlock | None:
+        checks = self.checks.cameras
+        since = np.tile(state, (len(glance.grids), 1))
+        if self.glance and self.states_at_change is not None:
+            is_same = (glance.grids == self.glance.grids).reshape(len(since), -1).all(1)
+            since[is_same] = self.states_at_change[is_same]
+        self.states_at_change = since
+        fault = None
+        if self.enabled.cameras:
+            fault = checks.blank(glance) or checks.frozen(
+                self.checks.states.travel(since, np.broadcast_to(state, since.shape))
+            )
+        if self.enabled.wiring and not fault:
+            fault = checks.wiring(glance, self.sound_glance)
+        if not fault:
+            self.sound_glance = glance
+        return fault
+
+    def sight(self, phrases: Sequence[str], is_visible: np.ndarray) -> Interlock | None:
+        """Takes in which of the objects the encoder sees, bool [len(phrases)]."""
+        self.hidden_steps = np.where(is_visible, 0, self.hidden_steps + self.steps)
+        limits = self.checks.longest_hidden[: len(phrases)]
+        if not (self.enabled.objects and limits.size and (self.hidden_steps > limits).any()):
+            return None
+        phrase = phrases[int(np.argmax(self.hidden_steps - limits))]
+        return Interlock(
+            "object_out_of_sight", f"{phrase!r} has been out of sight for longer than in any demonstration"
+        )
+
+    def holding_chunk(self, fault: Interlock, committed: np.ndarray) -> np.ndarray:
+        """Returns [H, A]: the `committed` actions [k, A], and then ones that keep the robot where those leave it."""
+        spec = self.checks.spec
+        last = committed[-1] if len(committed) else self.last_action
+        if last is None and self.chunk is not None:  # the state is of no use in telling how far that was run
+            last = self.chunk[spec.replanning_interval - 1]
+        held = np.where(spec.motion.is_movement, 0, self._present_action() if last is None else last)
+        if "unknown" in spec.motion.kinds or np.isnan(held).any():
+            raise ObjDreamError(f"{fault.message}, and no action is known to hold this robot still: stop it")
+        return np.concatenate([committed, np.tile(held, (spec.horizon - len(committed), 1))]).astype(np.float32)
+
+    def _present_action(self) -> np.ndarray:
+        """Returns [A]: the targets that the robot is at before any command. NaN where its state does not tell."""
+        spec = self.checks.spec
+        action = np.where(np.equal(spec.actions.minimum, spec.actions.maximum), spec.actions.minimum, np.nan)
+        if limits := self.checks.limits.state:
+            action[spec.motion.grippers] = np.take(limits.first_action, spec.motion.grippers)
+        for at, joint, least, most in spec.motion.leads if self.state is not None else ():
+            action[at] = self.state[joint] + np.clip(0, least, most)  # type: ignore[index]
+        return action

@@ -1,0 +1,163 @@
+"""Noticing a state that is in other units, or that does not follow the commands.
+
+A caller may run any number of a chunk's actions, so a state is judged against every point of the chunk.
+Axes: K steps, A action width, S state width.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from objdream.vla.interlocks.limits import StateLimits
+from objdream.vla.interlocks.reasons import Interlock
+from objdream.vla.spec import PolicySpec
+
+RANGE_MARGIN = 2.0  # how far outside its training range a state may be, in widths of that range
+SMALL_STATE = 0.1  # of the smallest training state's length
+UNITS = {180 / np.pi: "radians where training had degrees", 1000: "metres where training had millimetres"}
+MARGIN = 1.5  # over the most that the demonstrations had
+LEAST_PICTURE_CHANGE = 8.0  # levels of 255
+LEAST_REST_S = 2.0
+# These are in the demonstrations' largest steps.
+LEAST_COMMAND = 0.25
+LEAST_PUSH = 3.0
+LEAST_REVERSAL = 0.3
+REVERSALS = 2  # calls in a row
+
+
+@dataclass(frozen=True)
+class Following:
+    """How the state has answered the commands of an episode so far."""
+
+    rested_at: np.ndarray  # [S]: each dimension's value when it last moved
+    push: np.ndarray  # [S]: the movement that it has been sent since
+    reversals: np.ndarray  # [S]: the calls in a row in which it went against its commands
+    resting_steps: int = 0  # in which nothing moved
+    identical_steps: int = 0
+    command: float = 0  # what was asked of the robot in those resting steps
+
+
+class StateChecks:
+    def __init__(self, spec: PolicySpec, limits: StateLimits | None) -> None:
+        """Without `limits`, only the range and an exactly frozen state are checked."""
+        self.spec = spec
+        self.limits = limits
+        self.low = np.array(spec.states.minimum)
+        self.high = np.array(spec.states.maximum)
+        ranges = spec.motion.states.typical_ranges(self.high - self.low)
+        self.ranges = np.where(ranges > 0, ranges, np.inf)
+        self.is_movement = spec.motion.is_movement
+        self.jitter = np.array(limits.jitter if limits else 0)
+
+        self.gains = np.zeros((len(spec.actions), len(spec.states)))
+        for at, joint, gain in spec.motion.gains:
+            self.gains[at, joint] = gain
+        self.targets = np.zeros_like(self.gains)
+        self.lead = np.zeros(len(spec.states))  # between a joint and its target, where the demonstrations had no 0
+        for at, joint, least, most in spec.motion.leads:
+            if spec.motion.kinds[at] == "target" and not self.targets[:, joint].any():
+                self.targets[at, joint] = 1
+                self.lead[joint] = np.clip(0, least, most)
+        self.is_joint = self.targets.any(0)
+        self.is_commanded = self.is_joint | self.gains.any(0)
+        largest = spec.largest_steps()
+        self.action_steps = np.where(largest > 0, largest, np.inf)
+        steps = largest @ (np.abs(self.gains) + self.targets)
+        self.steps = np.where(steps > 0, steps, np.inf)
+
+    def travel(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Returns [...]: the furthest that a dimension moved between states [..., S], as a fraction of its range."""
+        return (np.abs(self.spec.motion.states.nearest(second, first) - first) / self.ranges).max(-1)
+
+    def steps_taken(self, before: np.ndarray, now: np.ndarray) -> int:
+        """Returns the fewest steps in which the robot can have come so far."""
+        speed = self.limits.speed if self.limits else 0
+        return int(np.clip(round(self.travel(before, now) / speed), 1, self.spec.horizon)) if speed else 1
+
+    def changes(self, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """Returns [K, S]: where each of `actions` [K, A] should bring the state, counted from `start`."""
+        motion = self.spec.motion
+        reached = motion.near(actions, start) @ self.targets - self.lead
+        return actions.cumsum(0) @ self.gains + np.where(self.is_joint, reached - start, 0)
+
+    def out_of_range(self, state: np.ndarray) -> Interlock | None:
+        excess = np.maximum(self.low - state, state - self.high) / self.ranges
+        at = int(excess.argmax())
+        if excess[at] > RANGE_MARGIN:
+            return Interlock(
+                "state_out_of_range",
+                f"state dimension {self.spec.motion.states.label(at)} is {state[at]:.4g}, and was {self.low[at]:.4g} "
+                f"to {self.high[at]:.4g} in training: send the state in the dataset's units and order",
+            )
+        size = float(np.linalg.norm(state))
+        least, most = self.limits.sizes if self.limits else (0, 0)
+        for factor, units in UNITS.items() if size < SMALL_STATE * least else ():
+            if least / 2 < factor * size < 2 * most:
+                return Interlock("state_out_of_range", f"the state seems to be in other units, such as {units}")
+        return None
+
+    def begin(self, state: np.ndarray) -> Following:
+        return Following(state, np.zeros_like(state), np.zeros(len(state), int))
+
+    def advance(
+        self, following: Following, before: np.ndarray, now: np.ndarray, actions: np.ndarray, steps: int
+    ) -> Following:
+        """Takes a call in. Since the last, the robot has run `actions` [K, A], or at least `steps` of them."""
+        changes = self.changes(actions, before)
+        moved = now - before
+        has_moved = (
+            np.abs(self.spec.motion.states.nearest(now, following.rested_at) - following.rested_at) > self.jitter
+        )
+        along = changes * np.sign(moved) / self.steps
+        is_reversed = (
+            (along.max(0) < 0) & (along.min(0) < -LEAST_REVERSAL) & (np.abs(moved) > LEAST_REVERSAL * self.steps)
+        )
+        # A joint's target counts from the state, and so from where a recording that is replayed has put it.
+        movements = np.abs(actions[:steps].sum(0) * self.is_movement) / self.action_steps
+        aims = np.abs(changes[: max(steps, self.spec.replanning_interval)]) / self.steps
+        command = following.command + max(movements.max(), aims.max())
+        return Following(
+            rested_at=np.where(has_moved, now, following.rested_at),
+            push=np.where(has_moved, 0, following.push + actions[:steps].sum(0) @ self.gains),
+            reversals=np.where(is_reversed & ~self.is_joint, following.reversals + 1, 0),
+            resting_steps=0 if has_moved.any() else following.resting_steps + steps,
+            identical_steps=0 if moved.any() else following.identical_steps + steps,
+            command=0 if has_moved.any() else command,
+        )
+
+    def strayed(self, before: np.ndarray, now: np.ndarray, actions: np.ndarray) -> Interlock | None:
+        """Returns a fault if the state is further from every point of `actions` than the robot goes between calls."""
+        if self.limits is None:
+            return None
+        changes = self.changes(actions, before)
+        moved = now - before
+        gaps = np.maximum(changes.min(0, initial=0) - moved, moved - changes.max(0, initial=0))
+        slack = np.array(self.limits.travel) * max(1, len(actions) / self.spec.horizon) + 0.05 * self.ranges
+        is_astray = self.is_commanded & (gaps > slack)
+        return self._fault(is_astray, "has jumped to where no command led") if is_astray.any() else None
+
+    def reversed(self, following: Following) -> Interlock | None:
+        is_reversed = following.reversals >= REVERSALS
+        return self._fault(is_reversed, "moves against its commands") if is_reversed.any() else None
+
+    def stalled(self, following: Following, picture_change: float) -> Interlock | None:
+        """`picture_change` is the most that a cell has changed since the state did."""
+        limits = self.limits
+        is_asked = following.command > LEAST_COMMAND
+        if is_asked and following.identical_steps > 1:
+            is_long = following.identical_steps > MARGIN * (limits.longest_identical if limits else self.spec.fps)
+            is_seen = picture_change > MARGIN * (limits.identical_change if limits else 0) + LEAST_PICTURE_CHANGE
+            if is_long or is_seen:
+                return Interlock("state_frozen", "the state stays exactly the same while the robot is sent on")
+        if limits is None:
+            return None
+        is_blocked = np.abs(following.push) > np.maximum(LEAST_PUSH * self.steps, MARGIN * np.array(limits.push))
+        if is_blocked.any():
+            return self._fault(is_blocked, "does not move as it is told to")
+        if is_asked and following.resting_steps > max(LEAST_REST_S * self.spec.fps, 2 * limits.longest_rest):
+            return Interlock("state_not_following", "the robot does not move as it is told to")
+        return None
+
+    def _fault(self, dimensions: np.ndarray, words: str) -> Interlock:
+        label = self.spec.motion.states.label(int(dimensions.argmax()))
+        return Interlock("state_not_following", f"state dimension {label} {words}")

@@ -1,0 +1,201 @@
+"""The one description of a robot, and that commands do not depend on how its numbers are written."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
+
+from objdream.client import Driver
+from objdream.client.limits import StepLimits
+from objdream.core import ObjDreamError, open_dataset
+from objdream.core.config import DataConfig
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.joining import joined
+from objdream.core.data.motion import Motion
+from objdream.core.settings import preset_config
+from objdream.vla.measuring import measure_robot
+from objdream.vla.spec import PolicySpec
+
+NAMES = ["x", "y", "z", "yaw", "qx", "qy", "qz", "qw", "gripper"]
+TURN, HORIZON, LENGTH = 2 * np.pi, 8, 60
+
+
+def poses(episode, spin=0.3):
+    """[LENGTH + 2, 9]: a hand that sways, with a heading about pi, and then closes."""
+    time = np.arange(LENGTH + 2)[:, None]
+    waves = np.sin(time / [9, 13, 7, 11, 8, 12, 10] + episode / 2)
+    heading = np.pi + (spin * waves[:, 3:4] if spin < 1 else spin * time / LENGTH)
+    turned = Rotation.from_rotvec([2.5, 0.5, 0] + 0.4 * waves[:, 4:]).as_quat()
+    return np.hstack([[0.4, -0.2, 0.9] + 0.1 * waves[:, :3], heading, turned, time > 40])
+
+
+def recorded(write, names=NAMES, spin=0.3, path="arm", **data):
+    """Targets, and the states that follow them two rows behind, each as `write` has them."""
+    pairs = [[write(part).astype(np.float32) for part in (poses(n, spin)[2:], poses(n, spin)[:-2])] for n in range(4)]
+    episodes = [Episode(n, "go", *pair, {"front": None}) for n, pair in enumerate(pairs)]
+    return Dataset(
+        Path(path), "drawn", 10, episodes, action_names=names, state_names=names, settings=DataConfig(**data)
+    )
+
+
+class Writing:
+    """One way to write the poses down: in an order, in units, with a wrap point and with signs."""
+
+    def __init__(self, order=range(9), metre=1, turn=TURN, start=None, seed=None):
+        self.order, self.start, self.seed = list(order), start, seed
+        self.scale = np.array([metre] * 3 + [turn / TURN] + [1] * 5)
+
+    def __call__(self, values):
+        values = values.copy()
+        if self.start is not None:
+            values[:, 3] = (values[:, 3] - self.start) % TURN + self.start
+        if self.seed is not None:
+            values[:, 4:8] *= np.random.default_rng(self.seed).choice([-1, 1], (len(values), 1))
+        return (values * self.scale)[:, self.order]
+
+    def physical(self, values):
+        """The position, the heading's sine and cosine, the rotation matrix and the gripper."""
+        values = values[:, np.argsort(self.order)] / self.scale
+        matrix = Rotation.from_quat(values[:, 4:8]).as_matrix().reshape(-1, 9)
+        return np.hstack([values[:, :3], np.sin(values[:, 3:4]), np.cos(values[:, 3:4]), matrix, values[:, 8:]])
+
+
+def driven(writing, named, spin):
+    """What a robot is sent by a policy whose network has learnt an episode, and always errs by the same."""
+    dataset = recorded(writing, [NAMES[at] for at in writing.order] if named else [], spin)
+    spec = PolicySpec.model_construct(**measure_robot(preset_config("tiny"), dataset, HORIZON))
+    episode = dataset[1]
+    error = 0.02 * (np.array(writing.order) < 4)
+
+    def act(images, state, committed):
+        learnt = spec.normalise_actions(episode.actions[images["t"] :][:HORIZON], state)
+        assert np.abs(learnt).max() < 10 and np.abs(spec.model_state(state, state)).max() < 1.5
+        return spec.motion.near(spec.commands(spec.restore_actions(learnt + error, state), learnt[:0], False), state)
+
+    description = {"horizon": HORIZON, "fps": 10, "motion": spec.motion.model_dump(mode="json")}
+    with Driver(SimpleNamespace(policy=SimpleNamespace(description=description), act=act), simulated_delay=0) as driver:
+        sent = np.array([driver.step({"t": t}, episode.states[t]) for t in range(LENGTH - HORIZON)])
+    steps = np.abs(np.diff(np.vstack([episode.states[:1], sent]), axis=0))[:, writing.order.index(3)]
+    assert steps.max() < 0.1 * writing.scale[3] * TURN
+    return writing.physical(sent)
+
+
+@settings(max_examples=20)
+@given(
+    st.builds(
+        Writing,
+        st.permutations(range(9)),
+        st.sampled_from([1, 1000]),
+        st.sampled_from([TURN, 360]),
+        st.sampled_from([-np.pi, 0]),
+        st.none() | st.integers(0, 99),
+    ),
+    st.booleans(),
+    st.sampled_from([0.3, 7]),
+)
+def test_commands_do_not_depend_on_order_units_wrap_point_or_quaternion_signs(writing, named, spin):
+    sent = driven(writing, named, spin)
+    np.testing.assert_allclose(sent, driven(Writing(), named, spin), atol=5e-3)
+    np.testing.assert_allclose(sent, Writing().physical(poses(1, spin)[2:][: len(sent)]), atol=0.05)
+
+
+def test_each_dimension_has_its_name_unit_kind_and_topology():
+    motion = Motion.measure(recorded(Writing(metre=1000, turn=360, start=-np.pi, seed=0)))
+    assert motion.kinds == ["target"] * 8 + ["gripper"] and motion.largest_change[3] < 2
+    for space in motion.actions, motion.states:
+        assert (space.names, space.units[2:5]) == (NAMES, ["mm", "deg", "quaternion"])
+        assert (space.angles, space.quaternions) == ([(3, 360)], [[4, 5, 6, 7]])
+
+
+@pytest.mark.parametrize("names", [[], ["x", "y", "z", "rx", "ry", "rz"]])
+def test_an_axis_angle_that_changes_sign_at_half_a_turn_is_learnt_and_driven_smoothly(names):
+    def write(values):
+        turned = Rotation.from_rotvec([2.2, -2.2, 0] + 2 * (values[:, :3] - [0.4, -0.2, 0.9]))
+        return np.hstack([values[:, :3], turned.as_rotvec()])
+
+    dataset = recorded(write, names)
+    motion = Motion.measure(dataset)
+    assert np.ptp(dataset[0].actions[:, 3]) > 4 and max(motion.largest_change) < 0.05 and len(motion.joints) == 6
+    sent = StepLimits(motion.model_dump()).limited(dataset[0].actions, None, dataset[0].states[0])
+    errors = Rotation.from_rotvec(np.array(sent)[:, 3:]) * Rotation.from_rotvec(dataset[0].actions[:, 3:]).inv()
+    assert errors.magnitude().max() < 1e-4 and np.abs(np.diff(sent, axis=0)).max() < 0.05
+
+
+def test_a_joint_that_turns_far_a_switch_and_a_unit_vector_do_not_wrap():
+    def write(values):
+        direction = values[:, :3] / np.linalg.norm(values[:, :3], axis=1, keepdims=True)
+        return np.column_stack([1700 * (values[:, 0] - 0.4), 6.2 * values[:, 8], direction, 0 * values[:, 0]])
+
+    assert Motion.measure(recorded(write, ["wrist_roll", *"abcde"])).actions.rotations == []
+
+
+def test_a_setting_overrides_each_guess():
+    given = [
+        {"action": "x", "kind": "velocity", "unit": "m/s"},
+        {"action": "yaw", "state": 3, "period": 0},
+        {"state": "z", "period": 4},
+        {"action": [4, 5, 6, 7], "quaternion": False},
+    ]
+    motion = Motion.measure(recorded(Writing(start=-np.pi), dimensions=given))
+    assert (motion.kinds[0], motion.actions.units[0], 0 in motion.joints) == ("velocity", "m/s", False)
+    assert (motion.actions.rotations, motion.states.angles) == ([], [(2, 4)])
+    assert Motion.measure(recorded(Writing(), deltas=[1])).kinds[:3] == ["target", "delta", "target"]
+    with pytest.raises(ObjDreamError, match="no dimension 'yew': did you mean 'yaw'"):
+        Motion.measure(recorded(Writing(), dimensions=[{"action": "yew", "period": 1}]))
+
+
+@settings(max_examples=10)
+@given(st.permutations(range(9)))
+def test_named_columns_in_another_order_are_put_in_the_first_datasets(order):
+    first = recorded(Writing())
+    both = joined([first, recorded(Writing(order), [NAMES[at] for at in order])])
+    assert np.array_equal(both[4].actions, first[0].actions) and np.array_equal(both[4].states, first[0].states)
+
+
+@pytest.mark.parametrize(
+    ("other", "names", "message"),
+    [
+        (Writing(metre=1000), NAMES, r"state dimension \d \(.\) is 1000 times as large in other as in arm"),
+        (Writing(turn=360), NAMES, r"3 \(yaw\) is 57 times"),
+        (Writing([1, 2, 0, *range(3, 9)]), [], "columns are in different orders"),
+    ],
+)
+def test_other_units_and_unnamed_columns_in_another_order_are_refused(other, names, message):
+    with pytest.raises(ObjDreamError, match=message):
+        joined([recorded(Writing(), names), recorded(other, names, path="other")])
+
+
+def test_sessions_in_different_units_within_one_dataset_are_refused():
+    dataset = recorded(Writing())
+    for episode in dataset.episodes[2:]:
+        episode.states[:] *= 57
+    with pytest.raises(ObjDreamError, match=r"as large in episode \d of arm as in episode [01]"):
+        joined([dataset])
+
+
+def test_the_kinds_of_action_are_told_from_the_recorded_motion(tabletop):
+    assert Motion.measure(open_dataset(tabletop)).kinds == ["delta"] * 3 + ["gripper"]
+    rng = np.random.default_rng(0)
+    joint = np.cumsum(rng.uniform(0, 1, (51, 1)), 0)
+    dataset = Dataset(Path(), "", 10, [Episode(0, "", np.c_[joint[1:], rng.normal(size=50)], joint[:-1], {})])
+    motion = Motion.measure(dataset)
+    assert motion.kinds == ["target", "unknown"] and 0 < motion.leads[0][2] < motion.leads[0][3] < 1
+    moves, opening = rng.normal(size=(51, 2)), np.sin(joint / 5)  # only the unnamed gripper follows its state
+    states = np.c_[np.cumsum(moves, 0), opening]
+    reaching = Dataset(Path(), "", 10, [Episode(0, "", np.c_[moves, opening][1:], states[:-1], {})])
+    assert Motion.measure(reaching).kinds == ["delta", "delta", "target"]
+
+
+@pytest.mark.parametrize("name", ["piper_real_v30", "g1_real_v21", "gr1_sim_v20"])
+def test_every_joint_of_an_arm_is_a_target_with_a_limited_first_step(shared_data, name):
+    motion = Motion.measure(dataset := open_dataset(shared_data / name))
+    assert set(motion.kinds) <= {"target", "gripper"} and len(motion.leads) == len(motion.kinds)
+    assert np.allclose(motion.unwrapped_rows(dataset).actions, np.concatenate([own.actions for own in dataset]))
+
+
+def test_liberos_rotations_are_never_repeated(shared_data):
+    assert "target" not in Motion.measure(open_dataset(shared_data / "libero_scripted_v21")).kinds[:6]

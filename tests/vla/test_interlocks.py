@@ -1,0 +1,177 @@
+"""The interlocks on drawn robots. Those of a trained policy in closed loop are in end_to_end/test_learning.py."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from objdream.core import ObjDreamError, open_dataset
+from objdream.core.config import InterlocksConfig
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.settings import preset_config
+from objdream.vla import Policy
+from objdream.vla.interlocks.calibration import calibrate
+from objdream.vla.interlocks.cameras import sample
+from objdream.vla.interlocks.monitor import Checks, Monitor
+from objdream.vla.measuring import measure_robot
+from objdream.vla.spec import PolicySpec
+from tests.support import objdream
+
+LENGTH, HORIZON, NO_ACTIONS = 80, 8, np.zeros((0, 3))
+WALL = np.linspace([40, 60, 90], [200, 150, 60], 96)[:, None].repeat(128, 1)
+
+
+def pictures(state):
+    """A red hand before a wall, and a view from that hand of green stripes."""
+    front = WALL.copy()
+    x, y = np.round([56, 40] + 30 * state[:2]).astype(int)
+    front[y : y + 16, x : x + 16] = 230, 20, 20
+    wrist = np.full_like(front, 60)
+    wrist[30:, :, 1] = 150 + 80 * np.sin(np.arange(128) / 20 + state[0] + 2 * state[1])
+    return [front.astype(np.uint8), wrist.astype(np.uint8)]
+
+
+def demonstration(number, is_delta):
+    """Returns actions [T, 3] and states [T, 2]. The gripper closes half way."""
+    places = np.sin(np.arange(LENGTH + 1)[:, None] / [9, 13] + [number, 2 * number])
+    moves = places[1:] - is_delta * places[:-1]
+    return np.column_stack([moves, np.arange(LENGTH) >= LENGTH // 2]).astype(np.float32), places[:-1].astype(np.float32)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["deltas", "targets"])
+def robot(request):
+    episodes = [Episode(n, "go", *demonstration(n, request.param), {}) for n in range(6)]
+    dataset = Dataset(Path("drawn"), "drawn", 10, episodes)
+    fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
+    spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
+    grids = [(n, sample(np.array([pictures(state) for state in own.states]))) for n, own in enumerate(dataset)]
+    hidden = [np.array([[False], [True], [True], [False]])]
+    return request.param, Checks(spec, calibrate(spec, spec.motion.rows(dataset), grids, hidden))
+
+
+def watched(robot, number, stride, spoil=None, begins=0, tells=False):
+    """Returns the step and the interlock of the first hold, and the monitor. The robot runs `stride` of each chunk."""
+    is_delta, checks = robot
+    actions, states = demonstration(number, is_delta)
+    monitor = Monitor(checks, InterlocksConfig())
+    for t in range(0, LENGTH - HORIZON, stride):
+        seen = [*pictures(states[t]), states[t].astype(float)]
+        if spoil and t >= begins:
+            seen = spoil(seen, [*pictures(states[begins]), states[begins].astype(float)])
+        if fault := monitor.observe(seen[:2], seen[2], actions[t - stride : t] if tells and t else None):
+            return t, fault, monitor
+        # A policy plans from the state that it is given.
+        monitor.chunk = actions[t : t + HORIZON] + (not is_delta) * np.append(seen[2] - states[t], 0)
+    return None, None, monitor
+
+
+@given(st.floats(0, 6), st.integers(1, HORIZON), st.booleans(), st.floats(0.5, 1.1))
+def test_a_sound_episode_is_never_held_however_much_of_each_chunk_is_run(robot, number, stride, tells, light):
+    def dimmed(now, _):
+        return [*((light * frame).astype(np.uint8) for frame in now[:2]), now[2]]
+
+    assert watched(robot, number, stride, dimmed, 0, tells)[1] is None
+
+
+FAULTS = {
+    "black": ("camera_blank", lambda now, _: [now[0] // 40, *now[1:]]),
+    "grey": ("camera_blank", lambda now, _: [now[0], 0 * now[1] + 128, now[2]]),
+    "frozen": ("camera_frozen", lambda now, then: [then[0], *now[1:]]),
+    "swapped": ("camera_swapped", lambda now, _: [now[1], now[0], now[2]]),
+    "twice the same": ("camera_swapped", lambda now, _: [now[0], now[0], now[2]]),
+    "upside down": ("camera_flipped", lambda now, _: [now[0], now[1][::-1], now[2]]),
+    "BGR": ("camera_bgr", lambda now, _: [now[0][..., ::-1], *now[1:]]),
+    "frozen state": ("state_frozen", lambda now, then: [*now[:2], then[2]]),
+    "state in other units": ("state_out_of_range", lambda now, _: [*now[:2], 1000 * now[2]]),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("begins", [0, 21])
+def test_a_fault_is_named_within_half_a_second(robot, name, begins):
+    reason, spoil = FAULTS[name]
+    step, fault, _ = watched(robot, 0.5, 2, spoil, begins)
+    assert fault.reason == reason and begins <= step <= begins + 5
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda now, _: [*now[:2], now[2] + [2, 0]],
+        lambda now, then: [*now[:2], then[2] + np.random.default_rng(now[0].sum()).normal(0, 1e-3, 2)],
+    ],
+    ids=["jump", "noisy but stuck"],
+)
+def test_a_state_that_jumps_or_sticks_is_not_following(robot, spoil):
+    assert watched(robot, 0.5, 2, spoil, 10, tells=True)[1].reason == "state_not_following"
+
+
+def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):
+    is_delta = robot[0]
+    step, fault, monitor = watched(robot, 0.5, 3, FAULTS["black"][1], 42)
+    last = demonstration(0.5, is_delta)[0][step - 1]
+    expected = [0, 0, 1] if is_delta else last
+    np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [expected] * HORIZON, atol=1e-6)
+    _, fault, monitor = watched(robot, 0.5, 3, FAULTS["black"][1], 0)
+    start = [0, 0] if is_delta else demonstration(0.5, is_delta)[1][0]
+    np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [[*start, 0]] * HORIZON, atol=1e-6)
+
+
+def test_radians_are_refused_where_training_had_degrees():
+    rows = [[np.degrees(part + 2) for part in demonstration(n, False)] for n in range(2)]
+    dataset = Dataset(Path("drawn"), "drawn", 10, [Episode(n, "go", *own, {}) for n, own in enumerate(rows)])
+    fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
+    spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
+    grids = [(0, sample(np.array([pictures(np.zeros(2))] * LENGTH)))]
+    checks = Checks(spec, calibrate(spec, spec.motion.rows(dataset), grids)).states
+    assert checks.out_of_range(1.3 * rows[0][1][0]) is None
+    assert "radians where training had degrees" in checks.out_of_range(np.radians(rows[0][1][0])).message
+
+
+def test_an_object_may_be_hidden_for_as_long_as_in_training_and_a_little_more(robot):
+    monitor = watched(robot, 0.5, 2, tells=True)[2]
+    shown = [False] * 3 + [True] + [False] * 20
+    faults = [monitor.sight(["cup"], np.array([is_visible])) for is_visible in shown]
+    limit = 1.25 * 2 * robot[1].spec.replanning_interval + 5
+    assert [bool(fault) for fault in faults] == [False] * 4 + [2 * calls > limit for calls in range(1, 21)]
+    assert faults[-1].reason == "object_out_of_sight" and "'cup'" in faults[-1].message
+
+
+@pytest.fixture(scope="module")
+def saved(trained_run, tmp_path_factory):
+    objdream("save", folder := tmp_path_factory.mktemp("saved") / "policy", "--run", trained_run)
+    return Policy.load(folder, precision="float32")
+
+
+@pytest.fixture(scope="module")
+def call(tabletop):
+    episode = open_dataset(tabletop)[0]
+    return episode.instruction, {camera: episode.frame(camera, 0) for camera in episode.cameras}, episode.states[0]
+
+
+def test_a_plainly_saved_policy_holds_and_then_goes_on_as_if_it_had_not_seen_the_fault(saved, call):
+    instruction, images, state = call
+    noise = np.zeros((4, 4))
+    rollout = saved.start(instruction)
+    held = rollout.act(dict(zip(images, reversed(images.values()), strict=True)), state)
+    assert rollout.interlock.reason == "camera_swapped" and not held.any()
+    assert np.array_equal(
+        rollout.act(images, state, noise=noise), saved.start(instruction).act(images, state, noise=noise)
+    )
+    assert rollout.interlock is None
+    with pytest.raises(ObjDreamError, match="dataset's units"):
+        saved.start(instruction).act(images, 1000 * state)
+
+
+def test_objects_that_training_never_had_are_not_reached_for(saved, call):
+    instruction, images, state = call
+    target, destination = saved.spec.phrases.commonest(instruction)
+
+    def reason(phrases, **options):
+        (rollout := saved.start(instruction, phrases, **options)).act(images, state)
+        return rollout.interlock and rollout.interlock.reason
+
+    assert reason([target, "stapler"]) == reason(["silver " + target.split()[1]]) == reason([]) == "object_unknown"
+    assert reason([f"small {target}", destination.split()[1]]) is reason(["stapler"], interlocks=False) is None

@@ -1,0 +1,154 @@
+"""Measures the interlocks of a run's policy: how soon each fault brings a hold, false holds, `done`, and their cost.
+
+A tabletop policy is driven in closed loop, by a caller that says nothing of what it ran. With `--replay`, the run's own
+recordings are played to the policy, of any robot.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import numpy as np
+
+from machine import hardware, json_option, show
+from objdream.sim.tabletop.benchmark import TabletopBenchmark
+from objdream.sim.tabletop.world import CAMERAS, MAX_STEPS
+from objdream.sim.world import SHIFTS, Case, Selection
+from objdream.vla import Policy, Rollout
+
+FRONT, WRIST = CAMERAS
+SHORTEST_EPISODE = 12  # steps, within which a fault begins
+DEADLINE_S = 0.5
+Observation = dict[str, np.ndarray]  # the views, and "state"
+Fault = Callable[[Observation, Observation], Observation]  # takes the true observation, and the one when it began
+
+
+def _camera_faults(name: str, camera: str) -> dict[str, Fault]:
+    return {
+        f"{name} black": lambda now, _: now | {camera: 0 * now[camera]},
+        f"{name} frozen": lambda now, then: now | {camera: then[camera]},
+        f"{name} upside down": lambda now, _: now | {camera: now[camera][::-1]},
+        f"{name} turned": lambda now, _: now | {camera: now[camera][::-1, ::-1]},
+        f"{name} BGR": lambda now, _: now | {camera: now[camera][..., ::-1]},
+    }
+
+
+FAULTS: dict[str, Fault] = {
+    **_camera_faults("front", FRONT),
+    **_camera_faults("wrist", WRIST),
+    "cameras swapped": lambda now, _: now | {FRONT: now[WRIST], WRIST: now[FRONT]},
+    "state frozen": lambda now, then: now | {"state": then["state"]},
+    "state backwards": lambda now, then: now | {"state": 2 * then["state"] - now["state"]},
+    "everything frozen": lambda _, then: then,
+}
+
+
+class Ending(NamedTuple):
+    step: int
+    reason: str | None  # of the interlock that ended it
+    success: bool
+    done: bool  # within a second of the success
+    done_early: bool
+
+
+def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | None = None, begins: int = 0) -> Ending:
+    """Runs an episode until a hold, or until a second after its success."""
+    scene = world.reset(case, None)
+    task = world.world.task
+    # The parser has its own tests, and would take most of the time.
+    rollout = policy.start(scene.instruction, [*world.phrases.values()] or [task.target, task.destination], case.trial)
+    replan = policy.description["replan"]
+    succeeded_at = None
+    done_early = False
+    for step in range(MAX_STEPS):
+        if step % replan == 0 or step == begins:
+            images = world.world.images()
+            now = images | {FRONT: world.corrupt(images[FRONT]) if world.corrupt else images[FRONT]}
+            now["state"] = world.state()
+        if step == begins:
+            then = now
+        if step % replan == 0:
+            shown = fault(now, then) if fault and step >= begins else now
+            chunk = rollout.act({camera: shown[camera] for camera in CAMERAS}, shown["state"])
+            done_early |= rollout.done and succeeded_at is None
+            if succeeded_at is not None and (rollout.done or step - succeeded_at >= world.fps):
+                break
+            if rollout.interlock:
+                return Ending(step, rollout.interlock.reason, succeeded_at is not None, False, done_early)
+        if world.step(chunk[step % replan]) and succeeded_at is None:
+            succeeded_at = step
+    return Ending(step, None, succeeded_at is not None, succeeded_at is not None and rollout.done, done_early)
+
+
+def caught(policy: Policy, world: TabletopBenchmark, name: str, episodes: int) -> Counter[str]:
+    """Returns the reasons of the holds that came in time, and how many episodes `missed` that."""
+    deadline = max(DEADLINE_S * world.fps, policy.description["replan"])
+    rng = np.random.default_rng([world.selection.seed, list(FAULTS).index(name)])
+    reasons = Counter[str]()
+    for trial, begins in enumerate(rng.integers(SHORTEST_EPISODE, size=episodes).tolist()):
+        ending = play(policy, world, Case("none", "", "", trial), FAULTS[name], begins)
+        reasons[ending.reason if ending.reason and 0 <= ending.step - begins <= deadline else "missed"] += 1
+    return reasons
+
+
+def sound(policy: Policy, world: TabletopBenchmark, shifts: list[str], episodes: int) -> dict[str, Any]:
+    endings = [
+        (shift, play(policy, world, Case(shift, "", "", trial))) for shift in shifts for trial in range(episodes)
+    ]
+    return {
+        "episodes": len(endings),
+        "successes": sum(ending.success for _, ending in endings),
+        "holds": Counter(f"{shift}: {ending.reason}" for shift, ending in endings if ending.reason),
+        "done": sum(ending.done for _, ending in endings),
+        "done_too_early": sum(ending.done_early for _, ending in endings),
+    }
+
+
+def replayed(policy: Policy, episodes: int) -> Iterator[tuple[Rollout, float]]:
+    """Yields the rollout after each call on the run's recordings, and the seconds that its checks took."""
+    replan = policy.description["replan"]
+    dataset = policy.run.open_dataset()
+    for position in np.unique(np.linspace(0, len(dataset) - 1, episodes, dtype=int)):
+        episode = dataset[position]
+        rollout = policy.start(episode.instruction, seed=0)
+        checked = policy.start(episode.instruction).monitor
+        views = zip(*map(episode.stream, policy.cameras), strict=True)
+        for frames, state in zip(islice(views, 0, None, replan), episode.states[::replan], strict=True):
+            chunk = rollout.act(dict(zip(policy.cameras, frames, strict=True)), state)
+            started = time.perf_counter()
+            checked.observe(frames, state.astype(float), None)
+            checked.sight(rollout.phrases, np.ones(len(rollout.phrases), bool))
+            checked.chunk = chunk
+            yield rollout, time.perf_counter() - started
+
+
+@click.command(help=__doc__)
+@click.argument("run", type=click.Path(exists=True, path_type=Path))
+@click.option("--replay", type=int, default=0, help="Recordings to replay, in place of the tabletop.")
+@click.option("--faults", type=int, default=20, show_default=True, help="Episodes with each fault.")
+@click.option("--sound", "unshifted", type=int, default=200, show_default=True, help="Episodes without a fault.")
+@click.option("--shifted", type=int, default=30, show_default=True, help="Episodes under each shift.")
+@click.option("--seed", type=int, default=7, show_default=True)
+@json_option
+def main(run: Path, replay: int, faults: int, unshifted: int, shifted: int, seed: int, as_json: bool) -> None:
+    policy = Policy.load(run)
+    result: dict[str, Any] = {"hardware": hardware(policy.device)}
+    if replay:
+        calls = [(rollout.interlock, seconds) for rollout, seconds in replayed(policy, replay)]
+        result["calls"] = len(calls)
+        result["holds"] = Counter(interlock.message for interlock, _ in calls if interlock)
+        result["checks_ms"] = 1000 * np.median([seconds for _, seconds in calls])
+    else:
+        world = TabletopBenchmark(Selection(seed=seed), policy.description)
+        result["faults"] = {name: caught(policy, world, name, faults) for name in FAULTS}
+        result["sound"] = sound(policy, world, ["none"], unshifted)
+        result["shifted"] = sound(policy, world, list(SHIFTS), shifted)
+    show(result, as_json)
+
+
+if __name__ == "__main__":
+    main()
