@@ -7,6 +7,7 @@ recordings are played to the policy, of any robot.
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,6 @@ from objdream.sim.world import SHIFTS, Case, Selection
 from objdream.vla import Policy, Rollout
 
 FRONT, WRIST = CAMERAS
-SHORTEST_EPISODE = 12  # steps, within which a fault begins
 DEADLINE_S = 0.5
 Observation = dict[str, np.ndarray]  # the views, and "state"
 Fault = Callable[[Observation, Observation], Observation]  # takes the true observation, and the one when it began
@@ -56,7 +56,7 @@ class Ending(NamedTuple):
 
 
 def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | None = None, begins: int = 0) -> Ending:
-    """Runs an episode until a hold, or until a second after its success."""
+    """Runs an episode until a hold. Without a `fault`, it ends at `done` or a second after its success."""
     scene = world.reset(case, None)
     task = world.world.task
     # The parser has its own tests, and would take most of the time.
@@ -75,7 +75,7 @@ def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | No
             shown = fault(now, then) if fault and step >= begins else now
             chunk = rollout.act({camera: shown[camera] for camera in CAMERAS}, shown["state"])
             done_early |= rollout.done and succeeded_at is None
-            if succeeded_at is not None and (rollout.done or step - succeeded_at >= world.fps):
+            if not fault and succeeded_at is not None and (rollout.done or step - succeeded_at >= world.fps):
                 break
             if rollout.interlock:
                 return Ending(step, rollout.interlock.reason, succeeded_at is not None, False, done_early)
@@ -84,13 +84,20 @@ def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | No
     return Ending(step, None, succeeded_at is not None, succeeded_at is not None and rollout.done, done_early)
 
 
+@cache
+def length(policy: Policy, world: TabletopBenchmark, case: Case) -> int:
+    """Returns the steps that a sound episode takes, in any of which a fault may begin."""
+    return play(policy, world, case).step
+
+
 def caught(policy: Policy, world: TabletopBenchmark, name: str, episodes: int) -> Counter[str]:
     """Returns the reasons of the holds that came in time, and how many episodes `missed` that."""
     deadline = max(DEADLINE_S * world.fps, policy.description["replan"])
     rng = np.random.default_rng([world.selection.seed, list(FAULTS).index(name)])
     reasons = Counter[str]()
-    for trial, begins in enumerate(rng.integers(SHORTEST_EPISODE, size=episodes).tolist()):
-        ending = play(policy, world, Case("none", "", "", trial), FAULTS[name], begins)
+    for case in (Case("none", "", "", trial) for trial in range(episodes)):
+        begins = int(rng.integers(length(policy, world, case)))
+        ending = play(policy, world, case, FAULTS[name], begins)
         reasons[ending.reason if ending.reason and 0 <= ending.step - begins <= deadline else "missed"] += 1
     return reasons
 

@@ -178,15 +178,20 @@ from objdream.client.wire import unpack
 run, url = sys.argv[1:]
 sent = unpack(sys.stdin.buffer.read())
 register_third_party_plugins()
-config = PreTrainedConfig.from_pretrained(run, cli_overrides=["--speed=0.5"])
+config = PreTrainedConfig.from_pretrained(run, cli_overrides=["--speed=0.5", "--joints_in_order=true"])
 action = FeatureSpec("action", (len(sent["names"]),), "float32", names=sent["names"], semantics="mock")
 validate_checkpoint(EnvDescriptor("mock", "mock", (), action, "delta", 10, {"mock": [0]}, 10), config, {})
 
 opened = []
 Client.open = lambda where, program: opened.append(where) or Client(url)
 kind = get_policy_class(config.type)
-kind.from_pretrained("owner/name", revision="v1")
-kind.from_pretrained("owner/name")
+refusals = []
+for options in {"revision": "v1"}, {}:
+    try:
+        kind.from_pretrained("owner/name", **options)
+    except ValueError as error:
+        refusals.append("joints_in_order" in str(error))
+assert refusals == [True, True]
 policy = kind.from_pretrained(run, config=config, revision="v1")
 before, after = make_pre_post_processors(config, pretrained_path=run)
 batch = {name: torch.tensor(frame).permute(2, 0, 1)[None] / 255 for name, frame in sent["images"].items()}

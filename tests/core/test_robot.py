@@ -197,5 +197,9 @@ def test_every_joint_of_an_arm_is_a_target_with_a_limited_first_step(shared_data
     assert np.allclose(motion.unwrapped_rows(dataset).actions, np.concatenate([own.actions for own in dataset]))
 
 
-def test_liberos_rotations_are_never_repeated(shared_data):
-    assert "target" not in Motion.measure(open_dataset(shared_data / "libero_scripted_v21")).kinds[:6]
+def test_liberos_rotations_are_never_repeated_and_a_folded_one_is_read_as_it_was_recorded(shared_data):
+    motion = Motion.measure(dataset := open_dataset(shared_data / "libero_scripted_v21"))
+    folded = dataset[0].states.copy()
+    folded[:, 3:6] = Rotation.from_rotvec(folded[:, 3:6]).as_rotvec()
+    assert "target" not in motion.kinds[:6] and folded[:, 3].min() < -3
+    np.testing.assert_allclose(motion.states.nearest(folded), dataset[0].states, atol=1e-4)

@@ -47,6 +47,7 @@ def robot(request):
     fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
     spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
     grids = [(n, sample(np.array([pictures(state) for state in own.states]))) for n, own in enumerate(dataset)]
+    grids[0][1][0] = 0  # the cameras were still starting
     hidden = [np.array([[False], [True], [True], [False]])]
     return request.param, Checks(spec, calibrate(spec, spec.motion.rows(dataset), grids, hidden))
 

@@ -19,6 +19,8 @@ class ObjdreamConfig(PreTrainedConfig):
     """A policy that gives no chunk in so many seconds has failed."""
     speed: float = 1.0
     """Below 1, the robot takes the same path more slowly, as suits a first run."""
+    joints_in_order: bool = False
+    """Says that the robot's joints are in the dataset's order, where the dataset has no names to match them by."""
     device: str | None = "cpu"
     """Of LeRobot's side. The server picks its own."""
     push_to_hub: bool = False

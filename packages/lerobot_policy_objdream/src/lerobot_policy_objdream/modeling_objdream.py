@@ -1,4 +1,3 @@
-import logging
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -24,8 +23,12 @@ class ObjdreamPolicy(PreTrainedPolicy):
         action = PolicyFeature(FeatureType.ACTION, (self.client.description["action_width"],))
         config.output_features = {ACTION: action}
         config.action_feature_names = names = self.client.description["action_names"]
-        if not (names and all(name.endswith((".pos", ".vel")) for name in names)):
-            logging.warning("The dataset does not name its joints as a LeRobot robot does: they are matched by order.")
+        if not (config.joints_in_order or (names and all(name.endswith((".pos", ".vel")) for name in names))):
+            self.client.close()
+            raise ValueError(
+                f"the dataset does not name its joints as a LeRobot robot does, but {names or 'not at all'}: check "
+                "that the robot has them in that order, and add --policy.joints_in_order=true"
+            )
         self.driver: Driver | None = None
         self.task: str | None = None
 

@@ -179,7 +179,7 @@ class Driver:
     def _ask(self, images: Mapping[str, Any], state: np.ndarray, committed: np.ndarray | None) -> _Pending:
         # Copied, since a camera may write its next frame into the same memory.
         frames = {camera: np.array(frame) for camera, frame in images.items()}
-        self.rollout.sent = np.array(self._sent)
+        self.rollout.sent = np.reshape(self._sent, (-1, len(self._goal)))
         self._sent = []
         answer: Future[_Answer] = Future()
 

@@ -193,13 +193,19 @@ def _arc(values: np.ndarray, period: float) -> tuple[float, float]:
 
 
 def _rotation_vectors(values: np.ndarray, steps: np.ndarray, names: Sequence[str]) -> list[list[int]]:
-    """Returns the runs of three dimensions whose length reaches pi and never passes it, as Euler angles' would."""
+    """Returns the runs of three dimensions that are an axis-angle near half a turn.
+
+    Euler angles pass pi in their length together, and none does so alone.
+    """
     found: list[list[int]] = []
     for start in range(len(names) - 2):
         group = [start, start + 1, start + 2]
         words = [words_of(names[at]) for at in group]
         longest = np.linalg.norm(values[:, group], axis=1).max()
-        if not np.pi * (1 - 2 * NEAR_THE_WRAP) < longest < np.pi + 1e-3 or (found and start in found[-1]):
+        is_unfolded = np.pi + 1e-3 < np.abs(values[:, group]).max() and longest < 1.5 * np.pi and all(words)
+        if not (is_unfolded or np.pi * (1 - 2 * NEAR_THE_WRAP) < longest < np.pi + 1e-3) or (
+            found and start in found[-1]
+        ):
             continue
         # At a change of sign, more than one of the three jumps, which no Euler angles do together.
         flips = steps[np.linalg.norm(steps[:, group], axis=1) > 1.9 * np.pi][:, group]

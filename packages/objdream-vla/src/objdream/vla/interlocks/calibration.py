@@ -8,10 +8,12 @@ from objdream.core.data.pauses import jitter
 from objdream.core.data.rows import Rows
 from objdream.vla.interlocks import cameras
 from objdream.vla.interlocks.limits import CameraLimits, Limits, StateLimits
-from objdream.vla.interlocks.states import StateChecks
+from objdream.vla.interlocks.states import StateChecks, beyond
 from objdream.vla.spec import PolicySpec
 
 RARE_COLOUR = 2e-5  # of the pixels
+DEAD_CONTRAST = 4  # levels of 255
+USUAL_SIGHT = 0.1  # of the frames
 COMPARED_FRAMES = 256  # at a time
 
 
@@ -73,14 +75,17 @@ def camera_limits(
     for before in map(earlier, {interval, (interval + horizon) // 2, horizon}):  # a caller may run whole chunks
         for part in parts:
             sudden = np.maximum(sudden, cameras.sudden_ratios(features[part], before[part], change).max(0))
+    # A camera's first frames may be black. That must not make black pass, unless it is a usual sight.
+    contrast = cameras.contrast(every)
+    counted = (contrast > DEAD_CONTRAST) | ((contrast <= DEAD_CONTRAST).mean(0) > USUAL_SIGHT)
     return [
         CameraLimits(
             mean=_rounded(mean[view]),
             spread=_rounded(spread[view]),
             change=_rounded(change[view]),
             palette=np.flatnonzero(counts[view] > RARE_COLOUR * counts[view].sum()).tolist(),
-            darkest=float(every[:, view].mean(1).min()),
-            flattest=float(cameras.contrast(every[:, view]).min()),
+            darkest=float(every[counted[:, view], view].mean(1).min()),
+            flattest=float(contrast[counted[:, view], view].min()),
             odd_ratios=_rounded(odd[view]),
             sudden_ratios=_rounded(sudden[view]),
             frozen_travel=float(frozen_travel[view]),
@@ -107,10 +112,14 @@ def _state_limits(spec: PolicySpec, rows: Rows, checks: StateChecks, identical_c
             longest_rest = max(longest_rest, resting)
     sizes = np.linalg.norm(spec.motion.states.nearest(rows.states), axis=1)
     identical = [int((np.arange(len(own)) - _run_starts(own)).max()) for own in rows.split(rows.states)]
+    later = rows.later(spec.replanning_interval)
+    moved = rows.states[later] - rows.states
+    sent_before = pushes.cumsum(0) - pushes
     return StateLimits(
         sizes=(float(sizes.min()), float(sizes.max())),
         jitter=still.tolist(),
-        travel=np.abs(rows.states[rows.later(spec.replanning_interval)] - rows.states).max(0).tolist(),
+        travel=np.abs(moved).max(0).tolist(),
+        slack=(still + 1.5 * np.quantile(beyond(sent_before[later] - sent_before, moved), 0.9, axis=0)).tolist(),
         push=largest_push.tolist(),
         speed=float(np.quantile(checks.travel(rows.states, rows.states[rows.later(1)]), 0.95)),
         longest_rest=longest_rest,

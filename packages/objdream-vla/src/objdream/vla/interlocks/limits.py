@@ -35,6 +35,8 @@ class StateLimits(Strict):
     jitter: list[float]
     travel: list[float]
     """The furthest that it moved between two calls."""
+    slack: list[float]
+    """How far it may go past its movements between two calls, as lag and noise make it."""
     push: list[float]
     """The largest sum of movements that it was sent without moving."""
     speed: float

@@ -21,8 +21,8 @@ LEAST_REST_S = 2.0
 # These are in the demonstrations' largest steps.
 LEAST_COMMAND = 0.25
 LEAST_PUSH = 3.0
-LEAST_REVERSAL = 0.3
-REVERSALS = 2  # calls in a row
+MOST_UNASKED = 0.6
+FADING = 0.7  # of the unasked movement is still counted at the next call
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,15 @@ class Following:
 
     rested_at: np.ndarray  # [S]: each dimension's value when it last moved
     push: np.ndarray  # [S]: the movement that it has been sent since
-    reversals: np.ndarray  # [S]: the calls in a row in which it went against its commands
+    unasked: float = 0  # how far it has lately gone where no movement sent it
     resting_steps: int = 0  # in which nothing moved
     identical_steps: int = 0
     command: float = 0  # what was asked of the robot in those resting steps
+
+
+def beyond(changes: np.ndarray, moved: np.ndarray) -> np.ndarray:
+    """Returns how far the state has `moved` past the commanded `changes`, or against them."""
+    return np.maximum(changes.clip(max=0) - moved, moved - changes.clip(min=0)).clip(0)
 
 
 class StateChecks:
@@ -48,6 +53,7 @@ class StateChecks:
         self.ranges = np.where(ranges > 0, ranges, np.inf)
         self.is_movement = spec.motion.is_movement
         self.jitter = np.array(limits.jitter if limits else 0)
+        self.slack = np.array(limits.slack if limits else np.inf)
 
         self.gains = np.zeros((len(spec.actions), len(spec.states)))
         for at, joint, gain in spec.motion.gains:
@@ -97,7 +103,7 @@ class StateChecks:
         return None
 
     def begin(self, state: np.ndarray) -> Following:
-        return Following(state, np.zeros_like(state), np.zeros(len(state), int))
+        return Following(state, np.zeros_like(state))
 
     def advance(
         self, following: Following, before: np.ndarray, now: np.ndarray, actions: np.ndarray, steps: int
@@ -108,18 +114,15 @@ class StateChecks:
         has_moved = (
             np.abs(self.spec.motion.states.nearest(now, following.rested_at) - following.rested_at) > self.jitter
         )
-        along = changes * np.sign(moved) / self.steps
-        is_reversed = (
-            (along.max(0) < 0) & (along.min(0) < -LEAST_REVERSAL) & (np.abs(moved) > LEAST_REVERSAL * self.steps)
-        )
-        # A joint's target counts from the state, and so from where a recording that is replayed has put it.
+        # A target keeps its joint near it, so only movements can add up to harm.
+        unasked = (beyond(changes, moved) - self.slack).clip(0) / self.steps * ~self.is_joint
         movements = np.abs(actions[:steps].sum(0) * self.is_movement) / self.action_steps
         aims = np.abs(changes[: max(steps, self.spec.replanning_interval)]) / self.steps
         command = following.command + max(movements.max(), aims.max())
         return Following(
             rested_at=np.where(has_moved, now, following.rested_at),
             push=np.where(has_moved, 0, following.push + actions[:steps].sum(0) @ self.gains),
-            reversals=np.where(is_reversed & ~self.is_joint, following.reversals + 1, 0),
+            unasked=FADING * following.unasked + unasked.sum(1).min(),
             resting_steps=0 if has_moved.any() else following.resting_steps + steps,
             identical_steps=0 if moved.any() else following.identical_steps + steps,
             command=0 if has_moved.any() else command,
@@ -137,8 +140,9 @@ class StateChecks:
         return self._fault(is_astray, "has jumped to where no command led") if is_astray.any() else None
 
     def reversed(self, following: Following) -> Interlock | None:
-        is_reversed = following.reversals >= REVERSALS
-        return self._fault(is_reversed, "moves against its commands") if is_reversed.any() else None
+        if following.unasked <= MOST_UNASKED:
+            return None
+        return Interlock("state_not_following", "the state moves against its commands")
 
     def stalled(self, following: Following, picture_change: float) -> Interlock | None:
         """`picture_change` is the most that a cell has changed since the state did."""
