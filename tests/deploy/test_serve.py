@@ -136,7 +136,7 @@ def test_liberos_turned_frames_and_gripper_are_mapped(policy):
     dialects = Dialects(
         with_robot(
             policy.spec, dict.fromkeys(["agentview_rgb", "eye_in_hand_rgb"], (128, 128)), 7, 8, conventions=conventions
-        )
+        ).model_copy(update={"is_libero": True})
     )
     upright = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
     sent = upright[:, ::-1][:, ::-1, ::-1]  # the simulator's are upside down, and the client turns them by 180 degrees
@@ -150,7 +150,7 @@ def test_liberos_turned_frames_and_gripper_are_mapped(policy):
     ]
     assert dialects.committed([[0.5] * 6 + [-1]], seen)[0, -1] == 1
 
-    arm = Dialects(dialects.spec.model_copy(update={"states": Range.measure(np.array([[-2] * 8, [2] * 8]))}))
+    arm = Dialects(dialects.spec.model_copy(update={"is_libero": False}))
     borrowed = {"observation/image": upright[0], "observation/wrist_image": upright[1], "state": np.zeros(8)}
     assert np.array_equal(list(arm.read(borrowed).images.values()), upright)
 
@@ -286,7 +286,7 @@ def test_faults_bring_holds_with_their_reasons_with_or_without_episode_ids(train
         assert "interlock" not in own.infer(stock[0])
         frozen = own.infer(stock[1] | {"images": stock[0]["images"]})
         assert frozen["interlock"]["reason"] == "camera_frozen" and not frozen["actions"][:, :3].any()
-        assert "interlock" not in own.infer(stock[2])
+        assert "interlock" not in own.infer(stock[1])
         with pytest.raises(ServerError, match="dataset's units"):
             own.infer(stock[0] | {"state": 1000 * stock[0]["state"]})
 

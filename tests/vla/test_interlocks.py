@@ -30,6 +30,7 @@ def pictures(state):
     front[y : y + 16, x : x + 16] = 230, 20, 20
     wrist = np.full_like(front, 60)
     wrist[30:, :, 1] = 150 + 80 * np.sin(np.arange(128) / 20 + state[0] + 2 * state[1])
+    wrist[30:, :, 0] += 30 * state[0]
     return [front.astype(np.uint8), wrist.astype(np.uint8)]
 
 
@@ -107,6 +108,23 @@ def test_a_fault_is_named_within_half_a_second(robot, name, begins):
 )
 def test_a_state_that_jumps_or_sticks_is_not_following(robot, spoil):
     assert watched(robot, 0.5, 2, spoil, 10, tells=True)[1].reason == "state_not_following"
+
+
+@given(st.lists(st.floats(0, 6), min_size=2, max_size=4))
+def test_a_client_that_starts_new_episodes_without_saying_so_is_not_held(robot, numbers):
+    monitor = Monitor(robot[1], InterlocksConfig(wiring=False))
+    monitor.spans_episodes = True
+    for actions, states in (demonstration(number, robot[0]) for number in numbers):
+        for t in range(0, 8, 2):
+            assert monitor.observe(pictures(states[t]), states[t].astype(float), None) is None
+            monitor.chunk = actions[t : t + HORIZON]
+
+
+def test_a_movement_against_the_commands_holds_until_a_new_episode(robot):
+    step, fault, monitor = watched(robot, 0.5, 2, lambda now, then: [*now[:2], 2 * then[2] - now[2]], 20)
+    if robot[0]:
+        assert fault.reason == "state_not_following" and step <= 24
+        assert monitor.observe(pictures(monitor.state), monitor.state, None) == fault
 
 
 def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):

@@ -110,7 +110,7 @@ def test_losses_and_gradients_equal_the_reference(vlm, off, demonstrated):
     tuned, literal = model(batch, flow, demonstrated), reference.losses(batch, flow, demonstrated)
     gone = {"relation": {"gate"}, "dynamics": {"future", "proposal"}}
     gone["object_interface"] = {"current", *gone["relation"], *gone["dynamics"]}
-    assert set(tuned) == {"action", *gone["object_interface"]}.difference(*(gone.get(name, ()) for name in off))
+    assert set(tuned) == {"action", "done", *gone["object_interface"]}.difference(*(gone.get(name, ()) for name in off))
     torch.testing.assert_close(tuned, literal, atol=1e-5, rtol=1e-4)
     ours, theirs = (gradients(model, sum(each.values())) for each in (tuned, literal))
     for name, gradient in ours.items():
@@ -219,7 +219,7 @@ def test_the_true_size_shapes_are_the_published_ones():
 
     assert count(ARCHITECTURES[preset_config("paper").vlm.model]) == 4_437_815_808
     small = preset_config("small").vlm
-    assert count(ARCHITECTURES[small.model]) == count(architecture(small))
+    assert count(ARCHITECTURES[small.model]) == count(architecture(small.model_copy(update={"layers": None})))
     described = functools.partial(load_described, transformers.AutoConfig)
     for encoder in (preset_config(name).encoder for name in ("small", "paper")):
         published = described(encoder.backbone).vision_config.backbone_config, described(encoder.reference)

@@ -55,7 +55,8 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     chunk = row + np.arange(4)
     assert np.array_equal(batch.in_episode, chunk < ENDS[row])
     actions = stage.spec.actions.restore(batch.padded_actions().numpy())[..., 0]
-    np.testing.assert_allclose(actions, np.minimum(chunk, ENDS[row] - 1), atol=1e-3)
+    np.testing.assert_allclose(actions, np.minimum(chunk + 1, ENDS[row] - 1), atol=1e-3)  # they copy the state
+    assert np.array_equal(batch.done, (ENDS[row] - row)[:, 0] <= 2)
 
     future, labelled = row + np.array([0, 1, 1, 2, 2, 3, 3, 4, 4]), batch.targets.labelled
     assert np.array_equal(labelled[..., 0], future < ENDS[row]) and not labelled[..., 1:].any()

@@ -34,7 +34,7 @@ class Monitor:
         self.checks = checks
         self.enabled = enabled
         self.spans_episodes = False
-        """For a client that never says when an episode ends: a jump of the state then starts a new one."""
+        """For a client that never says when an episode ends: a jump, or a move while held, then starts a new one."""
         self._reset()
 
     def _reset(self) -> None:
@@ -69,11 +69,13 @@ class Monitor:
             actions = self.chunk if sent is None else sent
             now = checks.spec.motion.states.nearest(state, self.state)
             strayed = checks.strayed(self.state, now, actions)
-            if strayed and self.spans_episodes:
+            if self.spans_episodes and (strayed or (self.latched and checks.has_moved(self.state, now).any())):
                 self._reset()
             else:
                 self.steps = checks.steps_taken(self.state, now) if sent is None else len(sent)
-                self.following = checks.advance(self.following, self.state, now, actions, self.steps)
+                self.following = checks.advance(
+                    self.following, self.state, now, actions, self.steps, self.spans_episodes
+                )
                 self.latched = self.latched or strayed or checks.reversed(self.following)
                 self.last_action = self._last_run(now - self.state) if sent is None else sent[-1]
         if self.following is None:

@@ -105,15 +105,20 @@ class StateChecks:
     def begin(self, state: np.ndarray) -> Following:
         return Following(state, np.zeros_like(state))
 
+    def has_moved(self, before: np.ndarray, now: np.ndarray) -> np.ndarray:
+        """Returns bool [S]."""
+        return np.abs(self.spec.motion.states.nearest(now, before) - before) > self.jitter
+
     def advance(
-        self, following: Following, before: np.ndarray, now: np.ndarray, actions: np.ndarray, steps: int
+        self, following: Following, before: np.ndarray, now: np.ndarray, actions: np.ndarray, steps: int, may_jump: bool
     ) -> Following:
-        """Takes a call in. Since the last, the robot has run `actions` [K, A], or at least `steps` of them."""
+        """Takes a call in. Since the last, the robot has run `actions` [K, A], or at least `steps` of them.
+
+        If it `may_jump` to a new episode's start, no one unasked move is a fault.
+        """
         changes = self.changes(actions, before)
         moved = now - before
-        has_moved = (
-            np.abs(self.spec.motion.states.nearest(now, following.rested_at) - following.rested_at) > self.jitter
-        )
+        has_moved = self.has_moved(following.rested_at, now)
         # A target keeps its joint near it, so only movements can add up to harm.
         unasked = (beyond(changes, moved) - self.slack).clip(0) / self.steps * ~self.is_joint
         movements = np.abs(actions[:steps].sum(0) * self.is_movement) / self.action_steps
@@ -122,7 +127,7 @@ class StateChecks:
         return Following(
             rested_at=np.where(has_moved, now, following.rested_at),
             push=np.where(has_moved, 0, following.push + actions[:steps].sum(0) @ self.gains),
-            unasked=FADING * following.unasked + unasked.sum(1).min(),
+            unasked=FADING * following.unasked + min(unasked.sum(1).min(), 0.9 * MOST_UNASKED if may_jump else np.inf),
             resting_steps=0 if has_moved.any() else following.resting_steps + steps,
             identical_steps=0 if moved.any() else following.identical_steps + steps,
             command=0 if has_moved.any() else command,
