@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from objdream.core import open_dataset
-from objdream.core.data.rows import idle_frames
+from objdream.core.data.pauses import idle_frames
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
 from objdream.sim.tabletop.demonstrator import TabletopTeacher, demonstrate
 from objdream.sim.tabletop.world import ABSOLUTE_ACTION_NAMES, ACTION_NAMES, CAMERAS, MAX_STEPS, Tabletop, Task

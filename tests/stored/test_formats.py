@@ -20,9 +20,11 @@ def test_a_stored_run_gives_its_masks_and_actions_and_trains_on(version, tmp_pat
     monkeypatch.chdir(tmp_path)
     expected, episode = np.load("expected.npz"), open_dataset("dataset")[0]
     assert expected["masks"].any() and np.array_equal(load_annotations("run")[1].masks, expected["masks"])
-    rollout = Policy.load("run", "torch", "cpu", "float32").start(episode.instruction, seed=0)
-    actions = [rollout.act({"front": episode.frames("front")[t]}, episode.states[t]) for t in range(3)]
-    np.testing.assert_allclose(actions, expected["actions"], atol=1e-3)
+    objdream("save", "saved")
+    for folder in "run", "saved":
+        rollout = Policy.load(folder, "torch", "cpu", "float32").start(episode.instruction, seed=0)
+        actions = [rollout.act({"front": episode.frames("front")[t]}, episode.states[t]) for t in range(3)]
+        np.testing.assert_allclose(actions, expected["actions"], atol=1e-3)
 
     assert Run.open("run").config.training.held_out == {1: 0, 2: 0.05, 3: 0.05}.get(version)
     assert [stage["steps"] for stage in objdream("train").values()] == [2, 2, 2]

@@ -78,12 +78,14 @@ def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list
         "training.start_from": None,
         "annotate": annotating,
     }
+    saved_as: dict[str, str] = {}  # an artifact of an earlier format version is saved in this one, with another hash
     with atomic(folder.resolve()) as partial:
         partial.mkdir()
         for path in [*map(run.artifact, stages), *[run.folder / OBSERVATIONS_FILE] * with_observations]:
             header = read_header(path)
-            header = header.model_copy(update={"config": override(header.config, local)})
-            save_artifact(partial / path.name, header, read_tensors(path, "pt"))
+            parents = {name: saved_as.get(own, own) for name, own in header.parents.items()}
+            copy = header.model_copy(update={"config": override(header.config, local), "parents": parents})
+            saved_as[header.hash] = save_artifact(partial / path.name, copy, read_tensors(path, "pt")).hash
         Run(partial, override(policy.config, local)).save()
         write_lerobot_file(partial)
         (partial / "README.md").write_text(_card(headers), encoding="utf-8")
