@@ -26,7 +26,7 @@ from scipy import ndimage
 
 from machine import hardware, json_option, measured, show
 from objdream.core import open_dataset
-from objdream.core.data.rows import all_rows
+from objdream.core.data.motion import Motion
 from objdream.core.nn.frames import FrameStore
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
@@ -60,7 +60,9 @@ def our_samples(data: Path, cache_gb: float) -> dict[str, float]:
         started, dataset, rng = time.perf_counter(), open_dataset(data), np.random.default_rng(0)
         run = Run.open(folder, {"data.cache_gb": cache_gb}, "small", create=True)
         store = FrameStore(run, "views", {each: len(each) for each in dataset}, dataset.cameras, SIZE, Team())
-        (actions, states), cached = all_rows(dataset), time.perf_counter()
+        measured = Motion.measure(dataset).rows(dataset)
+        actions, states = measured.actions, measured.states
+        cached = time.perf_counter()
         order = np.concatenate([rng.permutation(len(actions)) for _ in range(EPOCHS)])
         for rows in np.array_split(order, len(order) // BATCH):
             chunks = np.minimum(rows[:, None] + np.arange(HORIZON), len(actions) - 1)

@@ -120,6 +120,21 @@ def test_it_holds_from_an_interlock_or_the_end_of_the_task_until_it_is_resumed(s
         assert driver.step({"t": 0}, last[:1])[0] == last[0] + 1
 
 
+def test_a_state_that_the_policy_rejects_is_never_sent_as_a_target():
+    with Driver(ramp := Ramp(8), simulated_delay=0) as driver:
+        last = drive(driver, 6)[-1]
+        ramp.interlock = Interlock("state_out_of_range", "it is in degrees")
+        for _ in range(3):
+            driver.resume()
+            assert driver.step({"t": 0}, [57 * last[0]]).tolist() == [last[0], 0]
+
+
+def test_a_task_that_is_done_at_once_moves_no_joint_that_the_state_does_not_show():
+    (ramp := Ramp(8, motion=MOTION | {"leads": []})).done = True
+    with Driver(ramp) as driver, pytest.raises(ValueError, match="no action is known"):
+        driver.step({"t": 0}, [0])
+
+
 @given(arrays(floating_dtypes(sizes=(16, 32, 64)) | integer_dtypes(), array_shapes(min_dims=0, min_side=0)))
 def test_an_array_crosses_the_wire_unchanged(array):
     arrived = unpack(pack({"it": array.T}))["it"]

@@ -1,5 +1,6 @@
 """The one description of a robot, and that commands do not depend on how its numbers are written."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -133,6 +134,58 @@ def test_a_joint_that_turns_far_a_switch_and_a_unit_vector_do_not_wrap():
     assert Motion.measure(recorded(write, ["wrist_roll", *"abcde"])).actions.rotations == []
 
 
+def of_arm(extra_action, extra_state, names=()):
+    """Three joints that follow their targets, and one more column."""
+    pairs = [(poses(n)[2:, :3], poses(n)[:-2, :3]) for n in range(4)]
+    rows = [(np.c_[actions, extra_action], np.c_[states, extra_state]) for actions, states in pairs]
+    episodes = [
+        Episode(n, "go", *(part.astype(np.float32) for part in own), {"front": None}) for n, own in enumerate(rows)
+    ]
+    return Dataset(Path("arm"), "drawn", 10, episodes, action_names=names, state_names=names)
+
+
+SPEED = np.r_[np.zeros(10), 0.3 * np.sin(np.linspace(0, 3, 40)) + 0.01, np.zeros(10)]
+SWAY = np.sin(np.arange(LENGTH) / 7)
+
+
+@pytest.mark.parametrize(
+    ("action", "state", "name", "kind"),
+    [
+        (SPEED, (SPEED.cumsum() - SPEED) / 10, "", "delta"),
+        (SPEED, np.roll(SPEED, 1), "", "unknown"),
+        (0.2 * (np.arange(LENGTH) % 10 == 5), 0 * SPEED, "", "unknown"),
+        (SPEED, np.roll(SPEED, 1), "base_linear", "velocity"),
+        (SWAY, np.roll(SWAY, 1), "wrist_twist", "target"),
+        (SWAY, np.roll(SWAY, 1), "gripper_yaw", "target"),
+    ],
+)
+def test_a_speed_is_never_held_as_a_target_nor_a_joint_sent_to_zero(action, state, name, kind):
+    assert Motion.measure(of_arm(action, state, [*"abc", name] if name else [])).kinds[3] == kind
+
+
+def test_a_command_is_never_paired_with_a_state_in_other_units():
+    assert 3 not in Motion.measure(of_arm(50 + 50 * SWAY, 0.04 + 0.04 * np.roll(SWAY, 1))).joints
+
+
+def test_an_action_keeps_its_own_zero_where_the_state_has_another():
+    dataset = of_arm(-3 + 0.1 * SWAY, TURN - 3 + 0.1 * np.roll(SWAY, 1), [*"abc", "yaw"])
+    given = DataConfig(dimensions=[{"action": 3, "state": 3, "period": TURN}])
+    motion = Motion.measure(replace(dataset, settings=given))
+    actions, states = dataset[0].actions, dataset[0].states
+    np.testing.assert_allclose(motion.near(actions, states[0]), actions, atol=1e-5)
+    np.testing.assert_allclose(StepLimits(motion.model_dump()).limited(actions, None, states[0]), actions, atol=1e-5)
+
+
+@pytest.mark.parametrize("spin", [0.3, 7])
+def test_datasets_with_different_wrap_points_join_without_jumps(spin):
+    both = joined([recorded(Writing(start=start), spin=spin) for start in (-np.pi, 0)])
+    assert Motion.measure(both).largest_change[3] < 0.2
+
+
+def test_a_joint_that_one_task_leaves_idle_is_not_in_other_units():
+    assert len(joined([of_arm(size * SWAY, size * np.roll(SWAY, 1)) for size in (0.003, 0.1)])) == 8
+
+
 def test_a_setting_overrides_each_guess():
     given = [
         {"action": "x", "kind": "velocity", "unit": "m/s"},
@@ -193,7 +246,9 @@ def test_the_kinds_of_action_are_told_from_the_recorded_motion(tabletop):
 @pytest.mark.parametrize("name", ["piper_real_v30", "g1_real_v21", "gr1_sim_v20"])
 def test_every_joint_of_an_arm_is_a_target_with_a_limited_first_step(shared_data, name):
     motion = Motion.measure(dataset := open_dataset(shared_data / name))
-    assert set(motion.kinds) <= {"target", "gripper"} and len(motion.leads) == len(motion.kinds)
+    assert set(motion.kinds) <= {"target", "gripper"}
+    # The GR1's hands take commands of -3 and 3, which are no angles of their joints.
+    assert len(motion.kinds) - len(motion.leads) == (6 if name == "gr1_sim_v20" else 0)
     assert np.allclose(motion.unwrapped_rows(dataset).actions, np.concatenate([own.actions for own in dataset]))
 
 

@@ -287,8 +287,10 @@ def test_faults_bring_holds_with_their_reasons_with_or_without_episode_ids(train
         frozen = own.infer(stock[1] | {"images": stock[0]["images"]})
         assert frozen["interlock"]["reason"] == "camera_frozen" and not frozen["actions"][:, :3].any()
         assert "interlock" not in own.infer(stock[1])
+        wild = {"state": 1000 * stock[0]["state"]}
+        assert own.infer(stock[0] | wild)["interlock"]["reason"] == "state_out_of_range"
         with pytest.raises(ServerError, match="dataset's units"):
-            own.infer(stock[0] | {"state": 1000 * stock[0]["state"]})
+            own.infer(requests[0] | wild)
 
 
 def test_browsers_wrong_keys_and_crowds_are_turned_away(server, policy, trained_run, monkeypatch):

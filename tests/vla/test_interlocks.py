@@ -35,10 +35,12 @@ def pictures(state):
 
 
 def demonstration(number, is_delta):
-    """Returns actions [T, 3] and states [T, 2]. The gripper closes half way."""
+    """Returns actions [T, 3] and states [T, 3]. The gripper closes half way, on something that keeps it half open."""
     places = np.sin(np.arange(LENGTH + 1)[:, None] / [9, 13] + [number, 2 * number])
     moves = places[1:] - is_delta * places[:-1]
-    return np.column_stack([moves, np.arange(LENGTH) >= LENGTH // 2]).astype(np.float32), places[:-1].astype(np.float32)
+    closed = np.arange(LENGTH + 1) > LENGTH // 2
+    states = np.column_stack([places, 0.08 - 0.04 * closed])[:-1]
+    return np.column_stack([moves, closed[1:]]).astype(np.float32), states.astype(np.float32)
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["deltas", "targets"])
@@ -65,7 +67,7 @@ def watched(robot, number, stride, spoil=None, begins=0, tells=False):
         if fault := monitor.observe(seen[:2], seen[2], actions[t - stride : t] if tells and t else None):
             return t, fault, monitor
         # A policy plans from the state that it is given.
-        monitor.chunk = actions[t : t + HORIZON] + (not is_delta) * np.append(seen[2] - states[t], 0)
+        monitor.chunk = actions[t : t + HORIZON] + (not is_delta) * (seen[2] - states[t]) * [1, 1, 0]
     return None, None, monitor
 
 
@@ -101,8 +103,8 @@ def test_a_fault_is_named_within_half_a_second(robot, name, begins):
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda now, _: [*now[:2], now[2] + [2, 0]],
-        lambda now, then: [*now[:2], then[2] + np.random.default_rng(now[0].sum()).normal(0, 1e-3, 2)],
+        lambda now, _: [*now[:2], now[2] + [2, 0, 0]],
+        lambda now, then: [*now[:2], then[2] + np.random.default_rng(now[0].sum()).normal(0, 1e-3, 3)],
     ],
     ids=["jump", "noisy but stuck"],
 )
@@ -133,9 +135,28 @@ def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):
     last = demonstration(0.5, is_delta)[0][step - 1]
     expected = [0, 0, 1] if is_delta else last
     np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [expected] * HORIZON, atol=1e-6)
-    _, fault, monitor = watched(robot, 0.5, 3, FAULTS["black"][1], 0)
-    start = [0, 0] if is_delta else demonstration(0.5, is_delta)[1][0]
-    np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [[*start, 0]] * HORIZON, atol=1e-6)
+    for row, grip in (0, 0), (50, 1):  # in a first call, only the state can tell
+        state = demonstration(0.5, is_delta)[1][row].astype(float)
+        fault = (monitor := Monitor(robot[1], InterlocksConfig())).observe([0 * WALL.astype(np.uint8)] * 2, state, None)
+        expected = [*(not is_delta) * state[:2], grip]
+        np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [expected] * HORIZON, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["frozen state", "state in other units"])
+@pytest.mark.parametrize(("stride", "tells"), [(1, False), (HORIZON, False), (3, True)])
+def test_with_a_faulty_state_the_robot_is_held_at_its_last_command(robot, name, stride, tells):
+    step, fault, monitor = watched(robot, 0.5, stride, FAULTS[name][1], 24, tells)
+    last = demonstration(0.5, robot[0])[0][step - 1] if tells else monitor.chunk[stride - 1]
+    np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS)[0], last * [*[not robot[0]] * 2, 1], atol=1e-6)
+
+
+def test_a_long_hold_of_a_sagging_arm_ends_with_its_cause(robot):
+    _, fault, monitor = watched(robot, 0.5, 2, FAULTS["black"][1], 10)
+    for _ in range(60):
+        monitor.chunk = monitor.holding_chunk(fault, NO_ACTIONS)
+        state = monitor.last_action * [1, 1, 0] + [-0.05, 0, 0.08] if not robot[0] else monitor.state
+        assert monitor.observe([0 * WALL.astype(np.uint8)] * 2, state, None) == fault
+    assert monitor.observe(pictures(state), state, None) is None
 
 
 def test_radians_are_refused_where_training_had_degrees():
@@ -143,7 +164,7 @@ def test_radians_are_refused_where_training_had_degrees():
     dataset = Dataset(Path("drawn"), "drawn", 10, [Episode(n, "go", *own, {}) for n, own in enumerate(rows)])
     fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
     spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
-    grids = [(0, sample(np.array([pictures(np.zeros(2))] * LENGTH)))]
+    grids = [(0, sample(np.array([pictures(np.zeros(3))] * LENGTH)))]
     checks = Checks(spec, calibrate(spec, spec.motion.rows(dataset), grids)).states
     assert checks.out_of_range(1.3 * rows[0][1][0]) is None
     assert "radians where training had degrees" in checks.out_of_range(np.radians(rows[0][1][0])).message

@@ -136,16 +136,28 @@ class Driver:
         self._pending = None
         self._is_starting = False
         self._left = 0.0
+        self._heed(answer)
+        if self.interlock or self.done:
+            self._goal = self._first_hold(answer, state) if self._command is None else self.hold()
+            self._plan.clear()
+            return
         plan = self.limits.limited(answer.chunk, None, state)
         self._goal = self.limits.resting(plan[0], state, self._command)
         self._plan = deque(plan if self._command is None else self.limits.limited(answer.chunk, self._goal, state))
-        self._heed(answer)
         if self.simulated_delay is not None:
             self._delays.append(self.simulated_delay)
         elif seconds <= self.timeout:
             self._delays.append(math.ceil(seconds * self.fps * self.speed))
         else:  # the scene may have changed since those pictures
             self._plan.clear()
+
+    def _first_hold(self, answer: _Answer, state: np.ndarray) -> np.ndarray:
+        """Returns the action that holds a robot which has been sent none."""
+        if self.interlock:  # the policy has worked that out, and knows whether the state can be trusted
+            return self.limits.held(answer.chunk[0])
+        if not self.limits.reports_targets:
+            raise ValueError("the task is already finished, and no action is known to hold this robot where it is")
+        return self.limits.resting(answer.chunk[0], state, None)
 
     def _await(self, pending: _Pending, patience: float) -> _Answer:
         """Returns a call's answer. Past `timeout`, it waits only for a server that shows signs of life."""

@@ -30,10 +30,15 @@ class StepLimits:
     def resting(self, first: np.ndarray, state: np.ndarray, last: np.ndarray | None) -> np.ndarray:
         """Returns the action that holds a robot before it starts on `first`. It was `last` sent, if anything."""
         action = first.copy() if last is None else last.copy()
-        present, low, high = self._start(first, state)
-        joints = [at for at, *_ in self.motion["leads"] if last is None or not self.is_gripper[at]]
-        action[joints] = present.clip(low, high)[joints]
+        joints = [at for at, *_ in self.motion["leads"] if not self.is_gripper[at]]
+        action[joints] = self._start(first, state)[0][joints]
         return self.held(action)
+
+    @property
+    def reports_targets(self) -> bool:
+        """Whether the state shows where each target that ever changes stands."""
+        is_shown = np.isin(np.arange(len(self.largest)), [at for at, *_ in self.motion["leads"]])
+        return bool((is_shown | self.is_movement | self.is_gripper | (self.largest == 0)).all())
 
     def limited(self, chunk: np.ndarray, last: np.ndarray | None, state: np.ndarray) -> list[np.ndarray]:
         """Returns `chunk` with no step larger than training had. Without a `last` action, it starts from `state`."""
@@ -64,8 +69,9 @@ class StepLimits:
         wraps = dict(self.actions.get("angles", ()))
         for at, joint, least, most in self.motion["leads"]:
             # An angle is sent on the turn that the robot reports it on.
-            present[at] = state[joint] if at in wraps else canonical[joint]
-            low[at], high[at] = present[at] + least, present[at] + most
+            reported = state[joint] if at in wraps else canonical[joint]
+            low[at], high[at] = reported + least, reported + most
+            present[at] = reported + np.clip(0, least, most)
         return present, low, high
 
 

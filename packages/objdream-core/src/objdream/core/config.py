@@ -85,7 +85,7 @@ class DataConfig(Strict):
     gripper: Gripper | None = None
     """The action values that open and close it, and their dimensions, where the format does not say."""
     deltas: tuple[int, ...] | None = None
-    """The action dimensions that are movements. All others are then targets or grippers."""
+    """The action dimensions that are movements. All others are then targets, grippers or named velocities."""
     dimensions: tuple[DimensionSetting, ...] = ()
     """The kind, unit or topology of single dimensions, where the measured one is wrong or unknown."""
     instruction: str | None = None

@@ -98,7 +98,7 @@ class Session:
         committed = service.dialects.committed(field(request, "committed"), observation)
         noise = field(request, "noise")
 
-        task, rollout, phrases = (prompt, fields.phrases), None, fields.phrases
+        task, rollout, phrases = (prompt, fields.phrases, fields.interlocks is not False), None, fields.phrases
         if fields.episode_id in self.episodes and self.episodes[fields.episode_id][0] == task:
             rollout = self.episodes[fields.episode_id][1]
         elif phrases is None:

@@ -138,7 +138,7 @@ class Rollout:
         frames = {camera: frame.copy() for camera, frame in frames.items()}
         monitor = copy.copy(self.monitor)
         fault = monitor.observe(list(frames.values()), state, sent)
-        if fault and fault.reason == "state_out_of_range" and self._last is None:
+        if fault and fault.reason == "state_out_of_range" and monitor.chunk is None:
             raise ObjDreamError(fault.message)
         pictures = {camera: torch.from_numpy(frame)[None].to(policy.device) for camera, frame in frames.items()}
         views = torch.stack([_resized(picture, policy.config.vlm.image_size) for picture in pictures.values()], dim=1)
@@ -163,11 +163,12 @@ class Rollout:
             committed = spec.motion.near(asked.committed, spec.motion.states.nearest(asked.state))
             chunk = spec.restore_actions(reply.actions[0].numpy(), asked.state)
             actions = spec.commands(chunk, committed, bool(self.policy.config.stage2.committed_share))
-        actions = spec.motion.near(actions, asked.state)
+            actions = spec.motion.near(actions, asked.state)
         asked.monitor.chunk = actions.copy()
         self.monitor = asked.monitor
         self.interlock = fault
-        self.done = not asked.fault and reply.done_logit is not None and reply.done_logit.sigmoid().item() > DONE
+        is_blind = asked.fault or (fault and fault.reason == "object_unknown")
+        self.done = not is_blind and reply.done_logit is not None and reply.done_logit.sigmoid().item() > DONE
         self.sent = None
         self.phrases = asked.phrases
         self._queries = asked.inputs[1].queries

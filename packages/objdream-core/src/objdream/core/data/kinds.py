@@ -5,14 +5,16 @@ import numpy as np
 from objdream.core.config import Kind
 from objdream.core.data.conventions import is_libero
 from objdream.core.data.dataset import Dataset
+from objdream.core.data.names import POSITION_WORDS, named_kind, words_of
 from objdream.core.data.rows import Rows, correlations
-from objdream.core.data.space import DELTA_WORDS, GRIPPER_WORDS, VELOCITY_WORDS, Space, select, words_of
+from objdream.core.data.space import Space, select
 from objdream.core.errors import ObjDreamError
 
 FOLLOWING = 0.9  # the correlation from which a state dimension counts as following an action dimension
 LAGS = (0, 1, 3)  # rows, by which a joint may be behind its target
 MOVES = 0.6  # the correlation with a state's change from which an action counts as a movement
 CARRIED_OUT = 0.8  # the correlation from which a movement counts as carried out within its own step
+SCALES = 5  # the ratio of ranges from which a command and a state are in different units
 COPY = 0.05  # a copy differs from the state of its own row by this much of how it differs from the next
 SWITCHES = ([0, 1], [-1, 1], [0, 100], [0, 255])  # the values that a gripper's command usually has
 RESTING = 0.1  # of the rows, in which a velocity is exactly zero
@@ -56,7 +58,9 @@ def followed_states(rows: Rows, actions: Space, states: Space) -> dict[int, int]
     width = rows.actions.shape[1]
     paired = sum(at == joint for at, joint in followed.items())
     if width == rows.states.shape[1] and 2 * paired > np.count_nonzero(np.ptp(rows.actions, axis=0)):
-        followed = {at: at for at in range(width)} | followed
+        followed = {
+            at: at for at in _alike(rows, np.median(np.ptp(rows.states, axis=0)[[*followed.values()]]))
+        } | followed
     for own in actions.quaternions:
         for other in states.quaternions:
             pairs = dict(zip(own, other, strict=True))
@@ -64,6 +68,19 @@ def followed_states(rows: Rows, actions: Space, states: Space) -> dict[int, int]
             if agreement > 0.99 or any(followed.get(at) == joint for at, joint in pairs.items()):
                 followed = pairs | followed
     return followed
+
+
+def _alike(rows: Rows, typical: float) -> list[int]:
+    """Returns the action dimensions whose values could be targets of the state dimension in the same place."""
+    own, other = (np.ptp(values, axis=0) for values in (rows.actions, rows.states))
+    is_near = np.abs(rows.actions - rows.states).mean(0) < 2 * np.maximum(typical, other)
+    is_scaled = (
+        (np.maximum(own, other) < 0.1 * typical) | ((own < SCALES * other) & (other < SCALES * own)) | (own == 0)
+    )
+    changes = rows.states[rows.stepping + 1] - rows.states[rows.stepping]
+    moves = correlations(rows.actions[rows.stepping], changes).max(1)
+    is_movement = (moves > CARRIED_OUT) & (moves > correlations(rows.actions, rows.states).diagonal())
+    return np.flatnonzero(is_near & is_scaled & ~is_movement).tolist()
 
 
 def carried_out(rows: Rows, movements: list[int]) -> list[tuple[int, int, float]]:
@@ -94,19 +111,28 @@ def measure_kinds(dataset: Dataset, rows: Rows, space: Space, followed: dict[int
     changes = rows.states[rows.stepping + 1] - rows.states[rows.stepping]
     moves = correlations(rows.actions[rows.stepping], changes).max(1)
     sets = correlations(rows.actions, rows.states[rows.later(1)]).max(1)
+    ends = np.r_[rows.bounds[:-1], rows.bounds[1:] - 1]
+    # A velocity is zero before and after a task. So are the joints of a simulated arm, but then most of them.
+    is_parked = (rows.actions[ends] == 0).all(0) & ((rows.actions == 0).mean(0) >= RESTING) & rows.actions.any(0)
+    is_parked &= width == 1 or 2 * (rows.actions[rows.bounds[:-1]] == 0).all(0).sum() <= width
 
     def kind(at: int, values: np.ndarray) -> Kind:
+        named = named_kind(space.names[at])
         words = words_of(space.names[at])
         levels = np.unique(values).tolist()
-        is_gripper = at in grippers or bool(words & GRIPPER_WORDS)
-        is_switch = levels in SWITCHES or (len(levels) == 2 and at == width - 1 and levels[0] != 0)
+        is_gripper = at in grippers or named == "gripper"
+        is_switch = levels in SWITCHES or (
+            len(levels) == 2 and (0 not in levels or (at == width - 1 and values[ends].any()))
+        )
         is_signed = levels[0] < 0 < levels[-1]
         rests = np.mean(values == 0) >= RESTING
+        if at in (settings.deltas or ()):
+            return "delta"
+        if named == "velocity":
+            return named
         if settings.deltas is not None:
-            return "delta" if at in settings.deltas else "gripper" if is_gripper or is_switch else "target"
-        if words & VELOCITY_WORDS:
-            return "velocity"
-        if words & DELTA_WORDS or (is_libero(dataset.robot) and not is_gripper):
+            return "gripper" if is_gripper or is_switch else "target"
+        if named == "delta" or (is_libero(dataset.robot) and not is_gripper):
             return "delta"
         if is_gripper:
             return "delta" if is_signed and rests and moves[at] > max(MOVES, sets[at]) else "gripper"
@@ -118,10 +144,10 @@ def measure_kinds(dataset: Dataset, rows: Rows, space: Space, followed: dict[int
             return "delta"
         if is_switch:
             return "gripper"
+        if is_parked[at] and levels[-1] not in (1, 100, 255) and not words & POSITION_WORDS:
+            return "unknown"
         if at in followed or at in space.rotations or len(levels) == 1:
             return "target"
-        if len(levels) == 2 and at == width - 1 and not words:
-            return "gripper"
         return "target" if sets[at] > FOLLOWING and len(levels) > 3 else "unknown"
 
     return [given.get(at) or kind(at, values) for at, values in enumerate(rows.actions.T)]

@@ -11,6 +11,8 @@ from objdream.core.errors import ObjDreamError
 
 OTHER_UNITS = 20  # the ratio of sizes from which one dimension cannot be in the same unit: degrees are 57 times radians
 MOSTLY_OTHER_UNITS = 8  # the same, if most dimensions have it
+FACTORS = (180 / np.pi, 100, 255, 1000)  # between the usual units
+IDLE = 0.05  # of a typical range
 SMOOTH = 10  # a dimension really moves if its range is so many times its mean step
 ROLES: tuple[Role, ...] = ("state", "action")
 
@@ -66,7 +68,10 @@ def _check_units(
     for small, large in (0, 1), (1, 0):
         with np.errstate(divide="ignore", invalid="ignore"):
             ratios = np.where(compared, np.minimum(sizes[large] / sizes[small], ranges[large] / ranges[small]), 0)
-        is_one = ((ratios > OTHER_UNITS) & (ranges[small] > SMOOTH * steps[small])).any()
+            is_converted = np.isclose((sizes[large] / sizes[small])[:, None], FACTORS, rtol=0.05).any(1)
+        # An arm that one task leaves idle drifts by little beside its other joints, in whatever unit.
+        is_used = is_converted | (ratios > FACTORS[-1] / 3) | (ranges[small] > IDLE * np.quantile(ranges[small], 0.75))
+        is_one = ((ratios > OTHER_UNITS) & is_used & (ranges[small] > SMOOTH * steps[small])).any()
         if is_one or (compared.sum() > 2 and 2 * (ratios > MOSTLY_OTHER_UNITS).sum() > compared.sum()):
             at = int(ratios.argmax())
             raise ObjDreamError(

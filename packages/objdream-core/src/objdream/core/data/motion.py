@@ -47,7 +47,14 @@ class Motion(Strict):
         followed = followed_states(rows, actions, states)
         kinds = measure_kinds(dataset, rows, actions, followed)
         pairs = [(at, joint) for at, joint in followed.items() if kinds[at] in ("target", "gripper")]
-        motion = motion.model_copy(update={"kinds": kinds, "leads": [(*pair, 0.0, 0.0) for pair in pairs]})
+        # An action may count its angle from another zero than the state does, a whole turn away.
+        gaps = {
+            pair: float(
+                np.median(np.concatenate([own.actions[:, pair[0]] - own.states[:, pair[1]] for own in dataset]))
+            )
+            for pair in pairs
+        }
+        motion = motion.model_copy(update={"kinds": kinds, "leads": [(*pair, gap, gap) for pair, gap in gaps.items()]})
 
         rows = motion.rows(dataset)  # now with each angle's target beside its joint
         values = rows.actions.astype(np.float64)
@@ -91,9 +98,9 @@ class Motion(Strict):
             return actions
         anchors = np.tile(self.actions.centre, (*state.shape[:-1], 1))
         periods = dict(self.actions.angles)
-        for at, joint, _, _ in self.leads:
+        for at, joint, least, most in self.leads:
             if at in periods and periods[at] == dict(self.states.angles).get(joint):
-                anchors[..., at] = state[..., joint]
+                anchors[..., at] = state[..., joint] + periods[at] * round((least + most) / 2 / periods[at])
         return self.actions.continuous(actions, anchors)
 
     def path(self, actions: np.ndarray) -> np.ndarray:

@@ -3,41 +3,23 @@
 Axes: T rows, D dimensions.
 """
 
-import re
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field
 
 from objdream.core.config import DimensionSetting, Strict
+from objdream.core.data.names import ANGLE_WORDS, LENGTH_WORDS, QUATERNION_WORDS, named_kind, words_of
+from objdream.core.data.topology import TURNS, find_quaternions, find_rotation_vectors, period_of, shortest_arc
 from objdream.core.errors import ObjDreamError, suggest
 
 UNKNOWN = "unknown"
-TURNS = {"rad": 2 * np.pi, "deg": 360.0}
 # A dimension that is never used has the range of its jitter. These stand in where all of a unit's are like that.
-LEAST_RANGES = {"rad": 0.5, "deg": 90 / np.pi, "m": 0.1, "mm": 100.0}
+LEAST_RANGES = {"rad": 0.5, "deg": 90 / np.pi, "mdeg": 90_000 / np.pi, "m": 0.1, "mm": 100.0}
 LONGEST_M = 20  # a robot that goes further counts in millimetres
-NEAR_THE_WRAP = 0.03  # of a turn
-SWITCH_LEVELS = 3  # what has no more distinct values than this is no angle
-UNIT_NORM = 0.02  # how far a stored quaternion's length may be from 1
-MOST_SEARCHED = 16  # columns, among which a quaternion is looked for in any order
-
-ANGLE_WORDS = {"roll", "pitch", "yaw", "theta", "angle", "heading", "euler", "rpy", "rx", "ry", "rz"}
-LENGTH_WORDS = {"x", "y", "z", "dx", "dy", "dz"}
-QUATERNION_WORDS = {"quat", "quaternion", "qx", "qy", "qz", "qw"}
-ROTATION_VECTOR_WORDS = {"rx", "ry", "rz", "rotvec", "axis"}
-VELOCITY_WORDS = {"vel", "velocity", "velocities", "speed", "twist", "vx", "vy", "vz", "wx", "wy", "wz"}
-DELTA_WORDS = {"delta", "deltas", "dx", "dy", "dz", "drx", "dry", "drz", "droll", "dpitch", "dyaw"}
-GRIPPER_WORDS = {"gripper", "grip", "jaw"}
 
 Role = Literal["action", "state"]
-
-
-def words_of(name: str) -> set[str]:
-    """Returns {"left", "wrist", "roll"} for "leftWrist_roll"."""
-    return {word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
 
 
 class Space(Strict):
@@ -68,20 +50,20 @@ class Space(Strict):
         units |= {at: setting.unit for setting, chosen in given if setting.unit for at in chosen}
 
         refused = {at for setting, chosen in given if setting.quaternion is not None for at in chosen}
-        quaternions = [group for group in _quaternions(values, steps, names) if not refused & set(group)]
+        quaternions = [group for group in find_quaternions(values, steps, names) if not refused & set(group)]
         quaternions += [chosen for setting, chosen in given if setting.quaternion and chosen]
         if any(len(group) != 4 for group in quaternions):
             raise ObjDreamError(f"data.dimensions: a quaternion needs four {role} dimensions")
-        periods = {at: _period(values[:, at], steps[:, at], names[at], units.get(at)) for at in range(width)}
+        periods = {at: period_of(values[:, at], steps[:, at], names[at], units.get(at)) for at in range(width)}
         stated = {at for setting, chosen in given if setting.period is not None for at in chosen}
-        vectors = [group for group in _rotation_vectors(values, steps, names) if not stated & set(group)]
+        vectors = [group for group in find_rotation_vectors(values, steps, names) if not stated & set(group)]
         periods |= {at: 0 for group in vectors for at in group}
         periods |= {at: setting.period for setting, chosen in given if setting.period is not None for at in chosen}
         angles = [(at, period) for at, period in periods.items() if period]
 
         centre = np.median(values, axis=0)
         for at, period in angles:
-            start, length = _arc(values[:, at], period)
+            start, length = shortest_arc(values[:, at], period)
             middle = start + length / 2
             centre[at] = middle + period * np.round((centre[at] - middle) / period)
             units.setdefault(at, next((unit for unit, turn in TURNS.items() if np.isclose(turn, period)), UNKNOWN))
@@ -157,88 +139,15 @@ def select(chosen: Sequence[int | str], names: Sequence[str], role: Role) -> lis
 def _units(values: np.ndarray, names: Sequence[str]) -> dict[int, str]:
     """A name tells an angle from a length, and the largest value among its like tells the unit."""
     words = [words_of(name) - ({"x", "y", "z"} if words_of(name) & {"rot", "rotation"} else set()) for name in names]
-    plain = [at for at, own in enumerate(words) if not own & (VELOCITY_WORDS | QUATERNION_WORDS | GRIPPER_WORDS)]
+    kinds = list(map(named_kind, names))
+    plain = [at for at, own in enumerate(words) if kinds[at] in (None, "delta") and not own & QUATERNION_WORDS]
     angles = [at for at in plain if words[at] & ANGLE_WORDS]
     lengths = [at for at in plain if words[at] & LENGTH_WORDS and at not in angles]
     largest = np.quantile(np.abs(values), 0.99, axis=0)
-    units = dict.fromkeys(angles, "deg" if largest[angles].max(initial=0) > 1.5 * TURNS["rad"] else "rad")
+    widest = largest[angles].max(initial=0)
+    unit = next((unit for unit, turn in TURNS.items() if widest <= 1.5 * turn), UNKNOWN)
+    # A joint that is hardly used has small values in any unit, and the other joints then show that it is no radians.
+    others = largest[[at for at in plain if at not in angles and at not in lengths]]
+    is_doubtful = unit == "rad" and others.size and np.median(others) > 1.5 * TURNS["rad"]
+    units = {} if is_doubtful else dict.fromkeys(angles, unit)
     return units | dict.fromkeys(lengths, "mm" if largest[lengths].max(initial=0) > LONGEST_M else "m")
-
-
-def _period(values: np.ndarray, steps: np.ndarray, name: str, unit: str | None) -> float:
-    """Returns the period of an angle [T] that wraps in the recordings, or that comes so near that it may. Else 0."""
-    if words_of(name) & (VELOCITY_WORDS | DELTA_WORDS | GRIPPER_WORDS) or len(np.unique(values)) <= SWITCH_LEVELS:
-        return 0
-    for period in [turn for own, turn in TURNS.items() if unit in (None, own)]:
-        turned = np.abs((steps + period / 2) % period - period / 2)
-        if np.count_nonzero(turned > period / 4) > 2:  # but for a glitch, only a switch or a velocity changes so fast
-            continue
-        for start in -period / 2, 0:
-            low = (values.min() - start) / period
-            high = (values.max() - start) / period
-            if low < -NEAR_THE_WRAP / 10 or high > 1 + NEAR_THE_WRAP / 10:
-                continue
-            # Many things are near zero, so only a name makes that a place to wrap.
-            is_near = high > 1 - NEAR_THE_WRAP or (low < NEAR_THE_WRAP and bool(start or unit))
-            if (np.abs(steps) > 0.75 * period).any() or (is_near and _arc(values, period)[1] <= period / 2):
-                return period
-    return 0
-
-
-def _arc(values: np.ndarray, period: float) -> tuple[float, float]:
-    """Returns the start and the length of the shortest arc that holds all the angles."""
-    ordered = np.sort(values % period)
-    gaps = np.diff(ordered, prepend=ordered[-1] - period)
-    return float(ordered[gaps.argmax()]), float(period - gaps.max())
-
-
-def _rotation_vectors(values: np.ndarray, steps: np.ndarray, names: Sequence[str]) -> list[list[int]]:
-    """Returns the runs of three dimensions that are an axis-angle near half a turn.
-
-    Euler angles pass pi in their length together, and none does so alone.
-    """
-    found: list[list[int]] = []
-    for start in range(len(names) - 2):
-        group = [start, start + 1, start + 2]
-        words = [words_of(names[at]) for at in group]
-        longest = np.linalg.norm(values[:, group], axis=1).max()
-        is_unfolded = np.pi + 1e-3 < np.abs(values[:, group]).max() and longest < 1.5 * np.pi and all(words)
-        if not (is_unfolded or np.pi * (1 - 2 * NEAR_THE_WRAP) < longest < np.pi + 1e-3) or (
-            found and start in found[-1]
-        ):
-            continue
-        # At a change of sign, more than one of the three jumps, which no Euler angles do together.
-        flips = steps[np.linalg.norm(steps[:, group], axis=1) > 1.9 * np.pi][:, group]
-        is_named = all(own & ROTATION_VECTOR_WORDS for own in words)
-        if is_named or (not any(words) and ((np.abs(flips) > 0.5).sum(1) > 1).any()):
-            found.append(group)
-    return found
-
-
-def _quaternions(values: np.ndarray, steps: np.ndarray, names: Sequence[str]) -> list[list[int]]:
-    """Returns the groups of four dimensions whose length is always 1."""
-    squares = values[np.linspace(0, len(values) - 1, min(len(values), 200), dtype=int)] ** 2
-
-    def is_unit(group: Sequence[int]) -> bool:
-        return bool((np.abs(squares[:, group].sum(1) - 1) < UNIT_NORM).mean() > 0.98)
-
-    def is_named(group: Sequence[int]) -> bool:
-        return all(words_of(names[at]) & (QUATERNION_WORDS | {"orientation"}) for at in group)
-
-    def is_certain(group: Sequence[int]) -> bool:
-        """A unit vector, or a sine and a cosine, also has length 1 beside zeros. Its sign matters, and never jumps."""
-        flips = (np.linalg.norm(steps[:, group], axis=1) > 1.9).any() and (np.ptp(squares[:, group], 0) > 0).sum() > 1
-        return is_named(group) or flips or not any(map(is_unit, map(list, combinations(group, 3))))
-
-    small = np.flatnonzero(squares.max(0) < 1 + UNIT_NORM).tolist()
-    candidates = [list(range(at, at + 4)) for at in small if set(range(at, at + 4)) <= set(small)]
-    named = [at for at in small if is_named([at])]
-    for pool in named, small:
-        if len(pool) <= MOST_SEARCHED:
-            candidates += map(list, combinations(pool, 4))
-    found: list[list[int]] = []
-    for group in sorted(filter(is_unit, candidates), key=lambda group: not is_named(group)):
-        moves = np.ptp(squares[:, group], axis=0).any()
-        if (is_named(group) or moves) and is_certain(group) and not any(set(group) & set(other) for other in found):
-            found.append(group)
-    return found

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from objdream.core.data.pauses import jitter
-from objdream.core.data.rows import Rows
+from objdream.core.data.rows import Rows, correlations
 from objdream.vla.interlocks import cameras
 from objdream.vla.interlocks.limits import CameraLimits, Limits, StateLimits
 from objdream.vla.interlocks.states import StateChecks, beyond
@@ -14,6 +14,8 @@ from objdream.vla.spec import PolicySpec
 RARE_COLOUR = 2e-5  # of the pixels
 DEAD_CONTRAST = 4  # levels of 255
 USUAL_SIGHT = 0.1  # of the frames
+SHOWS_GRIPPER = 0.5  # the least correlation between a gripper's command and a state dimension
+GRIPPER_BINS = 16
 COMPARED_FRAMES = 256  # at a time
 
 
@@ -115,18 +117,36 @@ def _state_limits(spec: PolicySpec, rows: Rows, checks: StateChecks, identical_c
     later = rows.later(spec.replanning_interval)
     moved = rows.states[later] - rows.states
     sent_before = pushes.cumsum(0) - pushes
+    excess = beyond(sent_before[later] - sent_before, moved)
+    slack = still + 1.5 * np.quantile(excess, 0.9, axis=0)
+    unasked = checks.unasked(excess, slack)
     return StateLimits(
         sizes=(float(sizes.min()), float(sizes.max())),
         jitter=still.tolist(),
         travel=np.abs(moved).max(0).tolist(),
-        slack=(still + 1.5 * np.quantile(beyond(sent_before[later] - sent_before, moved), 0.9, axis=0)).tolist(),
+        slack=slack.tolist(),
         push=largest_push.tolist(),
         speed=float(np.quantile(checks.travel(rows.states, rows.states[rows.later(1)]), 0.95)),
         longest_rest=longest_rest,
         longest_identical=max(identical),
         identical_change=identical_change,
-        first_action=np.quantile(rows.actions[rows.bounds[:-1]], 0.5, axis=0, method="nearest").tolist(),
+        sustained=float(np.min([unasked, unasked[later], unasked[later[later]]], axis=0).max()),
+        grippers=_grippers(rows, spec.motion.grippers),
     )
+
+
+def _grippers(rows: Rows, grippers: list[int]) -> list[tuple[int, int, list[float], list[float]]]:
+    """A gripper that holds something is commanded further than it has closed, so its state is no command to repeat."""
+    found = []
+    states = rows.states[rows.later(1)]
+    for at, agreement in zip(grippers, correlations(rows.actions[:, grippers], states), strict=True):
+        if agreement.max() > SHOWS_GRIPPER:
+            shown = states[:, agreement.argmax()]
+            bins = np.digitize(shown, np.linspace(shown.min(), shown.max(), GRIPPER_BINS + 1)[1:-1])
+            parts = [bins == number for number in np.unique(bins)]
+            commands = [float(np.quantile(rows.actions[part, at], 0.5, method="nearest")) for part in parts]
+            found.append((at, int(agreement.argmax()), [float(np.median(shown[part])) for part in parts], commands))
+    return found
 
 
 def _run_starts(values: np.ndarray) -> np.ndarray:

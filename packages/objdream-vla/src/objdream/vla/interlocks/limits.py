@@ -47,8 +47,10 @@ class StateLimits(Strict):
     """The most steps in which the state stayed exactly the same."""
     identical_change: float
     """The most that a cell of a picture changed meanwhile, in levels of 255."""
-    first_action: list[float]
-    """What episodes typically begin with."""
+    sustained: float
+    """The most that the state went where no movement sent it in three calls running, as a turning base's does."""
+    grippers: list[tuple[int, int, list[float], list[float]]]
+    """Each gripper that the state shows: its action and state dimensions, some states, and the command at each."""
 
 
 class Limits(Strict):

@@ -9,7 +9,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.vla.interlocks.cameras import CameraChecks, Glance, cells_of, sample
 from objdream.vla.interlocks.limits import Limits
 from objdream.vla.interlocks.reasons import Interlock
-from objdream.vla.interlocks.states import Following, StateChecks
+from objdream.vla.interlocks.states import Following, StateChecks, Step
 from objdream.vla.spec import PolicySpec
 
 HIDDEN_MARGIN = 1.25  # over the longest that an object was hidden in training
@@ -41,6 +41,10 @@ class Monitor:
         self.state: np.ndarray | None = None  # at the last call
         self.chunk: np.ndarray | None = None  # that the last call returned
         self.last_action: np.ndarray | None = None  # that the robot has run, as far as that is known
+        self.reported: np.ndarray | None = None  # the same, with its angles as the robot gave them
+        self.stride = (
+            self.checks.spec.replanning_interval
+        )  # how many actions of a chunk the caller was last seen to run
         self.steps = 0  # since the last call
         self.following: Following | None = None
         self.latched: Interlock | None = None  # a fault that a robot which holds still could not show again
@@ -54,43 +58,58 @@ class Monitor:
         """Takes in a call's pictures and state, and the actions [k, A] that were `sent` since the last, if known."""
         canonical = self.checks.spec.motion.states.nearest(state)
         if self.enabled.state and (fault := self.checks.states.out_of_range(canonical)):
+            self._note_last_action(sent)
+            self.following = None  # the next state that is in range has nothing to be compared with
             return fault
         grids = np.stack([sample(frame) for frame in frames])
         glance = Glance(grids, cells_of(grids))
         state_fault = self._follow(canonical, glance, sent)
         camera_fault = self._look(canonical, glance)
         self.state = canonical
+        self.reported = state
         self.glance = glance
         return camera_fault or (state_fault if self.enabled.state else None)
 
     def _follow(self, state: np.ndarray, glance: Glance, sent: np.ndarray | None) -> Interlock | None:
         checks = self.checks.states
-        if self.state is not None and self.chunk is not None and self.following and (sent is None or len(sent)):
-            actions = self.chunk if sent is None else sent
+        if self.state is not None and self.chunk is not None and self.following:
             now = checks.spec.motion.states.nearest(state, self.state)
-            strayed = checks.strayed(self.state, now, actions)
-            if self.spans_episodes and (strayed or (self.latched and checks.has_moved(self.state, now).any())):
-                self._reset()
-            else:
-                self.steps = checks.steps_taken(self.state, now) if sent is None else len(sent)
-                self.following = checks.advance(
-                    self.following, self.state, now, actions, self.steps, self.spans_episodes
-                )
-                self.latched = self.latched or strayed or checks.reversed(self.following)
-                self.last_action = self._last_run(now - self.state) if sent is None else sent[-1]
+            if sent is None or len(sent):
+                self._judge(self.following, self.state, now, self.chunk if sent is None else sent, sent)
+            elif (now != self.state).any():  # nothing was sent, so a person may have moved the robot
+                self.following = None
+        else:
+            self._note_last_action(sent)
         if self.following is None:
             self.following = checks.begin(state)
         if self.cells_at_change is None or not self.following.identical_steps:
             self.cells_at_change = glance.cells
         return self.latched or checks.stalled(self.following, np.abs(glance.cells - self.cells_at_change).max())
 
-    def _last_run(self, moved: np.ndarray) -> np.ndarray:
-        """Returns the action of the last chunk that best explains how the state has `moved`."""
-        assert self.chunk is not None and self.state is not None
+    def _judge(
+        self, following: Following, before: np.ndarray, now: np.ndarray, actions: np.ndarray, sent: np.ndarray | None
+    ) -> None:
         checks = self.checks.states
-        usual = np.abs(np.arange(len(self.chunk)) - (checks.spec.replanning_interval - 1))
-        gaps = (np.abs(checks.changes(self.chunk, self.state) - moved) / checks.steps).max(1)
-        return self.chunk[np.argmin(usual + 10 * gaps * moved.any())]
+        strayed = checks.strayed(before, now, actions)
+        has_moved = checks.has_moved(before, now).any()
+        if self.spans_episodes and (strayed or (self.latched and has_moved)):
+            self._reset()
+            return
+        self.steps = checks.steps_taken(before, now) if sent is None else len(sent)
+        step = Step(before, now, actions, self.steps, actions[0] if self.last_action is None else self.last_action)
+        self.following = checks.advance(following, step, self.spans_episodes)
+        self.latched = self.latched or strayed or checks.reversed(self.following)
+        if sent is None and has_moved and not self.latched:
+            # The caller has run the chunk as far as best explains the state, and as far as last time if that is open.
+            gaps = (np.abs(checks.changes(actions, before) - (now - before)) / checks.steps).max(1)
+            self.stride = 1 + int(np.argmin(np.abs(np.arange(len(actions)) + 1 - self.stride) + 10 * gaps))
+        self._note_last_action(sent)
+
+    def _note_last_action(self, sent: np.ndarray | None) -> None:
+        if sent is not None and len(sent):
+            self.last_action = sent[-1]
+        elif sent is None and self.chunk is not None:
+            self.last_action = self.chunk[self.stride - 1]
 
     def _look(self, state: np.ndarray, glance: Glance) -> Interlock | None:
         checks = self.checks.cameras
@@ -125,8 +144,6 @@ class Monitor:
         """Returns [H, A]: the `committed` actions [k, A], and then ones that keep the robot where those leave it."""
         spec = self.checks.spec
         last = committed[-1] if len(committed) else self.last_action
-        if last is None and self.chunk is not None:  # the state is of no use in telling how far that was run
-            last = self.chunk[spec.replanning_interval - 1]
         held = np.where(spec.motion.is_movement, 0, self._present_action() if last is None else last)
         if "unknown" in spec.motion.kinds or np.isnan(held).any():
             raise ObjDreamError(f"{fault.message}, and no action is known to hold this robot still: stop it")
@@ -136,8 +153,11 @@ class Monitor:
         """Returns [A]: the targets that the robot is at before any command. NaN where its state does not tell."""
         spec = self.checks.spec
         action = np.where(np.equal(spec.actions.minimum, spec.actions.maximum), spec.actions.minimum, np.nan)
-        if limits := self.checks.limits.state:
-            action[spec.motion.grippers] = np.take(limits.first_action, spec.motion.grippers)
-        for at, joint, least, most in spec.motion.leads if self.state is not None else ():
-            action[at] = self.state[joint] + np.clip(0, least, most)  # type: ignore[index]
-        return action
+        if self.state is None or self.reported is None:
+            return action
+        for at, joint, least, most in spec.motion.leads:
+            if spec.motion.kinds[at] == "target":
+                action[at] = self.state[joint] + np.clip(0, least, most)
+        for at, joint, states, commands in self.checks.limits.state.grippers if self.checks.limits.state else ():
+            action[at] = commands[int(np.abs(np.subtract(states, self.state[joint])).argmin())]
+        return spec.motion.near(action[None], self.reported)[0]

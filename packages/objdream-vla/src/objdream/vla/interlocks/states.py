@@ -5,6 +5,7 @@ Axes: K steps, A action width, S state width.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,16 @@ MOST_UNASKED = 0.6
 FADING = 0.7  # of the unasked movement is still counted at the next call
 
 
+class Step(NamedTuple):
+    """What happened between two calls."""
+
+    before: np.ndarray  # [S]
+    now: np.ndarray  # [S]
+    actions: np.ndarray  # [K, A], of which the robot ran the first few
+    steps: int  # the fewest that it can have run
+    earlier: np.ndarray  # [A]: the action that it had run before them
+
+
 @dataclass(frozen=True)
 class Following:
     """How the state has answered the commands of an episode so far."""
@@ -32,7 +43,7 @@ class Following:
     rested_at: np.ndarray  # [S]: each dimension's value when it last moved
     push: np.ndarray  # [S]: the movement that it has been sent since
     unasked: float = 0  # how far it has lately gone where no movement sent it
-    resting_steps: int = 0  # in which nothing moved
+    resting_steps: int = 0  # in which nothing moved, since the robot was sent on
     identical_steps: int = 0
     command: float = 0  # what was asked of the robot in those resting steps
 
@@ -53,6 +64,7 @@ class StateChecks:
         self.ranges = np.where(ranges > 0, ranges, np.inf)
         self.is_movement = spec.motion.is_movement
         self.jitter = np.array(limits.jitter if limits else 0)
+        self.most_unasked = max(MOST_UNASKED, MARGIN * limits.sustained / (1 - FADING) if limits else 0)
         self.slack = np.array(limits.slack if limits else np.inf)
 
         self.gains = np.zeros((len(spec.actions), len(spec.states)))
@@ -109,27 +121,27 @@ class StateChecks:
         """Returns bool [S]."""
         return np.abs(self.spec.motion.states.nearest(now, before) - before) > self.jitter
 
-    def advance(
-        self, following: Following, before: np.ndarray, now: np.ndarray, actions: np.ndarray, steps: int, may_jump: bool
-    ) -> Following:
-        """Takes a call in. Since the last, the robot has run `actions` [K, A], or at least `steps` of them.
+    def unasked(self, excess: np.ndarray, slack: np.ndarray) -> np.ndarray:
+        """Returns [...] in steps, from `beyond`'s [..., S]. Only movements count: a target keeps its joint near."""
+        return ((excess - slack).clip(0) / self.steps * ~self.is_joint).sum(-1)
 
-        If it `may_jump` to a new episode's start, no one unasked move is a fault.
-        """
-        changes = self.changes(actions, before)
-        moved = now - before
+    def advance(self, following: Following, step: Step, may_jump: bool) -> Following:
+        """Takes a call in. If the robot `may_jump` to a new episode's start, no one unasked move is a fault."""
+        before, now, actions, steps, earlier = step
+        changes = self.changes(np.concatenate([[earlier * ~self.is_movement], actions]), before)
         has_moved = self.has_moved(following.rested_at, now)
-        # A target keeps its joint near it, so only movements can add up to harm.
-        unasked = (beyond(changes, moved) - self.slack).clip(0) / self.steps * ~self.is_joint
+        unasked = self.unasked(beyond(changes[1:], now - before), self.slack).min()
+        # A joint that sags below a steady target is not being sent anywhere.
+        aims = np.ptp(changes[: 1 + max(steps, self.spec.replanning_interval)], axis=0) / self.steps
         movements = np.abs(actions[:steps].sum(0) * self.is_movement) / self.action_steps
-        aims = np.abs(changes[: max(steps, self.spec.replanning_interval)]) / self.steps
-        command = following.command + max(movements.max(), aims.max())
+        command = max(following.command + movements.max(), aims.max())
+        waited = steps if command > LEAST_COMMAND and (movements.any() or aims.any()) else 0
         return Following(
             rested_at=np.where(has_moved, now, following.rested_at),
             push=np.where(has_moved, 0, following.push + actions[:steps].sum(0) @ self.gains),
-            unasked=FADING * following.unasked + min(unasked.sum(1).min(), 0.9 * MOST_UNASKED if may_jump else np.inf),
-            resting_steps=0 if has_moved.any() else following.resting_steps + steps,
-            identical_steps=0 if moved.any() else following.identical_steps + steps,
+            unasked=FADING * following.unasked + min(unasked, 0.7 * MOST_UNASKED if may_jump else np.inf),
+            resting_steps=0 if has_moved.any() else following.resting_steps + waited,
+            identical_steps=0 if (now != before).any() else following.identical_steps + waited,
             command=0 if has_moved.any() else command,
         )
 
@@ -145,15 +157,14 @@ class StateChecks:
         return self._fault(is_astray, "has jumped to where no command led") if is_astray.any() else None
 
     def reversed(self, following: Following) -> Interlock | None:
-        if following.unasked <= MOST_UNASKED:
+        if following.unasked <= self.most_unasked:
             return None
         return Interlock("state_not_following", "the state moves against its commands")
 
     def stalled(self, following: Following, picture_change: float) -> Interlock | None:
         """`picture_change` is the most that a cell has changed since the state did."""
         limits = self.limits
-        is_asked = following.command > LEAST_COMMAND
-        if is_asked and following.identical_steps > 1:
+        if following.identical_steps > 1:
             is_long = following.identical_steps > MARGIN * (limits.longest_identical if limits else self.spec.fps)
             is_seen = picture_change > MARGIN * (limits.identical_change if limits else 0) + LEAST_PICTURE_CHANGE
             if is_long or is_seen:
@@ -163,7 +174,7 @@ class StateChecks:
         is_blocked = np.abs(following.push) > np.maximum(LEAST_PUSH * self.steps, MARGIN * np.array(limits.push))
         if is_blocked.any():
             return self._fault(is_blocked, "does not move as it is told to")
-        if is_asked and following.resting_steps > max(LEAST_REST_S * self.spec.fps, 2 * limits.longest_rest):
+        if following.resting_steps > max(LEAST_REST_S * self.spec.fps, 2 * limits.longest_rest):
             return Interlock("state_not_following", "the robot does not move as it is told to")
         return None
 
