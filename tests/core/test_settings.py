@@ -58,3 +58,9 @@ def test_a_run_remembers_its_dataset_and_settings(tmp_path):
         Run.open(dataset / "run", preset="tiny", create=True).with_datasets([dataset])
     with run.locked(), pytest.raises(ObjDreamError, match="another process"), run.locked():
         pass
+
+
+def test_an_unknown_key_within_an_optional_or_listed_section_is_named():
+    for key, value in {"gripper": {"open": 0, "closd": 1}, "dimensions": [{"action": 0, "perod": 1}]}.items():
+        with pytest.raises(ObjDreamError, match=r"did you mean '(closed|period)'"):
+            override(preset_config("tiny"), {"data": {key: value}})

@@ -229,6 +229,7 @@ def test_the_paper_preset_finds_a_way_onto_each_machine(trained_run, monkeypatch
         Team(0, processes),
         16 * processes,
     )
+    stage.config = config
     monkeypatch.setattr(stage_module, "device_memory", lambda _: 0.92e9 * gigabytes)
     plan = stage.fitting(footprint, {})
     assert plan is None if expected is None else expected.items() <= plan._asdict().items()

@@ -129,6 +129,16 @@ def test_a_movement_against_the_commands_holds_until_a_new_episode(robot):
         assert monitor.observe(pictures(monitor.state), monitor.state, None) == fault
 
 
+def test_a_robot_that_is_sent_to_and_fro_between_two_calls_is_not_blocked(robot):
+    is_delta = robot[0]
+    monitor = watched(robot, 0.5, 2)[2]
+    state = monitor.state
+    for call in range(12):
+        moves = np.tile([[0.1, 0, 0], [-0.1, 0, 0]], (HORIZON // 2, 1))
+        monitor.chunk = [0, 0, 1] + (moves if is_delta else moves.cumsum(0) + state * [1, 1, 0])
+        assert monitor.observe(pictures(state), state + [0, 1e-4 * call, 0], None) is None
+
+
 def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):
     is_delta = robot[0]
     step, fault, monitor = watched(robot, 0.5, 3, FAULTS["black"][1], 42)

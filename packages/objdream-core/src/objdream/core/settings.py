@@ -76,6 +76,7 @@ def _known_keys(model: type[BaseModel], path: list[str]) -> Iterable[str]:
     root = schema = model.model_json_schema()
     for part in path:
         schema = schema.get("properties", {}).get(part) or schema.get("items") or schema["additionalProperties"]
+        schema = next((option for option in schema.get("anyOf", ()) if "$ref" in option), schema)
         if "$ref" in schema:
             schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
     return schema["properties"]

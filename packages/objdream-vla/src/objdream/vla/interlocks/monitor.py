@@ -96,7 +96,8 @@ class Monitor:
             self._reset()
             return
         self.steps = checks.steps_taken(before, now) if sent is None else len(sent)
-        step = Step(before, now, actions, self.steps, actions[0] if self.last_action is None else self.last_action)
+        earlier = actions[0] if self.last_action is None else self.last_action
+        step = Step(before, now, actions, self.steps, self.stride if sent is None else len(sent), earlier)
         self.following = checks.advance(following, step, self.spans_episodes)
         self.latched = self.latched or strayed or checks.reversed(self.following)
         if sent is None and has_moved and not self.latched:

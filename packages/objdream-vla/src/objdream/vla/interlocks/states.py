@@ -33,6 +33,7 @@ class Step(NamedTuple):
     now: np.ndarray  # [S]
     actions: np.ndarray  # [K, A], of which the robot ran the first few
     steps: int  # the fewest that it can have run
+    stride: int  # how many it probably ran
     earlier: np.ndarray  # [A]: the action that it had run before them
 
 
@@ -64,7 +65,7 @@ class StateChecks:
         self.ranges = np.where(ranges > 0, ranges, np.inf)
         self.is_movement = spec.motion.is_movement
         self.jitter = np.array(limits.jitter if limits else 0)
-        self.most_unasked = max(MOST_UNASKED, MARGIN * limits.sustained / (1 - FADING) if limits else 0)
+        self.most_unasked = max(MOST_UNASKED, 1.1 * limits.sustained / (1 - FADING) if limits else 0)
         self.slack = np.array(limits.slack if limits else np.inf)
 
         self.gains = np.zeros((len(spec.actions), len(spec.states)))
@@ -127,18 +128,19 @@ class StateChecks:
 
     def advance(self, following: Following, step: Step, may_jump: bool) -> Following:
         """Takes a call in. If the robot `may_jump` to a new episode's start, no one unasked move is a fault."""
-        before, now, actions, steps, earlier = step
+        before, now, actions, steps, stride, earlier = step
         changes = self.changes(np.concatenate([[earlier * ~self.is_movement], actions]), before)
         has_moved = self.has_moved(following.rested_at, now)
         unasked = self.unasked(beyond(changes[1:], now - before), self.slack).min()
         # A joint that sags below a steady target is not being sent anywhere.
         aims = np.ptp(changes[: 1 + max(steps, self.spec.replanning_interval)], axis=0) / self.steps
-        movements = np.abs(actions[:steps].sum(0) * self.is_movement) / self.action_steps
+        movement = actions[:stride].sum(0) * self.is_movement
+        movements = np.abs(movement) / self.action_steps
         command = max(following.command + movements.max(), aims.max())
         waited = steps if command > LEAST_COMMAND and (movements.any() or aims.any()) else 0
         return Following(
             rested_at=np.where(has_moved, now, following.rested_at),
-            push=np.where(has_moved, 0, following.push + actions[:steps].sum(0) @ self.gains),
+            push=np.where(has_moved, 0, following.push + movement @ self.gains),
             unasked=FADING * following.unasked + min(unasked, 0.7 * MOST_UNASKED if may_jump else np.inf),
             resting_steps=0 if has_moved.any() else following.resting_steps + waited,
             identical_steps=0 if (now != before).any() else following.identical_steps + waited,
