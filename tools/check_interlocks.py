@@ -1,6 +1,6 @@
 """Measures the interlocks of a run's policy: how soon each fault brings a hold, false holds, `done`, and their cost.
 
-A tabletop policy is driven in closed loop, by a caller that says nothing of what it ran. With `--replay`, the run's own
+A tabletop policy is driven in closed loop, by a caller that says nothing of what it ran. With `--replay`,
 recordings are played to the policy, of any robot.
 """
 
@@ -16,6 +16,8 @@ import click
 import numpy as np
 
 from machine import hardware, json_option, show
+from objdream.core import open_dataset
+from objdream.core.data.dataset import Dataset
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
 from objdream.sim.tabletop.world import CAMERAS, MAX_STEPS
 from objdream.sim.world import SHIFTS, Case, Selection
@@ -115,12 +117,10 @@ def sound(policy: Policy, world: TabletopBenchmark, shifts: list[str], episodes:
     }
 
 
-def replayed(policy: Policy, episodes: int) -> Iterator[tuple[Rollout, float]]:
-    """Yields the rollout after each call on the run's recordings, and the seconds that its checks took."""
+def replayed(policy: Policy, dataset: Dataset) -> Iterator[tuple[Rollout, float]]:
+    """Yields the rollout after each call on the recordings, and the seconds that its checks took."""
     replan = policy.description["replan"]
-    dataset = policy.run.open_dataset()
-    for position in np.unique(np.linspace(0, len(dataset) - 1, episodes, dtype=int)):
-        episode = dataset[position]
+    for episode in dataset:
         rollout = policy.start(episode.instruction, seed=0)
         checked = policy.start(episode.instruction).monitor
         views = zip(*map(episode.stream, policy.cameras), strict=True)
@@ -135,17 +135,20 @@ def replayed(policy: Policy, episodes: int) -> Iterator[tuple[Rollout, float]]:
 
 @click.command(help=__doc__)
 @click.argument("run", type=click.Path(exists=True, path_type=Path))
-@click.option("--replay", type=int, default=0, help="Recordings to replay, in place of the tabletop.")
+@click.option("--replay", type=click.Path(exists=True), help="A dataset to replay, in place of the tabletop.")
 @click.option("--faults", type=int, default=20, show_default=True, help="Episodes with each fault.")
 @click.option("--sound", "unshifted", type=int, default=200, show_default=True, help="Episodes without a fault.")
 @click.option("--shifted", type=int, default=30, show_default=True, help="Episodes under each shift.")
 @click.option("--seed", type=int, default=7, show_default=True)
 @json_option
-def main(run: Path, replay: int, faults: int, unshifted: int, shifted: int, seed: int, as_json: bool) -> None:
+def main(run: Path, replay: str | None, faults: int, unshifted: int, shifted: int, seed: int, as_json: bool) -> None:
     policy = Policy.load(run)
     result: dict[str, Any] = {"hardware": hardware(policy.device)}
     if replay:
-        calls = [(rollout.interlock, seconds) for rollout, seconds in replayed(policy, replay)]
+        calls = [
+            (rollout.interlock, seconds)
+            for rollout, seconds in replayed(policy, open_dataset(replay, skip_faulty=True))
+        ]
         result["calls"] = len(calls)
         result["holds"] = Counter(interlock.message for interlock, _ in calls if interlock)
         result["checks_ms"] = 1000 * np.median([seconds for _, seconds in calls])

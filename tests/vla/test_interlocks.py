@@ -136,7 +136,7 @@ def test_a_robot_that_is_sent_to_and_fro_between_two_calls_is_not_blocked(robot)
     for call in range(12):
         moves = np.tile([[0.1, 0, 0], [-0.1, 0, 0]], (HORIZON // 2, 1))
         monitor.chunk = [0, 0, 1] + (moves if is_delta else moves.cumsum(0) + state * [1, 1, 0])
-        assert monitor.observe(pictures(state), state + [0, 1e-4 * call, 0], None) is None
+        assert monitor.observe(pictures(state), state + 1e-4 * call, None) is None
 
 
 def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):
