@@ -21,6 +21,15 @@ RESTING = 0.1  # of the range of a gripper's command
 UNEXPLAINED = 0.1  # the most of the gripper's variance in the picture that a linear map of the state may leave
 
 
+def fit_place(states: np.ndarray, centres: np.ndarray) -> np.ndarray | None:
+    """Returns [S + 1, 2], which maps `states` [T, S] and a 1 to a gripper's `centres` [T, 2]. None if none does."""
+    inputs = np.column_stack([states, np.ones(len(states))])
+    if len(inputs) < 10 * inputs.shape[1]:
+        return None
+    weights = np.linalg.lstsq(inputs, centres, rcond=None)[0]
+    return weights if ((centres - inputs @ weights).var(0) < UNEXPLAINED * centres.var(0)).all() else None
+
+
 class Displacer(NamedTuple):
     spec: PolicySpec
     to_state: np.ndarray  # [A, S]: the change of state for a unit of each action. Zero for one that is not displaced
@@ -43,16 +52,13 @@ class Displacer(NamedTuple):
         for episode in dataset:
             annotation = annotations[episode.index]
             frames, tracks = np.nonzero(annotation.trusted & annotation.visible & annotation.is_gripper)
-            states.append(np.column_stack([spec.motion.states.nearest(episode.states[frames]), np.ones(len(frames))]))
+            states.append(spec.motion.states.nearest(episode.states[frames]))
             centres.append(annotation.geometry[frames, tracks, CENTRE])
-        inputs = np.concatenate(states)
-        outputs = np.concatenate(centres)
-        if not to_state.any() or len(inputs) < 10 * inputs.shape[1]:
+        weights = fit_place(np.concatenate(states), np.concatenate(centres))
+        if weights is None or not to_state.any():
             return None
-        weights = np.linalg.lstsq(inputs, outputs, rcond=None)[0]
-        is_linear = ((outputs - inputs @ weights).var(0) < UNEXPLAINED * outputs.var(0)).all()
         resting = np.median([episode.actions[0, spec.motion.grippers] for episode in dataset], axis=0)
-        return cls(spec, to_state, np.linalg.pinv(to_state), weights[:-1], resting) if is_linear else None
+        return cls(spec, to_state, np.linalg.pinv(to_state), weights[:-1], resting)
 
     def is_resting(self, actions: np.ndarray) -> np.ndarray:
         """Returns bool [...]: whether each of `actions` [..., A] leaves the gripper as an episode starts with it."""

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from objdream.core.config import InterlocksConfig
+from objdream.core.config import ROBOT_SLOTS, InterlocksConfig
 from objdream.core.errors import ObjDreamError
-from objdream.core.masks import BOX
+from objdream.core.masks import BOX, CENTRE
 from objdream.core.nn.images import resize
 from objdream.core.phrases import MAX_PHRASE_CHARS, slot_indices
 from objdream.vla.call import Episode, Memory, Reply, Request
@@ -156,6 +156,7 @@ class Rollout:
 
     def take(self, asked: Asked, reply: Reply) -> np.ndarray:
         spec = self.policy.spec
+        asked = asked._replace(fault=asked.fault or self._flip(asked, reply))
         fault = asked.fault or self._object_fault(asked, reply)
         if fault:
             actions = asked.monitor.holding_chunk(fault, asked.committed)
@@ -179,6 +180,15 @@ class Rollout:
             self._state = asked.state
         self.details = self._details(asked, reply) if self.detail else []
         return actions
+
+    def _flip(self, asked: Asked, reply: Reply) -> Interlock | None:
+        if (
+            reply.seen is None
+            or not asked.monitor.enabled.wiring
+            or reply.seen.state.visibility_logit[0, -ROBOT_SLOTS] < 0
+        ):
+            return None
+        return asked.monitor.orientation(reply.seen.state.geometry[0, -ROBOT_SLOTS, CENTRE].cpu().numpy())
 
     def _object_fault(self, asked: Asked, reply: Reply) -> Interlock | None:
         if reply.seen is None or asked.phrases is None or not asked.monitor.enabled.objects:

@@ -4,6 +4,7 @@ Axes: T rows, D dimensions.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -79,7 +80,7 @@ class Space(Strict):
         rotations: dict[str, Any] = {"angles": angles, "quaternions": quaternions, "rotation_vectors": vectors}
         return cls(names=names, units=listed, centre=centre.tolist(), **rotations)
 
-    @property
+    @cached_property
     def rotations(self) -> list[int]:
         """The dimensions in which one pose can be written in several ways."""
         return [*dict(self.angles), *(at for group in self.quaternions + self.rotation_vectors for at in group)]
@@ -90,7 +91,7 @@ class Space(Strict):
 
     def nearest(self, values: np.ndarray, anchors: np.ndarray | None = None) -> np.ndarray:
         """Returns the poses `values` [..., D] as they are written nearest to `anchors` [..., D], or to the centre."""
-        return self.continuous(values[..., None, :], anchors)[..., 0, :]
+        return self.continuous(values[..., None, :], anchors)[..., 0, :] if self.rotations else values
 
     def continuous(self, values: np.ndarray, anchors: np.ndarray | None = None) -> np.ndarray:
         """Returns the paths `values` [..., T, D] without wraps or changes of sign, starting as `nearest` would."""

@@ -20,7 +20,7 @@ DIMMEST = 0.2  # of the least brightness or contrast in training. A picture with
 NOISE = 0.03  # of a picture's brightness: a cell differs by so much with nothing changed
 # The least ratios that name a fault, and the margin over the highest that sound training pictures had.
 ODD_RATIO = 3.0
-BGR_RATIO = 15.0
+BGR_RATIO = 25.0
 SUDDEN_RATIO = 1.5
 MARGIN = 1.3
 LEAST_TRAVEL = 0.03  # of a joint's range: a smaller movement may not show in a picture
@@ -33,6 +33,7 @@ FAULTS: dict[str, tuple[Reason, tuple[int, ...]]] = {
 }
 _FEATURES = np.arange(CELLS * CELLS * 3).reshape(CELLS, CELLS, 3)
 _UNDOING = np.stack([np.flip(_FEATURES, axes).ravel() for _, axes in FAULTS.values()])
+_AVERAGING = np.full(_FEATURES.size, 1 / _FEATURES.size, np.float32)  # a product is far quicker than a mean
 _POOLING = np.eye(CELLS, dtype=np.float32).repeat(GRID // CELLS, axis=1) * CELLS / GRID
 _POOLING_COLOURS = np.kron(_POOLING, np.eye(3, dtype=np.float32)).T
 _AS_BGR = np.arange(COLOURS).reshape(16, 16, 16).T.ravel()
@@ -62,13 +63,13 @@ def cells_of(grids: np.ndarray) -> np.ndarray:
 
 
 def colours_of(grids: np.ndarray) -> np.ndarray:
-    """Returns the number [..., pixels] of each pixel's colour, for a quarter of the pixels."""
-    levels = grids[..., ::2, ::2, :] >> 4
-    return (levels @ np.array([256, 16, 1], np.uint16)).reshape(*grids.shape[:-3], -1)
+    """Returns the number [..., pixels] of each pixel's colour, for a fifth of the pixels."""
+    levels = grids.reshape(*grids.shape[:-3], -1, 3)[..., ::5, :] >> 4
+    return 256 * levels[..., 0].astype(np.uint16) + 16 * levels[..., 1] + levels[..., 2]
 
 
 def relative(cells: np.ndarray) -> np.ndarray:
-    return cells / (cells.mean(-1, keepdims=True) + 1)
+    return cells / (cells @ _AVERAGING + 1)[..., None]
 
 
 def contrast(cells: np.ndarray) -> np.ndarray:
@@ -79,18 +80,19 @@ def contrast(cells: np.ndarray) -> np.ndarray:
 
 def odd_ratios(features: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """Returns [..., V, W]: how much nearer to training `features` [..., V, F] come with each fault undone."""
-    own = (((features[..., _UNDOING] - mean[:, None]) / (spread[:, None] + NOISE)) ** 2).mean(-1)
-    others = (((features[..., None, :] - mean) / (spread + NOISE)) ** 2).mean(-1)
+    scale = 1 / (spread + NOISE)
+    own = np.square((features.take(_UNDOING, -1) - mean[:, None]) * scale[:, None]) @ _AVERAGING
+    others = np.square((features[..., None, :] - mean) * scale) @ _AVERAGING
     return _ratios(own, others, 0)
 
 
 def sudden_ratios(features: np.ndarray, before: np.ndarray, change: np.ndarray) -> np.ndarray:
     """Returns the same for their distance from those `before`. Cells that seldom change count most."""
     weights = 1 / (change[:, None] + NOISE)
-    own = (np.abs(features[..., _UNDOING] - before[..., None, :]) * weights).mean(-1)
-    others = (np.abs(features[..., None, :] - before[..., None, :, :]) * weights).mean(-1)
+    own = (np.abs(features.take(_UNDOING, -1) - before[..., None, :]) * weights) @ _AVERAGING
+    others = (np.abs(features[..., None, :] - before[..., None, :, :]) * weights) @ _AVERAGING
     # A change that is no larger than the usual one is no fault, whatever it looks like.
-    return _ratios(own, others, (change[:, None] * weights).mean(-1))
+    return _ratios(own, others, (change[:, None] * weights) @ _AVERAGING)
 
 
 def _ratios(own: np.ndarray, others: np.ndarray, least: np.ndarray | float) -> np.ndarray:
@@ -114,12 +116,14 @@ class CameraChecks:
         self.change = np.array([camera.change for camera in limits], np.float32)
         self.odd = np.maximum(ODD_RATIO, MARGIN * np.array([camera.odd_ratios for camera in limits]))
         self.odd[:, 0] = BGR_RATIO
-        self.sudden = np.maximum(SUDDEN_RATIO, MARGIN * np.array([camera.sudden_ratios for camera in limits]))
-        self.is_new_colour = np.array([~np.isin(np.arange(COLOURS), camera.palette) for camera in limits])
-        self.is_new_as_bgr = self.is_new_colour[:, _AS_BGR]
+        # A view that ever looked more like its own mirror image is nearly symmetric, and can look far more so.
+        self.sudden = SUDDEN_RATIO * np.array([camera.sudden_ratios for camera in limits]).clip(min=1) ** 2
+        is_new = np.array([~np.isin(np.arange(COLOURS), camera.palette) for camera in limits])
+        self.is_new_colour = np.stack([is_new, is_new[:, _AS_BGR]]).reshape(2, -1)  # as given and as BGR, by camera
+        self.first_colours = COLOURS * np.arange(len(limits))[:, None]
 
     def blank(self, now: Glance) -> Interlock | None:
-        is_blank = (now.cells.mean(1) < self.darkest) | (contrast(now.cells) < self.flattest)
+        is_blank = (now.cells @ _AVERAGING < self.darkest) | (contrast(now.cells) < self.flattest)
         if not is_blank.any():
             return None
         return Interlock("camera_blank", f"{self.names[is_blank.argmax()]} is black or shows nothing")
@@ -138,8 +142,9 @@ class CameraChecks:
         features = relative(now.cells)
         odd = odd_ratios(features, self.mean, self.spread)
         # Another table can have the swapped colour of the old one. Only in BGR are all colours known once swapped.
-        colours = np.arange(len(features))[:, None], colours_of(now.grids)
-        odd[:, 0] = (self.is_new_colour[colours].mean(1) + 0.002) / (self.is_new_as_bgr[colours].mean(1) + 0.002)
+        colours = colours_of(now.grids) + self.first_colours
+        as_given, as_bgr = self.is_new_colour.take(colours, 1).sum(2) + 0.002 * colours.shape[1]
+        odd[:, 0] = as_given / as_bgr
         evidence = odd / self.odd
         if before:
             evidence = np.maximum(evidence, sudden_ratios(features, relative(before.cells), self.change) / self.sudden)

@@ -3,10 +3,13 @@
 import numpy as np
 
 from objdream.core.config import ROBOT_SLOTS
+from objdream.core.masks import CENTRE
+from objdream.vla.displacing import fit_place
 from objdream.vla.interlocks.calibration import calibrate
 from objdream.vla.interlocks.cameras import sample
 from objdream.vla.interlocks.limits import Limits
 from objdream.vla.samples import Sampler
+from objdream.vla.tokens import Objects
 
 MOST_FRAMES = 50_000  # of a larger dataset, the pictures of a spread of episodes are looked at
 FRAMES_AT_ONCE = 64
@@ -16,8 +19,24 @@ def calibrate_on(sampler: Sampler) -> Limits:
     frames = sampler.rows.split(np.arange(len(sampler.states)))
     chosen = range(0, len(frames), -(-len(sampler.states) // MOST_FRAMES))
     pictures = ((position, _grids(sampler, frames[position])) for position in chosen)
-    hidden = [_hidden(sampler, position, own) for position, own in enumerate(frames)] if sampler.slots else []
-    return calibrate(sampler.spec, sampler.rows, pictures, hidden)
+    if sampler.slots is None:
+        return calibrate(sampler.spec, sampler.rows, pictures)
+    calls = [own[:: sampler.spec.replanning_interval] for own in frames]
+    hidden = []
+    centres = []
+    for position, own in enumerate(calls):
+        objects = _objects(sampler, position, own)
+        is_visible = objects.state.visibility_logit > 0
+        hidden.append((objects.valid & ~is_visible)[:, :-ROBOT_SLOTS].cpu().numpy())
+        shown = objects.state.geometry[..., CENTRE].where((objects.valid & is_visible)[..., None], np.nan)
+        centres.append(shown[:, -ROBOT_SLOTS].cpu().numpy())
+    places = np.concatenate(centres)
+    is_seen = np.isfinite(places).all(1)
+    weights = fit_place(
+        sampler.spec.motion.states.nearest(sampler.states[np.concatenate(calls)])[is_seen], places[is_seen]
+    )
+    limits = calibrate(sampler.spec, sampler.rows, pictures, hidden)
+    return limits.model_copy(update={"gripper_place": None if weights is None else weights.tolist()})
 
 
 def _grids(sampler: Sampler, frames: np.ndarray) -> np.ndarray:
@@ -25,11 +44,10 @@ def _grids(sampler: Sampler, frames: np.ndarray) -> np.ndarray:
     return np.concatenate([sample(sampler.views[part].permute(0, 1, 3, 4, 2).numpy()) for part in parts])
 
 
-def _hidden(sampler: Sampler, position: int, frames: np.ndarray) -> np.ndarray:
-    """Returns bool [calls, object slots]: the objects that the encoder would miss in a rollout through an episode."""
+def _objects(sampler: Sampler, position: int, frames: np.ndarray) -> Objects:
+    """Returns what the encoder would see in a rollout whose calls are at an episode's `frames`."""
     assert sampler.slots is not None
-    windows = sampler.usual_windows(frames[:: sampler.spec.replanning_interval])
+    windows = sampler.usual_windows(frames)
     windows[windows < frames[0]] = -1
     zeros = np.zeros(len(windows), int)
-    objects = sampler.slots.objects(zeros + position, zeros, windows, zeros + frames[0])
-    return (objects.valid & (objects.state.visibility_logit < 0))[:, :-ROBOT_SLOTS].cpu().numpy()
+    return sampler.slots.objects(zeros + position, zeros, windows, zeros + frames[0])

@@ -56,5 +56,7 @@ class StateLimits(Strict):
 class Limits(Strict):
     cameras: list[CameraLimits] = Field(default_factory=list)
     state: StateLimits | None = None
+    gripper_place: list[list[float]] | None = None
+    """[S + 1, 2]: the first gripper's place in the external view from the state and a 1, if that is nearly linear."""
     longest_hidden: list[int] = Field(default_factory=list)
     """For each object slot, the most steps for which the encoder did not see its object."""

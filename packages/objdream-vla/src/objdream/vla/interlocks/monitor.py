@@ -6,7 +6,7 @@ import numpy as np
 
 from objdream.core.config import InterlocksConfig
 from objdream.core.errors import ObjDreamError
-from objdream.vla.interlocks.cameras import CameraChecks, Glance, cells_of, sample
+from objdream.vla.interlocks.cameras import FAULTS, CameraChecks, Glance, cells_of, sample
 from objdream.vla.interlocks.limits import Limits
 from objdream.vla.interlocks.reasons import Interlock
 from objdream.vla.interlocks.states import Following, StateChecks, Step
@@ -14,6 +14,9 @@ from objdream.vla.spec import PolicySpec
 
 HIDDEN_MARGIN = 1.25  # over the longest that an object was hidden in training
 HIDDEN_SLACK_S = 0.5
+# A view is flipped if its gripper is this far from its place, and this near once the flip is undone.
+MISPLACED = 0.25  # of the picture
+IN_PLACE = 0.1
 
 
 class Checks:
@@ -114,21 +117,31 @@ class Monitor:
 
     def _look(self, state: np.ndarray, glance: Glance) -> Interlock | None:
         checks = self.checks.cameras
-        since = np.tile(state, (len(glance.grids), 1))
+        since = state[None].repeat(len(glance.grids), 0)
         if self.glance and self.states_at_change is not None:
             is_same = (glance.grids == self.glance.grids).reshape(len(since), -1).all(1)
             since[is_same] = self.states_at_change[is_same]
         self.states_at_change = since
         fault = None
         if self.enabled.cameras:
-            fault = checks.blank(glance) or checks.frozen(
-                self.checks.states.travel(since, np.broadcast_to(state, since.shape))
-            )
+            fault = checks.blank(glance) or checks.frozen(self.checks.states.travel(state, since))
         if self.enabled.wiring and not fault:
             fault = checks.wiring(glance, self.sound_glance)
         if not fault:
             self.sound_glance = glance
         return fault
+
+    def orientation(self, centre: np.ndarray) -> Interlock | None:
+        """Takes in where the encoder sees the first gripper [2]. That shows a flip which a plain scene does not."""
+        weights = self.checks.limits.gripper_place
+        if weights is None or self.state is None or not self.enabled.wiring:
+            return None
+        place = np.append(self.state, 1) @ weights
+        for words, (reason, axes) in FAULTS.items() if np.abs(centre - place).max() > MISPLACED else ():
+            if np.abs(np.where([1 in axes, 0 in axes], 1 - centre, centre) - place).max() < IN_PLACE:
+                self.sound_glance = None
+                return Interlock(reason, f"{self.checks.spec.external_camera} {words}")
+        return None
 
     def sight(self, phrases: Sequence[str], is_visible: np.ndarray) -> Interlock | None:
         """Takes in which of the objects the encoder sees, bool [len(phrases)]."""

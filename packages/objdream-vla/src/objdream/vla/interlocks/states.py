@@ -108,7 +108,7 @@ class StateChecks:
                 f"state dimension {self.spec.motion.states.label(at)} is {state[at]:.4g}, and was {self.low[at]:.4g} "
                 f"to {self.high[at]:.4g} in training: send the state in the dataset's units and order",
             )
-        size = float(np.linalg.norm(state))
+        size = float(state @ state) ** 0.5
         least, most = self.limits.sizes if self.limits else (0, 0)
         for factor, units in UNITS.items() if size < SMALL_STATE * least else ():
             if least / 2 < factor * size < 2 * most:
