@@ -34,6 +34,7 @@ FAULTS: dict[str, tuple[Reason, tuple[int, ...]]] = {
 _FEATURES = np.arange(CELLS * CELLS * 3).reshape(CELLS, CELLS, 3)
 _UNDOING = np.stack([np.flip(_FEATURES, axes).ravel() for _, axes in FAULTS.values()])
 _AVERAGING = np.full(_FEATURES.size, 1 / _FEATURES.size, np.float32)  # a product is far quicker than a mean
+_FIRST_CELL = _FEATURES.ravel() % 3
 _POOLING = np.eye(CELLS, dtype=np.float32).repeat(GRID // CELLS, axis=1) * CELLS / GRID
 _POOLING_COLOURS = np.kron(_POOLING, np.eye(3, dtype=np.float32)).T
 _AS_BGR = np.arange(COLOURS).reshape(16, 16, 16).T.ravel()
@@ -74,8 +75,7 @@ def relative(cells: np.ndarray) -> np.ndarray:
 
 def contrast(cells: np.ndarray) -> np.ndarray:
     """Returns [...]: how far `cells` [..., F] are from all having one colour."""
-    colours = cells.reshape(*cells.shape[:-1], -1, 3)
-    return np.abs(colours - colours[..., :1, :]).max((-2, -1))
+    return np.abs(cells - cells.take(_FIRST_CELL, -1)).max(-1)
 
 
 def odd_ratios(features: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -148,7 +148,7 @@ class CameraChecks:
         evidence = odd / self.odd
         if before:
             evidence = np.maximum(evidence, sudden_ratios(features, relative(before.cells), self.change) / self.sudden)
-        view, fault = np.unravel_index(evidence.argmax(), evidence.shape)
+        view, fault = divmod(int(evidence.argmax()), evidence.shape[1])
         if evidence[view, fault] <= 1:
             return None
         if fault >= len(FAULTS):

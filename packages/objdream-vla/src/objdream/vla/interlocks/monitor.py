@@ -64,7 +64,7 @@ class Monitor:
             self._note_last_action(sent)
             self.following = None  # the next state that is in range has nothing to be compared with
             return fault
-        grids = np.stack([sample(frame) for frame in frames])
+        grids = np.array([sample(frame) for frame in frames])
         glance = Glance(grids, cells_of(grids))
         state_fault = self._follow(canonical, glance, sent)
         camera_fault = self._look(canonical, glance)
@@ -93,20 +93,23 @@ class Monitor:
         self, following: Following, before: np.ndarray, now: np.ndarray, actions: np.ndarray, sent: np.ndarray | None
     ) -> None:
         checks = self.checks.states
-        strayed = checks.strayed(before, now, actions)
+        moved = now - before
+        changes = checks.changes(actions[0] if self.last_action is None else self.last_action, actions, before)
+        strayed = checks.strayed(moved, changes[1:])
         has_moved = checks.has_moved(before, now).any()
         if self.spans_episodes and (strayed or (self.latched and has_moved)):
             self._reset()
             return
         self.steps = checks.steps_taken(before, now) if sent is None else len(sent)
-        earlier = actions[0] if self.last_action is None else self.last_action
-        step = Step(before, now, actions, self.steps, self.stride if sent is None else len(sent), earlier)
+        step = Step(moved, now, actions, self.steps, self.stride if sent is None else len(sent), changes)
         self.following = checks.advance(following, step, self.spans_episodes)
         self.latched = self.latched or strayed or checks.reversed(self.following)
         if sent is None and has_moved and not self.latched:
             # The caller has run the chunk as far as best explains the state, and as far as last time if that is open.
-            gaps = (np.abs(checks.changes(actions, before) - (now - before)) / checks.steps).max(1)
-            self.stride = 1 + int(np.argmin(np.abs(np.arange(len(actions)) + 1 - self.stride) + 10 * gaps))
+            gaps = (np.abs(changes[1:] - moved) / checks.steps).max(1)
+            self.stride = 1 + int(
+                (np.abs(np.arange(1 - self.stride, len(actions) + 1 - self.stride)) + 10 * gaps).argmin()
+            )
         self._note_last_action(sent)
 
     def _note_last_action(self, sent: np.ndarray | None) -> None:

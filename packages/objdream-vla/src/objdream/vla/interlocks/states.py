@@ -29,12 +29,12 @@ FADING = 0.7  # of the unasked movement is still counted at the next call
 class Step(NamedTuple):
     """What happened between two calls."""
 
-    before: np.ndarray  # [S]
+    moved: np.ndarray  # [S]
     now: np.ndarray  # [S]
     actions: np.ndarray  # [K, A], of which the robot ran the first few
     steps: int  # the fewest that it can have run
     stride: int  # how many it probably ran
-    earlier: np.ndarray  # [A]: the action that it had run before them
+    changes: np.ndarray  # [1 + K, S]: where the action before them, and each of them, should have brought the state
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,9 @@ class StateChecks:
         self.action_steps = np.where(largest > 0, largest, np.inf)
         steps = largest @ (np.abs(self.gains) + self.targets)
         self.steps = np.where(steps > 0, steps, np.inf)
+        self.has_movements = bool(self.gains.any())
+        self.usual_travel = np.array(limits.travel if limits else np.inf)
+        self.most_push = np.maximum(LEAST_PUSH * self.steps, MARGIN * np.array(limits.push if limits else np.inf))
 
     def travel(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Returns [...]: the furthest that a dimension moved between states [..., S], as a fraction of its range."""
@@ -91,13 +94,14 @@ class StateChecks:
     def steps_taken(self, before: np.ndarray, now: np.ndarray) -> int:
         """Returns the fewest steps in which the robot can have come so far."""
         speed = self.limits.speed if self.limits else 0
-        return int(np.clip(round(self.travel(before, now) / speed), 1, self.spec.horizon)) if speed else 1
+        return min(max(round(float(self.travel(before, now)) / speed), 1), self.spec.horizon) if speed else 1
 
-    def changes(self, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """Returns [K, S]: where each of `actions` [K, A] should bring the state, counted from `start`."""
+    def changes(self, earlier: np.ndarray, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """Returns [1 + K, S]: where `earlier` [A] and each of `actions` [K, A] should bring the state from `start`."""
+        actions = np.concatenate([earlier[None] * ~self.is_movement, actions])
         motion = self.spec.motion
         reached = motion.near(actions, start) @ self.targets - self.lead
-        return actions.cumsum(0) @ self.gains + np.where(self.is_joint, reached - start, 0)
+        return actions.cumsum(0) @ self.gains + (reached - start) * self.is_joint
 
     def out_of_range(self, state: np.ndarray) -> Interlock | None:
         excess = np.maximum(self.low - state, state - self.high) / self.ranges
@@ -128,33 +132,31 @@ class StateChecks:
 
     def advance(self, following: Following, step: Step, may_jump: bool) -> Following:
         """Takes a call in. If the robot `may_jump` to a new episode's start, no one unasked move is a fault."""
-        before, now, actions, steps, stride, earlier = step
-        changes = self.changes(np.concatenate([[earlier * ~self.is_movement], actions]), before)
+        moved, now, actions, steps, stride, changes = step
         has_moved = self.has_moved(following.rested_at, now)
-        unasked = self.unasked(beyond(changes[1:], now - before), self.slack).min()
+        unasked = self.unasked(beyond(changes[1:], moved), self.slack).min() if self.has_movements else 0
         # A joint that sags below a steady target is not being sent anywhere.
-        aims = np.ptp(changes[: 1 + max(steps, self.spec.replanning_interval)], axis=0) / self.steps
+        near = changes[: 1 + max(steps, self.spec.replanning_interval)]
+        aims = (near.max(0) - near.min(0)) / self.steps
         movement = actions[:stride].sum(0) * self.is_movement
         movements = np.abs(movement) / self.action_steps
         command = max(following.command + movements.max(), aims.max())
         waited = steps if command > LEAST_COMMAND and (movements.any() or aims.any()) else 0
         return Following(
             rested_at=np.where(has_moved, now, following.rested_at),
-            push=np.where(has_moved, 0, following.push + movement @ self.gains),
+            push=(following.push + movement @ self.gains) * ~has_moved,
             unasked=FADING * following.unasked + min(unasked, 0.7 * MOST_UNASKED if may_jump else np.inf),
             resting_steps=0 if has_moved.any() else following.resting_steps + waited,
-            identical_steps=0 if (now != before).any() else following.identical_steps + waited,
+            identical_steps=0 if moved.any() else following.identical_steps + waited,
             command=0 if has_moved.any() else command,
         )
 
-    def strayed(self, before: np.ndarray, now: np.ndarray, actions: np.ndarray) -> Interlock | None:
-        """Returns a fault if the state is further from every point of `actions` than the robot goes between calls."""
+    def strayed(self, moved: np.ndarray, changes: np.ndarray) -> Interlock | None:
+        """Returns a fault if the state is further from all of `changes` [K, S] than the robot goes between calls."""
         if self.limits is None:
             return None
-        changes = self.changes(actions, before)
-        moved = now - before
         gaps = np.maximum(changes.min(0, initial=0) - moved, moved - changes.max(0, initial=0))
-        slack = np.array(self.limits.travel) * max(1, len(actions) / self.spec.horizon) + 0.05 * self.ranges
+        slack = self.usual_travel * max(1, len(changes) / self.spec.horizon) + 0.05 * self.ranges
         is_astray = self.is_commanded & (gaps > slack)
         return self._fault(is_astray, "has jumped to where no command led") if is_astray.any() else None
 
@@ -173,7 +175,7 @@ class StateChecks:
                 return Interlock("state_frozen", "the state stays exactly the same while the robot is sent on")
         if limits is None:
             return None
-        is_blocked = np.abs(following.push) > np.maximum(LEAST_PUSH * self.steps, MARGIN * np.array(limits.push))
+        is_blocked = np.abs(following.push) > self.most_push
         if is_blocked.any():
             return self._fault(is_blocked, "does not move as it is told to")
         if following.resting_steps > max(LEAST_REST_S * self.spec.fps, 2 * limits.longest_rest):
