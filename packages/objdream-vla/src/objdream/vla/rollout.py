@@ -156,7 +156,7 @@ class Rollout:
 
     def take(self, asked: Asked, reply: Reply) -> np.ndarray:
         spec = self.policy.spec
-        asked = asked._replace(fault=asked.fault or self._flip(asked, reply))
+        asked = asked._replace(fault=asked.fault or self._gripper_fault(asked, reply))
         fault = asked.fault or self._object_fault(asked, reply)
         if fault:
             actions = asked.monitor.holding_chunk(fault, asked.committed)
@@ -181,14 +181,10 @@ class Rollout:
         self.details = self._details(asked, reply) if self.detail else []
         return actions
 
-    def _flip(self, asked: Asked, reply: Reply) -> Interlock | None:
-        if (
-            reply.seen is None
-            or not asked.monitor.enabled.wiring
-            or reply.seen.state.visibility_logit[0, -ROBOT_SLOTS] < 0
-        ):
+    def _gripper_fault(self, asked: Asked, reply: Reply) -> Interlock | None:
+        if reply.seen is None or reply.seen.state.visibility_logit[0, -ROBOT_SLOTS] < 0:
             return None
-        return asked.monitor.orientation(reply.seen.state.geometry[0, -ROBOT_SLOTS, CENTRE].cpu().numpy())
+        return asked.monitor.locate_gripper(reply.seen.state.geometry[0, -ROBOT_SLOTS, CENTRE].cpu().numpy())
 
     def _object_fault(self, asked: Asked, reply: Reply) -> Interlock | None:
         if reply.seen is None or asked.phrases is None or not asked.monitor.enabled.objects:

@@ -9,7 +9,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.vla.interlocks.cameras import FAULTS, CameraChecks, Glance, cells_of, sample
 from objdream.vla.interlocks.limits import Limits
 from objdream.vla.interlocks.reasons import Interlock
-from objdream.vla.interlocks.states import Following, StateChecks, Step
+from objdream.vla.interlocks.states import FADING, Following, StateChecks, Step
 from objdream.vla.spec import PolicySpec
 
 HIDDEN_MARGIN = 1.25  # over the longest that an object was hidden in training
@@ -17,6 +17,7 @@ HIDDEN_SLACK_S = 0.5
 # A view is flipped if its gripper is this far from its place, and this near once the flip is undone.
 MISPLACED = 0.25  # of the picture
 IN_PLACE = 0.1
+MOST_OPPOSED = 0.03  # of the picture: how far the gripper may be seen to go one way while its state goes the other
 
 
 class Checks:
@@ -55,6 +56,8 @@ class Monitor:
         self.sound_glance: Glance | None = None  # at the last call without a camera's fault
         self.cells_at_change: np.ndarray | None = None  # [V, F], when the state last changed
         self.states_at_change: np.ndarray | None = None  # [V, S], when each picture last changed
+        self.gripper: tuple[np.ndarray, np.ndarray] | None = None  # its place in the picture, as seen and by the state
+        self.opposed = 0.0  # how far those two have lately gone opposite ways
         self.hidden_steps: np.ndarray | float = 0  # for each object
 
     def observe(self, frames: Sequence[np.ndarray], state: np.ndarray, sent: np.ndarray | None) -> Interlock | None:
@@ -134,12 +137,25 @@ class Monitor:
             self.sound_glance = glance
         return fault
 
-    def orientation(self, centre: np.ndarray) -> Interlock | None:
-        """Takes in where the encoder sees the first gripper [2]. That shows a flip which a plain scene does not."""
+    def locate_gripper(self, centre: np.ndarray) -> Interlock | None:
+        """Takes in where the encoder sees the first gripper [2], which is a witness to both the view and the state."""
         weights = self.checks.limits.gripper_place
-        if weights is None or self.state is None or not self.enabled.wiring:
+        if weights is None or self.state is None:
             return None
         place = np.append(self.state, 1) @ weights
+        flip = self._flip(centre, place) if self.enabled.wiring else None
+        if self.gripper and self.enabled.state and not flip:
+            seen = centre - self.gripper[0]
+            stated = place - self.gripper[1]
+            longer = max(float(seen @ seen), float(stated @ stated), 1e-9) ** 0.5
+            self.opposed = FADING * self.opposed + max(0, -float(seen @ stated) / longer)
+            if self.opposed > MOST_OPPOSED:
+                self.latched = Interlock("state_not_following", "the state moves against what the camera shows")
+                return self.latched
+        self.gripper = None if flip else (centre, place)
+        return flip
+
+    def _flip(self, centre: np.ndarray, place: np.ndarray) -> Interlock | None:
         for words, (reason, axes) in FAULTS.items() if np.abs(centre - place).max() > MISPLACED else ():
             if np.abs(np.where([1 in axes, 0 in axes], 1 - centre, centre) - place).max() < IN_PLACE:
                 self.sound_glance = None

@@ -171,7 +171,7 @@ class StateChecks:
         if following.identical_steps > 1:
             is_long = following.identical_steps > MARGIN * (limits.longest_identical if limits else self.spec.fps)
             is_seen = picture_change > MARGIN * (limits.identical_change if limits else 0) + LEAST_PICTURE_CHANGE
-            if is_long or is_seen:
+            if is_long or is_seen or not picture_change:  # a live camera has noise, even if nothing moves
                 return Interlock("state_frozen", "the state stays exactly the same while the robot is sent on")
         if limits is None:
             return None
