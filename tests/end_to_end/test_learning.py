@@ -51,7 +51,9 @@ def test_it_says_when_it_is_done_and_is_never_held_without_cause(demo):
     assert result["done_after_success"] >= 0.9 * result["successes"]
 
 
-@pytest.mark.parametrize("fault", ["wrist frozen", "front upside down", "wrist BGR", "cameras swapped", "state backwards"])
+@pytest.mark.parametrize(
+    "fault", ["wrist frozen", "front upside down", "wrist BGR", "cameras swapped", "state backwards"]
+)
 def test_a_fault_in_mid_episode_brings_a_hold_in_time(policy, fault):
     world = TabletopBenchmark(Selection(), policy.description)
     assert check_interlocks.caught(policy, world, fault, 4)["missed"] <= 1
