@@ -317,7 +317,14 @@ class StageConfig(Strict):
     """Decoupled from the gradient, as in AdamW."""
 
 
-class Stage1Config(StageConfig):
+class CachingStageConfig(StageConfig):
+    frame_stride: Count | None = None
+    """The stage caches, and trains on, one frame in so many. If unset, all, unless it is too short to use them."""
+    samples_per_frame: Positive = 1
+    """The fewest samples that the stage must draw for each frame that it caches, when it chooses `frame_stride`."""
+
+
+class Stage1Config(CachingStageConfig):
     batch_size: Count | None = 64
     learning_rate: Positive = 3e-4
     augment: AugmentConfig = AugmentConfig(crop=0.25, camera=0.15)
@@ -353,7 +360,7 @@ class Stage3Config(StageConfig):
     """Samples in one pass of one process, whose gradients accumulate. If unset, as many as fit."""
 
 
-class Stage2Config(Stage3Config):
+class Stage2Config(Stage3Config, CachingStageConfig):
     epochs: Positive = 40
     most_steps: Count = 80_000
     learning_rate: Positive = 1e-4

@@ -55,5 +55,6 @@ stage2:
   averaging: true
   weight_decay: 0.05
   augmentations: null
+  samples_per_frame: 4  # encoding a frame takes as long as training on four samples
   action_weight: 40  # a VLM this small would otherwise spend itself on masks
 stage3: {least_steps: 150, most_steps: 2000, batch_size: 32, learning_rate: 2.0e-4, noise_draws: 8}
