@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest, remove, require_new
+from objdream.core.files import atomic, digest, new_folder, remove, require_new
 from objdream.core.masks import BOX, mask_geometry
 from objdream.core.phrases import GRIPPER
 from objdream.core.progress import progress
@@ -40,7 +40,7 @@ def collect(
         robot = pool.workers[0].describe()
         with progress("Collecting", episodes, episodes - len(missing)) as advance:
             pool.run(demonstrate, missing)
-    with atomic(target) as partial:
+    with new_folder(folder, last="data") as partial:
         frames = record(partial, robot, (_load(path, robot) for path in paths))
         boxes = {episode: _boxes(path) for episode, path in enumerate(paths)}
         (partial / BOXES_FILE).write_text(json.dumps({"camera": robot.cameras[0], "episodes": boxes}))
