@@ -1,8 +1,12 @@
-"""Every setting, with the `paper` preset's values as defaults. A model is `repo`, `repo@revision` or a folder."""
+"""Every setting, with the `paper` preset's values as defaults. A model is `repo`, `repo@revision` or a folder.
 
-from typing import Annotated, Any, Literal, Self, get_args
+The docstring under each field is its description in `objdream settings` and in the manual.
+"""
+
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -21,6 +25,7 @@ ROBOT_SLOTS = 2
 FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name them
 QUANTISED = ("fp8", "int8")
 LOCAL_SETTINGS = ("device", "precision", "compile", "interlocks", "annotate")  # a trained policy leaves these open
+WRONG_TRUTH_VALUE = "wrong_truth_value"  # a type of validation error, whose message continues the key
 
 
 class Strict(BaseModel):
@@ -29,17 +34,33 @@ class Strict(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _no_truth_values_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        # YAML reads `yes` and `on` as true, which pydantic would take for 1.
-        annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
-            raise ValueError("this is not a switch")
+        # pydantic would take true for 1, in a list too.
+        items = value if isinstance(value, list | tuple) else [value]
+        truth = next((item for item in items if isinstance(item, bool)), None)
+        if truth is None:
+            return value
+        types = _plain_types(cls.model_fields[str(info.field_name)].annotation)
+        if types & {int, float} and bool not in types:
+            wanted = "must be a number, but it is" if truth is value else "must hold numbers, but it holds"
+            raise PydanticCustomError(WRONG_TRUTH_VALUE, f"{wanted} {str(truth).lower()}")
         return value
+
+
+def _plain_types(annotation: Any) -> set[Any]:
+    """Returns the types that an annotation is made of, such as `int` and `NoneType` for `Count | None`."""
+    parts = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        parts = parts[:1]
+    return set().union(*map(_plain_types, parts)) if parts else {annotation}
 
 
 class Gripper(Strict):
     open: float
+    """The action value that opens the gripper."""
     closed: float
+    """The action value that closes the gripper."""
     dimensions: tuple[int, ...] = (-1,)
+    """The action dimensions that drive grippers, counted from 0. The last is -1."""
 
     @model_validator(mode="after")
     def _open_is_not_closed(self) -> Self:
@@ -52,143 +73,159 @@ class DimensionSetting(Strict):
     """What some dimensions are, in place of what is measured. Each is named by its index or its name."""
 
     action: _Dimensions = ()
+    """The action dimensions that this entry describes, each by its index or its name."""
     state: _Dimensions = ()
+    """The state dimensions that this entry describes, each by its index or its name."""
     kind: Kind | None = None
-    """Of an action dimension."""
+    """What these action dimensions command. If unset, it is measured."""
     unit: str | None = None
-    """Such as `rad`, `deg`, `m` or `mm`."""
+    """The unit of these dimensions, such as `rad`, `deg`, `m` or `mm`. If unset, it is measured."""
     period: Weight | None = None
-    """The turn after which an angle wraps round. With 0 it never does."""
+    """The turn after which these angles wrap round. With 0 they never do. If unset, it is measured."""
     quaternion: bool | None = None
-    """Whether these four dimensions are a unit quaternion, whose sign means nothing."""
+    """Whether these four dimensions are a unit quaternion, whose sign means nothing. If unset, it is measured."""
 
 
 class DataConfig(Strict):
     camera: str | None = None
-    """The external view, in which objects are annotated and encoded. Found by its name if unset."""
+    """The external view, in which objects are annotated and encoded. If unset, it is found by its name."""
     cameras: Names = ()
-    """The views that the policy sees. All of them if empty."""
+    """The views that the policy sees, which must include the external one. If empty, it sees all of them."""
     action: Names = ()
-    """The columns that make up the action, where none is named `action`."""
+    """The columns that make up the action. If empty, the format's own are used, such as `action`."""
     state: Names = ()
-    """The columns that make up the state, where none is named `observation.state`."""
+    """The columns that make up the state. If empty, the format's own are used, such as `observation.state`."""
     action_shift: Annotated[int, Field(ge=0, le=100)] = 0
-    """Take each action from so many rows later, in a recording whose actions were stored late."""
+    """Each action is taken from this many rows later, for a recording whose actions were stored late."""
     video_timing: Literal["timestamps", "in_order"] = "timestamps"
-    """How rows find their frames in a video that has another number of them. `in_order` ignores spare last frames."""
+    """How rows find their frames in a video that has another number of them. `timestamps` goes by their times.
+    `in_order` takes the frames in order, and ignores spare ones at the end."""
     rotation_tags: bool = True
-    """Whether a video is turned as its header says, as a player does."""
+    """Whether a video is turned as its header says, as a video player would turn it."""
     orientation: Orientation | None = None
-    """How the stored pictures lie, where the format does not say. `rotated` is by 180 degrees."""
+    """How the stored pictures lie. `rotated` is by 180 degrees. If unset, the dataset's format decides."""
     bgr: bool | None = None
-    """Whether the stored pictures have red and blue swapped, where the format does not say."""
+    """Whether the stored pictures have red and blue swapped. If unset, the dataset's format decides."""
     gripper: Gripper | None = None
-    """The action values that open and close it, and their dimensions, where the format does not say."""
+    """The action values that open and close the gripper, as in `{open: 1, closed: 0, dimensions: [-1]}`. If unset, the
+    dataset's format decides."""
     deltas: tuple[int, ...] | None = None
-    """The action dimensions that are movements. All others are then targets, grippers or named velocities."""
+    """The action dimensions that are movements, counted from 0. All others are then targets, grippers or named
+    velocities. If unset, each dimension's kind is measured."""
     dimensions: tuple[DimensionSetting, ...] = ()
-    """The kind, unit or topology of single dimensions, where the measured one is wrong or unknown."""
+    """Each entry gives the kind, unit or topology of some dimensions, where the measured one is wrong or unknown, as in
+    `[{action: [0, 1], kind: delta, unit: m}]`."""
     instruction: str | None = None
-    """For episodes whose own is blank."""
+    """The instruction for episodes whose own is blank or a placeholder."""
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
-    """The control rate, where the files give none or a wrong one. Nothing is resampled."""
+    """The control rate in steps a second, where the files give none or a wrong one. Nothing is resampled."""
     robot: str | None = None
-    """Says that datasets which name their robots differently are of one robot. `LIBERO` is that simulator's."""
+    """The robot's name, in place of the one in the files. It lets datasets that name one robot differently be trained
+    on together. `LIBERO` means that simulator's robot."""
     pause_s: Positive = 1.0
-    """Where the robot stands still for longer, training passes over it, as a policy cannot time a wait."""
+    """Training passes over any pause of more than this many seconds, since a policy cannot time a wait."""
     cache_gb: Weight = 50
-    """Each of the two caches of frames is exact if it fits in this, and otherwise JPEG."""
+    """Each of the two caches of frames is exact if it fits in this many gigabytes, and otherwise holds JPEGs."""
 
 
 class AnnotateConfig(Strict):
     parser: str = "Qwen/Qwen3-VL-8B-Instruct"
-    """The VLM that finds object phrases in an instruction."""
+    """The vision-language model (VLM) that finds the phrases that name objects in an instruction."""
     detector: str = "IDEA-Research/grounding-dino-base"
-    """The Grounding DINO model."""
+    """The Grounding DINO model that finds a box for each phrase."""
     detector_threshold: Share = 0.3
-    """The lowest score at which a phrase counts as found."""
+    """The lowest score of the detector at which a phrase counts as found."""
     tracker: str = "facebook/sam2.1-hiera-small"
     """The SAM2 model that propagates masks. An original `.pt` checkpoint runs through the `sam2` package."""
     tracker_size: Pixels = 224
-    """The resolution of the window that follows each object."""
+    """The side, in pixels, to which the window that follows each object is resized."""
     memory_frames: Annotated[int, Field(ge=1, le=6)] = 3
     """How many recent frames the tracker remembers beside the prompted one."""
     growth_penalty: Weight = 1.0
     """How strongly the tracker avoids a mask that has suddenly grown. With 0 it chooses as SAM2 does."""
     tracked_episodes: Count | None = None
-    """Propagate masks through only this many episodes. The others get a mask where they have a box."""
+    """Masks are propagated through only this many episodes, and the others get a mask where they have a box. If unset,
+    all are tracked."""
     masked_episodes: Count | None = None
-    """Give even that mask to only this many episodes, beside the tracked ones. The others keep their phrases."""
+    """Only this many of the episodes that are not tracked get a mask where they have a box, and the others keep only
+    their phrases. If unset, all get one."""
 
 
 class EncoderConfig(Strict):
     backbone: str = "facebook/sam2.1-hiera-small"
-    """The SAM2 model whose frozen image backbone feeds the queries."""
+    """The SAM2 model whose frozen image backbone gives the object encoder its features."""
     backbone_stages: Annotated[int, Field(ge=2, le=4)] = 3
-    """How many of its four stages run."""
+    """How many of the backbone's four stages run."""
     image_size: Pixels = 256
-    """The side to which the external view is resized."""
+    """The side, in pixels, to which the external view is resized for the backbone."""
     reference: str = "facebook/dinov2-base"
-    """The DINOv2 model that gives the visual identity reference."""
+    """The DINOv2 model that gives each object's visual identity reference."""
     reference_size: Annotated[int, Field(gt=0, le=1036, multiple_of=14)] = 224
-    """Its resolution."""
+    """The side, in pixels, of the pictures that the DINOv2 model gets."""
     text: str = "timm/vit_large_patch14_clip_224.openai"
-    """The phrase embedding: an open_clip model, or a sentence embedding model."""
+    """The model that embeds each phrase. It is an open_clip model or a sentence embedding model."""
     width: Annotated[int, Field(gt=0, multiple_of=32)] = 256
-    """The width of a slot."""
+    """The width of a slot, which is the vector that stands for one object."""
     spatial_layers: Count = 3
-    """Layers of self-attention and cross-attention within a frame."""
+    """The number of layers of self-attention and cross-attention within a frame."""
     temporal_layers: Count = 2
-    """Layers of causal attention across frames."""
+    """The number of layers of causal attention across frames."""
     window: Annotated[int, Field(ge=2, le=64)] = 4
-    """T: the frames that the encoder sees."""
+    """The number of frames that the encoder sees (T in the paper)."""
     slots: Annotated[int, Field(gt=ROBOT_SLOTS, le=64)] = 8
-    """N_s. The last two are for grippers."""
+    """The number of slots (N_s in the paper). The last two are for grippers, and the others for objects."""
     mask_feedback: bool = True
     """Whether a slot also gets the features under its predicted mask, and that mask's confidence."""
 
 
 class VlmConfig(Strict):
     model: str = "Qwen/Qwen3-VL-4B-Instruct"
-    """A Qwen3-VL or SmolVLM2 model. With `architecture`, only its tokenizer is used."""
+    """The policy's vision-language model (VLM), which is a Qwen3-VL or SmolVLM2 model. If `vlm.architecture` is set,
+    only this model's tokenizer is used."""
     architecture: dict[str, Any] | None = None
-    """A transformers config, to train the VLM from scratch."""
+    """A transformers config, from which the VLM is built and trained from scratch. If unset, it starts from the weights
+    of `vlm.model`."""
     layers: Count | None = None
-    """Keep only so many of the language model's first layers. The action expert has a block for each."""
+    """Only this many of the language model's first layers are kept. The action expert has a block for each. If unset,
+    all are kept."""
     image_tower: Literal["trained", "frozen", "sam2"] = "trained"
-    """The VLM's own tower, trained or frozen, or in its place the frozen SAM2 model of `encoder.backbone`."""
+    """What encodes the views. `trained` and `frozen` use the VLM's own tower, and `sam2` uses the frozen model of
+    `encoder.backbone` in its place."""
     train_embeddings: bool = True
     """Whether the word embeddings are trained. They are most of a small VLM, and few instructions use few of them."""
     image_size: Pixels = 256
-    """The side to which every view is resized."""
+    """The side, in pixels, to which every view is resized for the VLM."""
     instruction_tokens: Annotated[int, Field(gt=0, le=1024)] = 64
-    """The longest instruction, with `opening`."""
+    """The most tokens that an instruction may have, counting those of `vlm.opening`. A longer one is refused."""
     opening: str = "<|im_start|>user\n"
-    """The text before the instruction."""
+    """The text before the instruction in the VLM's prompt."""
     joined_opening: bool = True
-    """Whether `opening` and the instruction are tokenised as one text, as a chat template has them."""
+    """Whether `vlm.opening` and the instruction are tokenised as one text, as a chat template has them."""
     before_image: str = "<|vision_start|>"
-    """The text before each view."""
+    """The text before each view in the VLM's prompt."""
     after_image: str = "<|vision_end|>"
-    """The text after each view."""
+    """The text after each view in the VLM's prompt."""
     action_prompt: str = "<|im_end|>\n<|im_start|>assistant\n"
-    """The text after the object block."""
+    """The text after the object tokens in the VLM's prompt."""
 
 
 class PolicyConfig(Strict):
     horizon: Annotated[int, Field(gt=0, le=1024)] | None = None
-    """H_a: the actions in a chunk. Follows `horizon_s` if unset."""
+    """The number of actions in a chunk (H_a in the paper). If unset, it follows from `policy.horizon_s`."""
     horizon_s: Annotated[float, Field(gt=0, le=10)] | None = None
-    """The length of a chunk, in seconds. If unset, 1, or half of a typical demonstration if that is shorter."""
+    """The length of a chunk in seconds, where `policy.horizon` is unset. If both are unset, a chunk lasts one second,
+    or half of a typical demonstration if that is shorter."""
     relative_actions: bool | Literal["joints"] | None = None
-    """Whether joint targets are learnt as offsets from the state, and deltas as running sums. If unset, wherever the
-    data has either. `joints` leaves deltas as they are, and gives the offsets of all steps one scale."""
+    """Whether joint targets are learnt as offsets from the state, and deltas as running sums. If unset, they are
+    wherever the data has either. `joints` leaves deltas as they are, and gives the offsets of all steps one scale."""
     prediction: Literal["action", "velocity"] = "action"
-    """What the expert's last layer gives: the clean action, from which the velocity follows, or the velocity."""
+    """What the action expert's last layer gives. It is either the clean action, from which the flow's velocity follows,
+    or that velocity."""
     noise_scale: Share = 0.25
     """The standard deviation of the noise that inference starts from. Less gives more typical actions."""
     geometry_features: Literal["relative", "fourier"] = "relative"
-    """How an object's geometry enters its token: with its offsets from the grippers, or as Fourier features."""
+    """How an object's geometry enters its token. `relative` adds its offsets from the grippers, and `fourier` uses
+    Fourier features."""
     state_motion: bool = True
     """Whether the state token also gets the state's change since the last call, which tells how the robot is moving."""
     contextual_gate: bool = True
@@ -196,23 +233,23 @@ class PolicyConfig(Strict):
     predicts_done: bool = True
     """Whether the policy also says when its task is finished."""
     flow_steps: Count = 4
-    """Euler steps from noise to actions."""
+    """The number of Euler steps from noise to actions at inference."""
     expert_width: Annotated[int, Field(gt=0, multiple_of=8)] = 1024
     """The width of the action expert, which has one block for each VLM layer."""
     expert_heads: Count = 16
-    """Its attention heads."""
+    """The number of attention heads in the action expert. It must divide `policy.expert_width`."""
     object_width: Count = 512
     """The inner width of the object projections and the dynamics module."""
     routing_width: Count = 128
-    """The width at which a query is matched with an identity."""
+    """The width at which routing matches a token with an object's identity."""
     eta_max: Positive = 2.0
-    """The largest routing bias."""
+    """The largest strength of the attention bias that routing adds (eta_max in the paper)."""
     future_steps: Count = 8
-    """H_f: the steps that the dynamics module predicts."""
+    """The number of future moments that the dynamics module predicts, spread over a chunk (H_f in the paper)."""
     gamma: Weight = 1.0
-    """The scale of the action's residual in the dynamics module."""
+    """The scale of the action's residual in the dynamics module (gamma in the paper)."""
     mask_size: Count = 32
-    """The side of the dynamics module's masks."""
+    """The side, in cells, of the masks that the dynamics module predicts."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -223,32 +260,33 @@ class PolicyConfig(Strict):
 
 class Components(Strict):
     object_interface: bool = True
-    """Off: the backbone baseline, with no encoder and no object tokens."""
+    """Whether the policy uses objects at all. Without them it is the backbone baseline, with no encoder and no object
+    tokens."""
     factorized_injection: bool = True
-    """Off: one projection of identity and state together."""
+    """Whether an object's identity and state are projected separately. Otherwise one projection takes both."""
     routing: bool = True
-    """Off: no identity-guided bias."""
+    """Whether the VLM's attention gets the identity-guided bias."""
     relation: bool = True
-    """Off: no relation token, prospective tokens or gate loss."""
+    """Whether the policy has the relation token, the prospective tokens and the gate loss."""
     dynamics: bool = True
-    """Off: no future or proposal loss. The current-state loss stays."""
+    """Whether training has the future loss and the proposal loss. The current-state loss stays in either case."""
 
 
 class AugmentConfig(Strict):
     crop: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The largest share of a side that a crop removes."""
+    """The largest fraction of a side that a random crop removes."""
     colour: Share = 0.2
     """The largest relative change of brightness, contrast and saturation."""
     noise: Share = 0.02
     """The largest standard deviation of pixel noise, where white is 1."""
     camera: Annotated[float, Field(ge=0, le=0.5)] = 0
-    """The largest share of a side by which the external view also backs off; it slides by half that."""
+    """The largest fraction of a side by which the external view also zooms out. It slides by up to half of that."""
     tint: Share = 0.15
     """The largest relative change of each of red, green and blue."""
     blur: Share = 0.8
-    """The largest weight of a blurred copy, mixed into half the pictures."""
+    """The largest weight of a blurred copy, which is mixed into half of the pictures."""
     overlay: Share = 0.3
-    """The largest weight of a random pattern, laid over half the pictures."""
+    """The largest weight of a random pattern, which is laid over half of the pictures."""
 
 
 class RegulariseConfig(Strict):
@@ -257,15 +295,15 @@ class RegulariseConfig(Strict):
     views: Share = 0.5
     """The probability that a view is left out of a sample."""
     appearance: Share = 0.5
-    """The probability that the slots' appearance is left out."""
+    """The probability that the slots' appearance is left out of a sample."""
     identity: Share = 0.5
-    """The probability that the slots' visual references are left out."""
+    """The probability that the slots' visual references are left out of a sample."""
     motion: Share = 0.5
     """The probability that the state's change is left out, so that a policy does not merely keep going."""
     words: Share = 0.5
     """The probability that an instruction loses some tokens and gains random ones."""
     gripper: Share = 0.05
-    """The probability that the grippers are hidden, as they are outside the picture."""
+    """The probability that the grippers' slots are marked as hidden, as they are when outside the picture."""
     displacement: Share = 0.4
     """The probability that an empty gripper is moved off its path, with actions that bring it back."""
     feature_noise: Weight = 0.5
@@ -273,159 +311,210 @@ class RegulariseConfig(Strict):
     geometry_noise: Share = 0.003
     """The standard deviation of noise on each object's position and size, as a fraction of the picture."""
     state_noise: Weight = 0.06
-    """The standard deviation of noise on the state, whose usual range is 2."""
+    """The standard deviation of noise on the normalised state, whose usual range is from -1 to 1."""
     camera: Annotated[float, Field(ge=0, le=0.5)] | None = None
-    """The largest zoom, turn and slide of all geometry together. If unset, 0.05 if a gripper is usually in view."""
+    """The largest zoom, turn and slide of all objects' geometry together, as if the camera had moved. If unset, it is
+    0.05 where a gripper is usually in view, and otherwise 0."""
 
 
 class TrainingConfig(Strict):
     start_from: str | None = None
-    """A trained run whose weights this one starts from. Its robot may have other action and state sizes."""
+    """A trained run whose weights this one starts from, which `train --from` sets. Its robot may have other action and
+    state sizes."""
     held_out: Annotated[float, Field(ge=0, le=0.5)] | None = None
-    """The share of episodes kept for validation, at most 50. If unset, a tenth, and one from five episodes on."""
+    """The fraction of episodes that is kept for validation, up to 50 episodes. If unset, it is a tenth, and at least
+    one episode where there are five or more."""
     sharding: bool | None = None
-    """FSDP2 in place of DDP. If unset, only where memory needs it."""
+    """Whether several processes shard the model with FSDP2, in place of DDP. If unset, they do only where memory needs
+    it."""
     optimiser_bits: Literal[8, 32] | None = None
-    """Of AdamW's state. If unset, 8 only where a GPU's memory needs it."""
+    """The bits in each number of AdamW's state. If unset, it is 32, or 8 where a GPU's memory needs it."""
     checkpoint_s: Weight | None = None
-    """The time between checkpoints. If unset, 30, or more if saving would take over 3% of the time."""
+    """The seconds between checkpoints. If unset, it is 30, or more if saving would take over 3% of the time."""
     loggers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _Listed] = ("tensorboard",)
-    """Where losses and pictures go, beside the JSON lines in the run's `logs`."""
+    """Where losses and pictures are logged, beside the JSON lines in the run's `logs` folder."""
 
 
 class StageConfig(Strict):
     steps: Count | None = None
-    """Optimiser steps. If unset, `epochs` of the dataset, but from `least_steps` to `most_steps`."""
+    """The number of optimiser steps. If unset, it follows from `epochs`, within `least_steps` and `most_steps`."""
     epochs: Positive = 10
+    """The number of passes over the training frames, which gives the stage's length if `steps` and `hours` are
+    unset."""
     least_steps: Count = 1000
+    """The fewest steps that `epochs` may come to. It does not limit `steps` or `hours`."""
     most_steps: Count = 30_000
+    """The most steps that `epochs` may come to. It does not limit `steps` or `hours`."""
     hours: Positive | None = None
-    """If set, the stage lasts this long in place of `steps`, its loading and caching included."""
+    """If set, the stage lasts this many hours in place of `steps`, its loading and caching included. Stages that one
+    command trains pool their hours."""
     batch_size: Count | None = None
-    """Samples in a step, over all processes. If unset, 16 for each of those that begin the stage."""
+    """The number of samples in a step, over all processes. If unset, it is 16 for each process that begins the
+    stage."""
     learning_rate: Positive = 1e-4
-    """The peak of the schedule."""
+    """The peak learning rate, which is reached after the warm-up and then falls along a cosine."""
     learning_rate_steps: Count | None = None
-    """The length that the rates are for. A longer stage lowers them by the square root of the ratio."""
+    """The number of steps that the learning rates are meant for. A longer stage lowers them by the square root of the
+    ratio. If unset, they are never lowered."""
     averaging: bool = False
-    """Whether validation judges, and the stage keeps, a running average of the weights. It takes a copy of them."""
+    """Whether validation judges, and the stage keeps, a running average of the weights. It takes the memory of one more
+    copy of them."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0625
-    """The share of the stage over which the learning rate rises."""
+    """The fraction of the stage over which the learning rate rises to its peak."""
     optimiser: Literal["adamw", "muon"] = "adamw"
-    """With `muon`, the linear layers that start from random weights take orthogonalised updates."""
+    """The optimiser. With `muon`, the linear layers that start from random weights take orthogonalised updates, and
+    AdamW trains the rest."""
     weight_decay: Weight = 1e-8
-    """Decoupled from the gradient, as in AdamW."""
+    """The weight decay, which is decoupled from the gradient as in AdamW."""
 
 
 class CachingStageConfig(StageConfig):
     frame_stride: Count | None = None
-    """The stage caches, and trains on, one frame in so many. If unset, all, unless it is too short to use them."""
+    """The stage caches, and trains on, one frame in this many. If unset, it takes all, unless it is too short to use
+    them."""
     samples_per_frame: Positive = 1
     """The fewest samples that the stage must draw for each frame that it caches, when it chooses `frame_stride`."""
 
 
 class Stage1Config(CachingStageConfig):
     batch_size: Count | None = 64
+    """The number of windows of frames in a step, over all processes. If unset, it is 16 for each process that begins
+    the stage."""
     learning_rate: Positive = 3e-4
+    """The object encoder's peak learning rate, which is reached after the warm-up and then falls along a cosine."""
     augment: AugmentConfig = AugmentConfig(crop=0.25, camera=0.15)
+    """How the pictures that the object encoder trains on are augmented."""
     background_share: Share = 0.5
-    """The share of windows whose background, outside the masks, is replaced."""
+    """The probability that a window's background, outside the masks, is replaced."""
     pasted_share: Share = 0.8
-    """The share of windows into which objects from other episodes are pasted."""
+    """The probability that objects from other episodes are pasted into a window."""
     erased_share: Share = 0.2
-    """The share of windows from which an object is erased."""
+    """The probability that an object is erased from a window."""
     blank_share: Share = 0.03
-    """The share of windows that end in blank frames."""
+    """The probability that a window ends in blank frames."""
     absent_share: Share = 0.5
-    """The share of windows that also ask for things that are not in the dataset."""
+    """The probability that a window also asks for things that are not in the dataset."""
     reuse: Count = 1
-    """How often a window is trained on for each pass through the frozen backbone."""
+    """How many times a window is trained on, on average, for each pass through the frozen backbone."""
     mask_weight: Weight = 1.0
-    """lambda_mask."""
+    """The weight of the mask loss (lambda_mask in the paper)."""
     geometry_weight: Weight = 2.0
-    """lambda_geo."""
+    """The weight of the geometry loss (lambda_geo in the paper)."""
     visibility_weight: Weight = 0.5
-    """lambda_vis."""
+    """The weight of the visibility loss (lambda_vis in the paper)."""
     region_text_weight: Weight = 0.1
-    """lambda_rt."""
+    """The weight of the loss that contrasts regions with their phrases (lambda_rt in the paper)."""
 
 
 class Stage3Config(StageConfig):
     epochs: Positive = 5
+    """The number of passes over the training frames, which gives the stage's length if `steps` and `hours` are
+    unset."""
     most_steps: Count = 10_000
+    """The most steps that `epochs` may come to. It does not limit `steps` or `hours`."""
     learning_rate: Positive = 5e-5
+    """The action expert's peak learning rate, which is reached after the warm-up and then falls along a cosine."""
     noise_draws: Count = 16
-    """Flow-matching draws that share one pass of the VLM."""
+    """The number of flow-matching draws for each sample. They share one pass of the VLM."""
     micro_batch: Count | None = None
-    """Samples in one pass of one process, whose gradients accumulate. If unset, as many as fit."""
+    """The number of samples in one pass of one process. The passes' gradients add up to a step. If unset, it is as many
+    as fit in memory."""
 
 
 class Stage2Config(Stage3Config, CachingStageConfig):
     epochs: Positive = 40
+    """The number of passes over the training frames, which gives the stage's length if `steps` and `hours` are
+    unset."""
     most_steps: Count = 80_000
+    """The most steps that `epochs` may come to. It does not limit `steps` or `hours`."""
     learning_rate: Positive = 1e-4
+    """The peak learning rate of all but the VLM's own weights. It is reached after the warm-up, and then falls along a
+    cosine."""
     noise_draws: Count = 4
+    """The number of flow-matching draws for each sample. They share one pass of the VLM."""
     vlm_learning_rate: Positive = 1e-5
-    """The peak for the VLM's own weights. LoRA's take `learning_rate`."""
+    """The peak learning rate of the VLM's own weights. LoRA's weights take `stage2.learning_rate`."""
     lora_rank: Annotated[int, Field(ge=0, le=1024)] | None = None
-    """Train the VLM through LoRA, or with 0 in full. If unset, 32 only where a GPU's memory needs it."""
+    """The rank of the LoRA through which the VLM is trained. With 0 it is trained in full. If unset, it is 0, or 32
+    where a GPU's memory needs it."""
     checkpointing: bool | None = None
-    """Recompute the VLM's activations in the backward pass. If unset, only where memory needs it."""
+    """Whether the VLM's activations are recomputed in the backward pass. If unset, they are only where memory needs
+    it."""
     augment: AugmentConfig = AugmentConfig(crop=0.05)
+    """How the pictures that the policy trains on are augmented. Stage 3 uses these settings too."""
     augmentations: Count | None = 4
-    """Fixed augmentations for which frozen models' outputs are cached. If unset, from 1 to 4 by the dataset's size."""
+    """The number of fixed augmentations of each episode for which the frozen models' outputs are cached. If unset, it
+    is from 1 to 4, and more for a smaller dataset."""
     regularise: RegulariseConfig = RegulariseConfig()
+    """The dropout and noise that keep a policy from learning its demonstrations by heart."""
     single_frame_share: Share = 0.15
-    """The share of samples that are one-frame episodes."""
+    """The probability that a sample is a one-frame episode, which has no history."""
     usual_stride_share: Share = 0.75
-    """The share of samples whose history is spaced by the replanning interval, so that it tells the robot's speed."""
+    """The probability that a sample's history is spaced by the replanning interval, so that it tells the robot's
+    speed."""
     committed_share: Share = 0
-    """The share of flow-matching draws in which the chunk's start is given. With 0, a rollout splices chunks."""
+    """The probability that a flow-matching draw is given the start of its chunk. With 0, a rollout splices chunks
+    instead."""
     flow_time_power: Positive = 3
     """The flow's time is a uniform draw to this power. Early times, which show the least of the answer, teach most."""
     demonstrated_share: Share = 0.2
-    """The share of the stage in which demonstrated actions condition the dynamics module."""
+    """The fraction of the stage, from its start, in which demonstrated actions condition the dynamics module."""
     action_weight: Weight = 10.0
-    """w_act."""
+    """The weight of the action loss (w_act in the paper)."""
     geometry_weight: Weight = 1.0
-    """Of geometry within L_cur and L_fut, where visibility and masks have 1."""
+    """The weight of geometry in the current-state and future losses (L_cur and L_fut in the paper), in which visibility
+    and masks have a weight of 1."""
 
 
 class InterlocksConfig(Strict):
     """The faults on which a policy holds the robot still."""
 
     cameras: bool = True
-    """A camera that is blank or frozen."""
+    """Whether the robot is held still when a camera is blank or frozen."""
     wiring: bool = True
-    """Cameras that are swapped, flipped or in BGR."""
+    """Whether the robot is held still when cameras are swapped, flipped or in BGR."""
     state: bool = True
-    """A state that does not follow the commands."""
+    """Whether the robot is held still when its state is frozen, is far out of range or does not follow the commands."""
     objects: bool = True
-    """An object that training never had, or that has been out of sight for too long."""
+    """Whether the robot is held still when a named object was never in training, or has been out of sight for too
+    long."""
 
 
 class Config(Strict):
     preset: Literal["tiny", "small", "paper"] = "paper"
-    """Where the other settings start from."""
+    """The preset that gives every other setting its default. If none is given, a run takes the largest that the machine
+    can train."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Seeds weights, samples and noise in training."""
+    """The seed of the initial weights, the samples and the noise in training."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    """Where models run. It is `cpu`, `cuda`, `cuda:N` or `auto`, which takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16", "fp8", "int8"] = "auto"
-    """`auto` is bfloat16 where the processor has instructions for it. `fp8` and `int8` are for a trained policy."""
+    """The number format that models compute in. `auto` is bfloat16 where the processor has instructions for it, and
+    otherwise float32. `fp8` and `int8` are only for running a trained policy."""
     compile: bool | None = None
-    """Whether to use torch.compile. If unset, on for a GPU and for int8. On a CPU it needs a C++ compiler."""
+    """Whether to use torch.compile, which needs a C++ compiler on a CPU. If unset, it is used on a GPU and for int8."""
     interlocks: InterlocksConfig = InterlocksConfig()
+    """These choose the faults on which a policy holds the robot still."""
     data: DataConfig = DataConfig()
+    """These say how datasets are read, where their files do not say or are wrong."""
     annotate: AnnotateConfig = AnnotateConfig()
+    """These choose how objects are found and tracked in the demonstrations."""
     encoder: EncoderConfig = EncoderConfig()
+    """These shape the object encoder, which turns the external view into a slot for each object."""
     vlm: VlmConfig = VlmConfig()
+    """These shape the policy's vision-language model (VLM) and its prompt."""
     policy: PolicyConfig = PolicyConfig()
+    """These shape the actions, the action expert, the object tokens and the dynamics module."""
     components: Components = Components()
+    """These turn parts of the method off, for ablations."""
     training: TrainingConfig = TrainingConfig()
+    """These hold for all three stages of training."""
     stage1: Stage1Config = Stage1Config()
+    """Stage 1 trains the object encoder."""
     stage2: Stage2Config = Stage2Config()
+    """Stage 2 trains the policy, with the object encoder frozen."""
     stage3: Stage3Config = Stage3Config()
+    """Stage 3 trains the action expert alone, with the rest of the policy frozen."""
 
 
 def policy_models(config: Config) -> list[str]:

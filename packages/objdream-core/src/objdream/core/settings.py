@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
-from objdream.core.config import Config
+from objdream.core.config import WRONG_TRUTH_VALUE, Config
 from objdream.core.errors import ObjDreamError, suggest
+from objdream.core.settings_yaml import parse
 
 PRESET_FOLDER = Path(__file__).parent / "presets"
 MAX_FILE_BYTES = 1 << 20
@@ -46,7 +46,7 @@ def read_overrides(file: Path | None, assignments: Iterable[str] = ()) -> dict[s
             file = PRESET_FOLDER / f"{file}.yaml"
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ObjDreamError(f"{file} is over 1 MB, too large for a settings file")
-        content = _parse(file.read_bytes(), str(file)) or {}
+        content = parse(file.read_bytes(), str(file)) or {}
         if not isinstance(content, dict):
             raise ObjDreamError(f"{file} must hold `key: value` lines")
         overrides = merge({}, content)
@@ -54,7 +54,8 @@ def read_overrides(file: Path | None, assignments: Iterable[str] = ()) -> dict[s
         key, equals, value = assignment.partition("=")
         if not equals:
             raise ObjDreamError(f"--set {assignment} has no value: write key=value")
-        overrides = merge(overrides, {key.strip(): _parse(value, f"--set {key}")})
+        key = key.strip()
+        overrides = merge(overrides, {key: parse(value, f"--set {key:.80}", key)})
     return overrides
 
 
@@ -68,6 +69,8 @@ def validate(model: type[Model], values: Any, source: str) -> Model:
         if problem["type"] == "extra_forbidden":
             hint = suggest(path[-1], _known_keys(model, path[:-1]))
             raise ObjDreamError(f"{source}: unknown key {'.'.join(path)!r}: {hint}") from None
+        if problem["type"] == WRONG_TRUTH_VALUE:
+            raise ObjDreamError(f"{source}: {'.'.join(path)} {problem['msg']}") from None
         found = "" if isinstance(problem["input"], dict) else f", not {problem['input']!r:.60}"
         raise ObjDreamError(f"{source}: {'.'.join(path) or 'top level'}: {problem['msg']}{found}") from None
 
@@ -80,31 +83,6 @@ def _known_keys(model: type[BaseModel], path: list[str]) -> Iterable[str]:
         if "$ref" in schema:
             schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
     return schema["properties"]
-
-
-class _Loader(yaml.SafeLoader):
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # a few of them can stand for an endless or enormous tree
-            raise yaml.MarkedYAMLError(
-                problem="write the value out in place of this alias", problem_mark=self.get_mark()
-            )
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # PyYAML keeps only the last of two equal keys, which would drop a whole section in silence.
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ObjDreamError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
