@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import av
 import pytest
 
 from objdream.core import ObjDreamError, open_dataset
+from objdream.sim import evaluation
 from objdream.sim.episode import Outcome
 from objdream.sim.report import write_report
 from objdream.sim.scores import score, wilson_interval
@@ -26,6 +28,12 @@ def outcomes(result):
     return json.loads(Path(result["report"]).with_name("results.json").read_text())["outcomes"]
 
 
+def report_of(outcomes, folder):
+    summary = dict.fromkeys(["world", "seed", "backend", "replan", "control", "refusals"], 1) | score(outcomes)
+    write_report(folder / "report.html", summary | {"shifts": {"none": score(outcomes)}, "versions": {}}, outcomes)
+    return folder / "report.html"
+
+
 @pytest.mark.parametrize("control", ["blank-images", "wrong-instruction"])
 def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypatch, control):
     start, act, starts, pictures = Policy.start, Rollout.act, [], []
@@ -33,6 +41,8 @@ def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypat
         Policy, "start", lambda *words, **options: starts.append((words[1:], set(options))) or start(*words, **options)
     )
     monkeypatch.setattr(Rollout, "act", lambda self, **seen: pictures.append(seen["images"]) or act(self, **seen))
+    monkeypatch.setattr(evaluation, "_samples", lambda cases: set())  # so it is filmed only because it fails
+    monkeypatch.setattr(Policy, "attention", lambda *_: pytest.fail("only a sample pays for the attention"))
     result = objdream("eval", "tabletop", "--episodes", 1, "--replan", 4, "--control", control, "--run", run_copy)
     folder, [outcome] = run_copy / f"eval/tabletop-torch-{control}-seed0", outcomes(result)
     assert result["success_rate"] == outcome["success"] and starts == [((outcome["instruction"],), {"seed"})]
@@ -59,8 +69,11 @@ def test_a_server_and_several_workers_change_no_outcome_and_the_report_shows_the
         run_copy,
     )
     alone = objdream(*words, "--workers", 1)
-    with served(Policy.load(run_copy, precision="float32")) as server:
+    policy = Policy.load(run_copy, precision="float32")
+    policy.description["weights"] = {"policy": "abc"}
+    with served(policy) as server:
         remote = objdream(*words, "--workers", 2, "--server", server.url)
+    assert remote["weights"] == {"policy": "abc"}
     assert [each | {"video": 0} for each in outcomes(alone)] == [each | {"video": 0} for each in outcomes(remote)]
     assert all(0 <= each["mask_iou"] < 1 for each in remote["shifts"].values()) and remote["versions"]["mujoco"]
 
@@ -71,7 +84,18 @@ def test_a_server_and_several_workers_change_no_outcome_and_the_report_shows_the
     assert f"{low}\N{EN DASH}{high}" in page.inner_text("#shifts") and outcomes(remote)[0]["task"] in page.inner_text(
         "#tasks"
     )
-    page.wait_for_function("[...document.querySelectorAll('video')].filter(v => v.videoHeight > 256).length == 2")
+    playing = "[...document.querySelectorAll('video')].filter(v => v.videoHeight > 256).length"
+    page.locator("#failures").scroll_into_view_if_needed()
+    page.wait_for_function(f"{playing} == 2")
+
+    failure = Outcome(**outcomes(remote)[0])
+    many = [replace(failure, episode=number, task=f"task{number % 100}x", success=False) for number in range(600)]
+    page.goto(report_of(many, Path(remote["report"]).parent).as_uri())
+    page.locator("#failures figure").last.scroll_into_view_if_needed()
+    page.wait_for_function("document.querySelector('figure:last-child video')?.videoHeight > 256")
+    assert page.locator("#failures figure").count() == 600 and page.locator("video").count() < 20
+    page.fill("input", "task42x")
+    assert page.locator("figure:not([hidden])").count() == 6 and page.inner_text("#matches") == "6 of 600 shown"
 
 
 def test_an_instruction_that_the_parser_cannot_read_is_a_failure_that_is_told(run_copy, monkeypatch):
@@ -79,8 +103,20 @@ def test_an_instruction_that_the_parser_cannot_read_is_a_failure_that_is_told(ru
         raise ObjDreamError("the parser found no object: give the phrases")
 
     monkeypatch.setattr(Policy, "parser", refuse)
-    result = objdream("eval", "tabletop", "--episodes", 1, "--shift", "language", "--run", run_copy)
+    words = ("eval", "tabletop", "--episodes", 1, "--shift", "language", "--run", run_copy)
+    result = objdream(*words)
     assert (result["successes"], result["refusals"]) == (0, 1) and "no object" in Path(result["report"]).read_text()
+
+    before = outcomes(result)
+    (video := Path(result["report"]).parent / before[0]["video"]).unlink()
+    assert outcomes(objdream(*words)) == before and video.exists()
+
+
+def test_a_failure_that_is_filmed_again_keeps_its_outcome(tmp_path):
+    failure = Outcome("none", "", "task", 0, 0, "task", False, 40, 0, None, None, None)
+    (retake := tmp_path / "retake.mp4").touch()
+    assert evaluation._with_retake(failure, replace(failure, success=True), retake, tmp_path / "film.mp4") == failure
+    assert not list(tmp_path.iterdir()) and "video was lost" in report_of([failure], tmp_path).read_text()
 
 
 def test_a_mistaken_selection_is_named(trained_run):
@@ -113,8 +149,6 @@ def test_the_interval_is_wilsons():
 
 
 def test_text_in_the_report_stays_text(tmp_path):
-    outcome = Outcome("none", "<script>", "<script>", 0, 0, "<script>", True, 1, 0, None, "<script>", '"><script>')
-    summary = dict.fromkeys(["world", "seed", "backend", "replan", "control", "refusals"], 1) | score([outcome])
-    write_report(tmp_path / "report.html", summary | {"shifts": {"none": score([outcome])}, "versions": {}}, [outcome])
-    page = (tmp_path / "report.html").read_text()
-    assert "&lt;script&gt;" in page and "<script>" not in page
+    outcome = Outcome("none", "<xmp>", "<xmp>", 0, 0, "<xmp>", False, 1, 0, None, "<xmp>", '"><xmp>')
+    page = report_of([outcome], tmp_path).read_text()
+    assert "&lt;xmp&gt;" in page and "<xmp>" not in page

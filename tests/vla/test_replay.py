@@ -1,5 +1,7 @@
 import itertools
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from objdream.core import load_annotations, open_dataset
 from objdream.core.run import Run
 from objdream.vla import Policy
 from objdream.vla.backbone import Backbone
+from objdream.vla.replay import analysis
 from objdream.vla.replay.episodes import Origins
 from objdream.vla.replay.forecasts import box_iou, distance, mask_iou, mismatched
 from tests.support import objdream, refusal
@@ -34,12 +37,26 @@ def test_forecasts_are_scored_on_the_papers_subsets(run_copy, tabletop):
     errors = [unclamped[f"{name}_action"]["centre_error"] for name in ("native", "no", "mismatched")]
     assert len(set(errors)) == 3 and len(displaced["persistence"]["mask_iou_by_horizon"]) == 8
     assert Image.open(result["picture"]).size == (4 * 256, 256)
+    assert result["verdict"] == "no-go" and any("too little evidence" in reason for reason in result["reasons"])
+    assert "trained on 1 of the replayed episodes" in result["reasons"][0]
+    assert result["weights"] == dict(Run.open(run_copy).weights())
+    assert json.loads((run_copy / "replay/results.json").read_text()) == result
+    assert "data:image/jpeg" in Path(result["report"]).read_text()
 
 
 def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypatch):
     tabletop = shutil.copytree(tabletop, run_copy.with_name("unannotated"))
     see, objects = Backbone.see, Origins.batch
+    judge, judged = analysis.judge, []
+    monkeypatch.setattr(analysis, "judge", lambda findings: judged.append(findings) or judge(findings))
     seeing = objdream("replay", tabletop, "--run", run_copy)
+    worst, by_episode = judged[0].traces[0], judged[0].episode_errors
+    assert worst.episode == max(by_episode, key=lambda index: by_episode[index]["policy"])
+    np.testing.assert_allclose(worst.recorded, open_dataset(tabletop)[worst.episode].actions)
+    assert np.concatenate([chunk.frames for chunk in worst.chunks]).tolist() == list(range(len(worst.recorded)))
+    ranges = 2 * np.array(Policy.eager(Run.open(run_copy)).spec.actions.radius)
+    joint_errors = np.array([joint.error for joint in judged[0].joints])
+    assert (2 * joint_errors / ranges).mean() == pytest.approx(seeing["action_error"]["policy"], rel=1e-3)
     assert "forecasts" not in seeing and len(set(seeing["action_error"].values())) == 6
     assert seeing["jitter"]["demonstrations"] > 0 and seeing["jitter"]["policy"] > 0
 
@@ -51,9 +68,14 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
 
     monkeypatch.setattr(Backbone, "see", lambda self, images, features: see(self, 0 * images))
     monkeypatch.setattr(Origins, "batch", blind)
-    result = objdream("replay", tabletop, "--run", run_copy)
+    result = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
     assert result["action_error"]["shuffled_images"] == result["action_error"]["policy"]
     assert "ignores its cameras" in result["warnings"][0]
+    assert result["verdict"] == "no-go" and any("ignores its cameras" in reason for reason in result["reasons"])
+
+    monkeypatch.setattr(Backbone, "see", lambda self, images, features: see(self, np.nan * images))
+    broken = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
+    assert broken["verdict"] == "no-go" and "NaN" in broken["reasons"][0]
 
 
 @torch.no_grad()

@@ -81,14 +81,16 @@ class _Watched:
     interlock: Any = None
     done = False
 
-    def __init__(self, policy: Any, rollout: Any, looks: list[Look], filmed: bool) -> None:
-        self.policy, self.rollout, self.looks, self.filmed = policy, rollout, looks, filmed
+    def __init__(self, policy: Any, rollout: Any, with_attention: bool) -> None:
+        self.policy = policy
+        self.rollout = rollout
+        self.with_attention = with_attention
         self.details: list[list[dict[str, Any]]] = []
 
     def act(self, images: Mapping[str, np.ndarray], state: np.ndarray, committed: Any = None) -> np.ndarray:
         images = dict(images)
-        # Attention takes a second pass of the VLM, and only a film shows it.
-        self.rollout.detail = self.filmed or ("masks" if self.looks[-1].truth else False)
+        # Any episode may fail and need its masks, which the policy has anyway. Attention takes a second VLM pass.
+        self.rollout.detail = self.with_attention or "masks"
         self.rollout.sent = self.sent
         actions = self.rollout.act(images=images, state=state, committed=committed)
         self.interlock = self.rollout.interlock
@@ -105,16 +107,21 @@ def play(
     protocol: Protocol,
     case: Case,
     scene: Scene,
-    film: Path | None,
+    film: Path,
+    is_sample: bool,
 ) -> Outcome:
-    """`world` has been reset to `scene`. `policy` is in this process, or a client."""
+    """Runs one episode. `world` has been reset to `scene`. `policy` is in this process, or a client.
+
+    A failure is written to `film`, from the pictures that the policy was shown. An episode that `is_sample` is written
+    however it ends, and with the policy's attention.
+    """
     told = scene.wrong_instruction if protocol.control == "wrong-instruction" else scene.instruction
     if told is None:
         raise ObjDreamError("--control wrong-instruction is for the tabletop, whose scenes have another object to name")
     looks, conventions = list[Look](), Conventions(gripper=policy.description["gripper"])
     # With no phrases: those would be the truth.
     rollout = policy.start(told, seed=int(digest(protocol.seed, case), 16))
-    watched = _Watched(policy, rollout, looks, bool(film))
+    watched = _Watched(policy, rollout, is_sample)
     steps = 0
     success = False
     done_early = False
@@ -142,7 +149,8 @@ def play(
             steps += ran
         interlock = None if success or not told_by.interlock else told_by.interlock.reason
         seen = list(zip(looks, watched.details, strict=False))
-        last_images = world.look().images if film else {}
+        is_filmed = is_sample or not success
+        last_images = world.look().images if is_filmed else {}
         done = None
         if success and scene.lingers:
             lingered = 0
@@ -153,10 +161,11 @@ def play(
                     world.step(action)
             done = told_by.done
     camera = policy.description["external_camera"]
-    if film:
+    if is_filmed:
         views = [(look.images, details) for look, details in seen] + [(last_images, [])]
         write_film(film, views, camera, fps * max(1, len(seen)) / max(1, steps))
-    stalls, video = driver.stalls if driver else 0, film.name if film else None
+    stalls = driver.stalls if driver else 0
+    video = film.name if is_filmed else None
     return Outcome(
         case.shift,
         case.suite,

@@ -19,7 +19,7 @@ from objdream.sim.scores import score, scores_by
 from objdream.sim.worker import Hosting, simulators
 from objdream.sim.world import SHIFTS, Case, Selection
 
-VIDEOS = 50
+SAMPLES = 50  # episodes that are filmed however they end. Every failure is filmed too
 
 
 def evaluate(
@@ -39,19 +39,26 @@ def evaluate(
     if (protocol.replan or 0) > described["horizon"]:
         raise ObjDreamError(f"--replan is {protocol.replan}, and a chunk has only {described['horizon']} actions")
 
+    def run_case(world: Any, case: Case, previous: int | None, film: Path) -> Outcome:
+        try:
+            scene = world.reset(case, previous)
+            with connect() as policy:
+                return play(world, facts["gripper"], facts["fps"], policy, protocol, case, scene, film, case in samples)
+        except (ObjDreamError, OSError) as error:
+            raise ObjDreamError(
+                f"episode {paths[case].stem} has no result: {error}. The {len(outcomes)} that ended are kept"
+            ) from error
+
     def run_group(world: Any, group: list[Case]) -> None:
         previous = None
         for case in group:
-            if case not in outcomes:
-                film = paths[case].with_suffix(".mp4") if case in filmed else None
-                try:
-                    scene = world.reset(case, previous)
-                    with connect() as policy:
-                        outcome = play(world, facts["gripper"], facts["fps"], policy, protocol, case, scene, film)
-                except (ObjDreamError, OSError) as error:
-                    raise ObjDreamError(
-                        f"episode {paths[case].stem} has no result: {error}. The {len(outcomes)} that ended are kept"
-                    ) from error
+            if case in pending:
+                film = paths[case].with_suffix(".mp4")
+                if case in outcomes:
+                    retake = film.with_suffix(".retake.mp4")
+                    outcome = _with_retake(outcomes[case], run_case(world, case, previous, retake), retake, film)
+                else:
+                    outcome = run_case(world, case, previous, film)
                 write_text(paths[case], json.dumps(asdict(outcome)))
                 outcomes[case] = outcome
                 advance(note=f"{sum(each.success for each in list(outcomes.values()))} of {len(outcomes)} succeeded")
@@ -63,12 +70,32 @@ def evaluate(
         kept = folder / "episodes" / digest(described, asdict(protocol), facts["versions"])
         paths = {case: kept / f"{'-'.join(filter(None, map(str, case)))}.json" for group in groups for case in group}
         with locked(folder):
-            outcomes = {case: Outcome(**json.loads(p.read_text())) for case, p in paths.items() if p.exists()}
-            filmed = _filmed(list(paths))
-            with progress("Evaluating", len(paths), len(outcomes)) as advance:
-                pool.run(run_group, [group for group in groups if not outcomes.keys() >= set(group)])
-            summary = _write(folder, kept, [outcomes[case] for case in paths], asdict(protocol), facts["versions"])
+            outcomes = {case: _read_outcome(path) for case, path in paths.items() if path.exists()}
+            pending = paths.keys() - {case for case, outcome in outcomes.items() if outcome.success or outcome.video}
+            samples = _samples(list(paths))
+            with progress("Evaluating", len(paths), len(paths) - len(pending)) as advance:
+                pool.run(run_group, [group for group in groups if pending.intersection(group)])
+            sources = {"versions": facts["versions"], "weights": described.get("weights")}
+            summary = _write(folder, kept, [outcomes[case] for case in paths], asdict(protocol), sources)
     return summary | {"seconds": time.monotonic() - started, "report": folder / "report.html"}
+
+
+def _read_outcome(path: Path) -> Outcome:
+    """Returns a kept episode, without its video if that file has gone."""
+    outcome = Outcome(**json.loads(path.read_text()))
+    return outcome if outcome.video and path.with_name(outcome.video).exists() else replace(outcome, video=None)
+
+
+def _with_retake(failure: Outcome, again: Outcome, retake: Path, film: Path) -> Outcome:
+    """Gives a kept `failure` the video `retake` of a second run, if that ended in the same way.
+
+    The first outcome always stands: a second try for failures alone would raise the score.
+    """
+    if (again.success, again.steps, again.interlock) != (failure.success, failure.steps, failure.interlock):
+        retake.unlink(missing_ok=True)
+        return failure
+    retake.replace(film)
+    return replace(failure, video=film.name)
 
 
 def _name(selection: Selection, protocol: Protocol) -> str:
@@ -84,17 +111,18 @@ def _name(selection: Selection, protocol: Protocol) -> str:
     return "-".join(filter(None, [protocol.world, *ways]))
 
 
-def _filmed(cases: Sequence[Case]) -> set[Case]:
+def _samples(cases: Sequence[Case]) -> set[Case]:
     """An equal number of each shift and suite: the first trial of each task, then the second, and so on."""
     columns = defaultdict(list)
     for case in sorted(cases, key=lambda case: case.trial):
         columns[case.shift, case.suite].append(case)
-    return {case for column in columns.values() for case in column[: max(1, VIDEOS // len(columns))]}
+    return {case for column in columns.values() for case in column[: max(1, SAMPLES // len(columns))]}
 
 
 def _write(
-    folder: Path, kept: Path, outcomes: list[Outcome], protocol: dict[str, Any], versions: dict[str, str]
+    folder: Path, kept: Path, outcomes: list[Outcome], protocol: dict[str, Any], sources: dict[str, Any]
 ) -> dict[str, Any]:
+    """`sources` has the simulator's versions and the policy's weights."""
     videos = kept.relative_to(folder).as_posix()
     outcomes = [replace(each, video=each.video and f"{videos}/{each.video}") for each in outcomes]
     summary = score(outcomes) | protocol | {"stalls": sum(each.stalls for each in outcomes)}
@@ -106,7 +134,7 @@ def _write(
     summary["shifts"] = scores_by(outcomes, lambda each: each.shift)
     if any(each.suite for each in outcomes):
         summary["suites"] = scores_by(outcomes, lambda each: each.suite)
-    summary["versions"] = versions
+    summary |= sources
     write_text(folder / "results.json", json.dumps(summary | {"outcomes": list(map(asdict, outcomes))}, indent=1))
     write_report(folder / "report.html", summary, outcomes)
     return summary

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from objdream.core.data.video import video_writer
+from objdream.core.files import atomic
 from objdream.core.masks import SLOT_COLOURS
 
 HEIGHT, ROW, BAR, TINT = 256, 18, 70, 0.25
@@ -26,9 +27,10 @@ def full_mask(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
 def write_film(path: Path, views: Sequence[tuple[Mapping[str, np.ndarray], Details]], camera: str, fps: float) -> None:
     """A frame for each of the policy's looks. `camera` is the external one, which comes first."""
     rows = max(len(details) for _, details in views)
-    frames = [_frame(images, details, camera, rows) for images, details in views]
-    with video_writer(path, fps, frames[0].shape[:2]) as write:
-        for frame in frames:
+    frames = (_frame(images, details, camera, rows) for images, details in views)  # one at a time, to bound memory
+    first = next(frames)
+    with atomic(path) as partial, video_writer(partial, fps, first.shape[:2]) as write:
+        for frame in itertools.chain([first], frames):
             write(frame)
 
 

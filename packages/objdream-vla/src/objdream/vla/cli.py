@@ -11,7 +11,10 @@ from objdream.core.cli import PATH, Options, Result, command
 @click.argument("dataset", type=PATH, required=False)
 @click.option("--episodes", type=click.IntRange(1), default=50, show_default=True, help="The most to replay.")
 def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
-    """Measure open-loop action error and the dynamics module's forecasts, on the held-out episodes.
+    """Say go or no-go for a trial on the robot, from how well the policy predicts the held-out episodes.
+
+    It writes a page with the reasons, the error against simple baselines, plots of each joint, the jitter, what the
+    policy ignores, and the dynamics module's forecasts. Open-loop error does not prove success on a robot.
 
     DATASET replays other episodes. Their forecasts are scored if it is a run folder that has annotated them.
 

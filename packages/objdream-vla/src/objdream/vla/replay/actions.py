@@ -1,4 +1,7 @@
-"""Open-loop action error and jitter, beside those of holding the last command and of shuffled inputs."""
+"""Open-loop action error and jitter, beside those of holding the last command and of shuffled inputs.
+
+Axes: O origins, B a batch of them, H steps of a chunk, A action dimensions, N slots, D the VLM's width.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,15 +17,18 @@ from objdream.vla.model import Batch, Observation
 from objdream.vla.policy import Policy
 from objdream.vla.replay.episodes import Origins
 
-IGNORED = 1.1  # an input is ignored if shuffling it raises the error by less than this
+BASELINES = ("holding_still", "holding_last_command")
 
 
 class ActionScores(NamedTuple):
-    """Means over the action dimensions that vary, in units where 2 is a dimension's usual range."""
+    """Errors by predictor. Floats are means over the dimensions that vary, where 2 is a dimension's usual range."""
 
     errors: dict[str, float]  # absolute, over a chunk
     jitter: dict[str, float]  # the absolute second difference of commands, without the grippers'
-    hidden: Tensor | None  # [origins, N, D]: the object tokens' final states
+    episode_errors: dict[int, dict[str, float]]  # by the episode's index. One in which nothing moves has none
+    joint_errors: dict[str, np.ndarray]  # [A], in the dataset's units
+    chunks: np.ndarray  # [O, H, A]: the policy's commands, in the dataset's units
+    hidden: Tensor | None  # [O, N, D]: the object tokens' final states
 
 
 def score_actions(
@@ -38,6 +44,9 @@ def score_actions(
     is_smooth = varies & ~np.isin(np.arange(len(varies)), spec.motion.grippers)
     errors = defaultdict(list)
     jitter = defaultdict(list)
+    joint_errors = defaultdict(list)
+    episodes = []
+    predicted = []
     hidden = []
     for rows in origins.parts():
         own = origins.batch(rows)
@@ -59,13 +68,25 @@ def score_actions(
 
         ahead, in_episode = sampler.ahead(frames, range(spec.horizon))
         counted = in_episode.cpu().numpy()
-        shown = spec.actions.normalise(spec.motion.near(sampler.actions[ahead], states))
+        recorded = spec.motion.near(sampler.actions[ahead], states)
+        shown = spec.actions.normalise(recorded)
         for name, chunk in chunks.items():
             errors[name].append(np.abs(spec.actions.normalise(chunk) - shown)[counted][:, varies])
+            joint_errors[name].append(np.abs(chunk - recorded)[counted])
         for name, chunk in ("policy", spec.actions.normalise(chunks["policy"])), ("demonstrations", shown):
             jitter[name].append(np.abs(np.diff(chunk, 2, axis=1))[counted[:, 2:]][:, is_smooth])
+        episodes.append(np.repeat(origins.episodes[rows], counted.sum(1)))
+        predicted.append(chunks["policy"])
         advance(len(rows))
-    return ActionScores(_means(errors), _means(jitter), torch.cat(hidden) if hidden else None)
+    indices = np.array([episode.index for episode in origins.dataset])[np.concatenate(episodes)]
+    return ActionScores(
+        errors=_means(errors),
+        jitter=_means(jitter),
+        episode_errors=_means_by_episode(errors, indices),
+        joint_errors={name: np.concatenate(parts).mean(0, np.float64) for name, parts in joint_errors.items()},
+        chunks=np.concatenate(predicted),
+        hidden=torch.cat(hidden) if hidden else None,
+    )
 
 
 def _shuffled(batch: Batch, other: Observation) -> dict[str, Batch]:
@@ -89,10 +110,10 @@ def _means(parts: dict[str, list[np.ndarray]]) -> dict[str, float]:
     return {name: float(values.mean()) for name, values in joined.items() if values.size}
 
 
-def doubts(errors: dict[str, float]) -> list[str]:
-    found = []
-    if errors["shuffled_images"] < IGNORED * errors["policy"]:
-        found.append("the policy ignores its cameras: it does nearly as well with another moment's pictures")
-    if errors["holding_still"] <= errors["policy"]:
-        found.append("the policy predicts these actions no better than holding still would")
-    return found
+def _means_by_episode(parts: dict[str, list[np.ndarray]], indices: np.ndarray) -> dict[int, dict[str, float]]:
+    """`indices` has the episode of each row of the joined parts."""
+    joined = {name: np.concatenate(batches) for name, batches in parts.items()}
+    return {
+        int(index): _means({name: [values[indices == index]] for name, values in joined.items()})
+        for index in np.unique(indices)
+    }

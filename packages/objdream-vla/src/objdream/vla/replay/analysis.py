@@ -1,4 +1,4 @@
-"""A whole replay: its numbers, and its picture of forecasts."""
+"""A whole replay: its numbers, its verdict, its page, and its picture of forecasts."""
 
 import json
 import tempfile
@@ -18,9 +18,12 @@ from objdream.core.nn.monitor import PICTURE_SAMPLES, mask_sheet
 from objdream.core.progress import progress, say
 from objdream.core.run import Run
 from objdream.vla.policy import Policy
-from objdream.vla.replay.actions import doubts, score_actions
-from objdream.vla.replay.episodes import Origins, find_episodes, with_other_instructions
+from objdream.vla.replay.actions import score_actions
+from objdream.vla.replay.episodes import Origins, find_episodes, trained_episodes, with_other_instructions
+from objdream.vla.replay.findings import gather_findings
 from objdream.vla.replay.forecasts import Example, score_forecasts
+from objdream.vla.replay.report import write_report
+from objdream.vla.replay.verdict import doubts, judge
 
 HORIZONS, TILE = (1, 4, 8), 256
 
@@ -29,25 +32,41 @@ HORIZONS, TILE = (1, 4, 8), 256
 def analyse(run: Run, source: Path | None, most: int) -> dict[str, Any]:
     if run.config.precision in QUANTISED:
         raise ObjDreamError(f"replay runs the weights as they were trained, and not in {run.config.precision}")
-    policy, folder = Policy.eager(run, with_dynamics=True), run.folder / "replay"
+    folder = run.folder / "replay"
+    policy = Policy.eager(run, with_dynamics=True)
+    weights = dict(run.weights())  # now, since a training may replace them while the replay runs
     dataset, annotations = find_episodes(run, source, most, policy)
+    trained = trained_episodes(run, dataset)
     with tempfile.TemporaryDirectory(prefix=".replay", dir=run.folder) as cache, atomic(folder) as partial:
         origins = Origins(policy, dataset, [each.instruction for each in dataset], annotations, Path(cache, "own"))
         others = with_other_instructions(dataset, annotations)
         retold = Origins(policy, dataset, *others, Path(cache, "retold")) if others else None
         with progress("Replaying", len(origins)) as advance:
-            errors, jitter, hidden = score_actions(policy, origins, retold, advance)
-        result: dict[str, Any] = {"episodes": len(dataset), "origins": len(origins), "action_error": errors}
-        result["jitter"] = jitter
+            scores = score_actions(policy, origins, retold, advance)
+        findings = gather_findings(policy.spec, origins, scores, trained)
+        verdict = judge(findings)
+        result: dict[str, Any] = {"episodes": len(dataset), "origins": len(origins), "action_error": scores.errors}
+        result["jitter"] = scores.jitter
         partial.mkdir()
+        hidden = scores.hidden
+        picture = None
         if not policy.dynamics or not policy.dynamics.future or hidden is None:
             say("This policy was trained without the dynamics module, so it has no forecasts to score.")
+        elif not findings.is_finite:
+            say("This policy's output is not all numbers, so its forecasts are not scored.")
         elif not (scored := score_forecasts(policy.dynamics, policy.dynamics.future, hidden, origins))[0]:
             say("These episodes have no tracked masks, so forecasts are not scored: replay a run that annotates some.")
         else:
             result |= {"forecasts": scored[0], "picture": folder / "forecasts.png"}
-            _picture(origins, scored[1]).save(partial / "forecasts.png")
-        result["warnings"] = doubts(errors)
+            picture = _picture(origins, scored[1])
+            picture.save(partial / "forecasts.png")
+        result["warnings"] = doubts(scores.errors)
+        result["weights"] = weights
+        result["verdict"] = "go" if verdict.is_go else "no-go"
+        result["reasons"] = verdict.reasons
+        result["cautions"] = verdict.cautions
+        result["report"] = folder / "report.html"
+        write_report(partial / "report.html", findings, verdict, weights, picture)
         (partial / "results.json").write_text(json.dumps(result, indent=1, default=str))
     return result
 
