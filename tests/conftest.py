@@ -1,9 +1,12 @@
+import copy
+import functools
 import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.projects import Project
 from tests.support import FAST, objdream
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -13,6 +16,22 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest file starts first, so that one process runs the others meanwhile."""
     items.sort(key=lambda item: item.path.name != "test_learning.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_models_loaded_once():
+    """The encoder's pretrained models are loaded hundreds of times, and a copy is made several times sooner."""
+    from objdream.encoder import frozen
+
+    load = frozen.load_model
+    first = functools.cache(load)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            frozen,
+            "load_model",
+            lambda kind, name: copy.deepcopy(first(kind, name)) if "@" in name else load(kind, name),
+        )
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +63,17 @@ def trained_run(annotated_run, tmp_path_factory):
     run = shutil.copytree(annotated_run, tmp_path_factory.mktemp("trained") / "run")
     objdream("train", "--steps", 20, "--run", run)
     return run
+
+
+@pytest.fixture(scope="session")
+def small_project(tmp_path_factory):
+    """Shared: a test that writes works on a copy."""
+    return Project.trained(tmp_path_factory.mktemp("small") / "project")
+
+
+@pytest.fixture
+def project(small_project, tmp_path):
+    return Project(shutil.copytree(small_project.folder, tmp_path / "project"))
 
 
 @pytest.fixture

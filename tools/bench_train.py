@@ -7,7 +7,6 @@ augmentation. ObjDream's side is also charged for loading, building its caches a
 import gc
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ def timed(stage: Stage, steps: int) -> dict[str, Any]:
     gc.collect()
     peak_gpu_gb()
     marks, trainer = [time.perf_counter()], Trainer(stage, Tally())
-    with closing(trainer.batches()) as batches:
+    with trainer.batches() as batches:
         for count in WARMUP_STEPS, steps:
             losses = [trainer.step(next(batches)) for _ in range(count)]  # each waits for its loss
             marks.append(time.perf_counter())

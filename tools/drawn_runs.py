@@ -10,9 +10,10 @@ import numpy as np
 from objdream.core.annotations import Annotation, annotation_path
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.nn.stages import train_stages
 from objdream.core.phrases import GRIPPER, Phrase
 from objdream.core.run import Run
+from objdream.core.train.decisions import Request
+from objdream.core.train.session import TrainingSession
 from objdream.encoder.training import EncoderStage
 from objdream.vla.training import ExpertStage, JointStage
 from random_models import INSTRUCTION, PHRASES
@@ -32,6 +33,9 @@ class Pictures:
 
     def check(self) -> None:
         """Nothing can be missing."""
+
+    def fingerprint(self) -> object:
+        return "drawn"
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         return (next(self.read(row)) for row in rows)
@@ -96,4 +100,6 @@ def annotate_boxes(run: Run) -> Run:
 
 def train_briefly(run: Run, *numbers: int, steps: int = 1) -> None:
     for number in numbers:
-        train_stages([STAGES[number](run.with_settings({f"stage{number}.steps": steps}))])
+        length = {"steps": steps, "frame_stride": 1} if number < 3 else {"steps": steps}
+        run = run.with_settings({f"stage{number}": length})
+        TrainingSession(run, Request([number])).train()

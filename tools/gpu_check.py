@@ -28,6 +28,7 @@ from drawn_runs import BOXES, OBJECTS, Pictures, drawn_dataset, in_memory, train
 from machine import hardware, peak_gpu_gb
 from objdream.annotate.pipeline import annotate_run
 from objdream.annotate.prompts import Prompt
+from objdream.annotate.sources import SourceOptions
 from objdream.annotate.tracker import Tracker
 from objdream.core.cli import PRESETS
 from objdream.core.config import Config
@@ -126,7 +127,7 @@ def pipeline(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     run = in_memory(folder / "run", config, drawn_dataset(2, length=6))
     objects = [{"phrase": each.text, "role": each.role, "box": box} for each, box in zip(OBJECTS, BOXES, strict=False)]
     (folder / "boxes.json").write_text(json.dumps({"episodes": {0: objects}}))
-    annotate_run(run, folder / "boxes.json")
+    annotate_run(run, SourceOptions(folder / "boxes.json"))
     # Random weights track nothing well, and training would ignore every mask.
     keys = [track.key for tracks in Quality.load(run.folder).episodes.values() for track in tracks]
     Review(accepted=keys).save(run.folder)

@@ -114,6 +114,8 @@ def random_spec(config: Config, identity_width: int, views: int = 2, horizon: in
         external_camera="camera0",
         fps=20,
         horizon=horizon,
+        replan=max(1, horizon // 2),
+        forecast_steps=list(range(1, 1 + config.policy.future_steps)),
         motion=Motion(kinds=["target"] * 7, largest_change=[20] * 7, leads=[]),
         actions=Range(minimum=[-10] * 7, maximum=[10] * 7, centre=[0] * 7, radius=[1] * 7),
         states=Range.measure(np.array([[-1] * 8, [1] * 8])),

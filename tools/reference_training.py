@@ -56,10 +56,10 @@ class Decoded:
 
 class ReferenceEncoderStage(EncoderStage):
     def prepare(self) -> None:
-        self.run = self.run.with_settings({"stage1.reuse": 1})
+        self.choose("stage1.reuse", 1)
         super().prepare()
         self.perception.step.backbone = StockHiera(self.config).to(self.device, self.dtype)
-        self.sampler.frames = Decoded(self.dataset.episodes, [self.camera], self.config.encoder.image_size)
+        self.sampler.frames = Decoded(self.dataset.episodes, [self.data.camera], self.config.encoder.image_size)
         self.sampler.references = self
 
     @torch.no_grad()
@@ -78,7 +78,7 @@ class LiveSlots:
     def __init__(self, stage: Any) -> None:
         self.stage, self.perception, self.sampler = stage, stage.perception, stage.sampler
         self.perception.step.backbone = StockHiera(stage.config).to(stage.device, stage.dtype)
-        self.frames = Decoded(stage.dataset.episodes, [stage.camera], stage.config.encoder.image_size)
+        self.frames = Decoded(stage.dataset.episodes, [stage.data.camera], stage.config.encoder.image_size)
         self.queries = stage.sampler.slots.queries
 
     def _draws(self, episode: np.ndarray, copy: np.ndarray) -> Augmentation:
@@ -107,7 +107,10 @@ class LiveSlots:
     def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
         stage, config, made = self.stage, self.stage.config, []
         for n, episode in enumerate(self.sampler.episode_of[frames[:, 0]]):
-            annotation, rows = stage.annotations[stage.dataset[episode].index], frames[n] - self.sampler.bounds[episode]
+            annotation, rows = (
+                stage.data.annotations[stage.dataset[episode].index],
+                frames[n] - self.sampler.bounds[episode],
+            )
             masks, draw = (
                 resized_masks(annotation, rows, config.encoder.image_size, stage.device),
                 self._draws(episode, copy[n : n + 1]),

@@ -1,12 +1,15 @@
 import json
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from objdream.core import ObjDreamError
-from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
+from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact, verify
 from objdream.core.config import Config
 from objdream.core.files import atomic
 from objdream.core.nn.pretrained import load_weights
@@ -36,6 +39,19 @@ def test_a_header_is_read_strictly(tmp_path, change, message):
     save_file({"w": np.zeros(1)}, tmp_path / "a", metadata=metadata)
     with pytest.raises(ObjDreamError, match=message):
         read_header(tmp_path / "a", "encoder")
+
+
+@given(st.floats(0, 1, exclude_max=True), st.integers(1, 255))
+def test_a_changed_byte_anywhere_is_noticed_or_changes_nothing(tmp_path_factory, place, flipped):
+    path = tmp_path_factory.mktemp("damaged") / "a.safetensors"
+    header = save_artifact(path, HEADER, {"w": (weights := np.arange(1000.0))})
+    content = bytearray(path.read_bytes())
+    content[int(place * len(content))] ^= flipped
+    path.write_bytes(content)
+    for check in read_tensors, verify:
+        with suppress(ObjDreamError):
+            check(path)
+            assert read_header(path) == header and np.array_equal(read_tensors(path)["w"], weights)
 
 
 def test_a_pickle_is_refused(tmp_path):

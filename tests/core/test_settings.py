@@ -135,11 +135,8 @@ def test_a_run_remembers_its_dataset_and_settings(tmp_path):
     Run.open(tmp_path / "run", {"seed": 4}, "small", create=True).with_datasets([dataset]).save()
     run = Run.open(tmp_path / "run")
     assert (run.config.preset, run.config.seed, run.datasets) == ("small", 4, [dataset])
-    with pytest.raises(ObjDreamError, match="uses preset small"):
-        Run.open(tmp_path / "run", preset="tiny")
-    (tmp_path / "other").mkdir()
-    with pytest.raises(ObjDreamError, match="belongs to"):
-        run.with_datasets([tmp_path / "other"])
+    switched = Run.open(tmp_path / "run", preset="paper").config
+    assert (switched.seed, switched.vlm, switched.annotate) == (4, Config().vlm, run.config.annotate)
     with pytest.raises(ObjDreamError, match="inside the dataset"):
         Run.open(dataset / "run", preset="tiny", create=True).with_datasets([dataset])
     with run.locked(), pytest.raises(ObjDreamError, match="another process"), run.locked():

@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ from objdream.core.nn.optimisers import make_optimisers
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.core.settings import override, preset_config, read_overrides
+from objdream.core.train.decisions import Decision
+from objdream.core.train.journal import starting_weights
 from objdream.vla import Policy
 from objdream.vla.footprints import joint_footprint
 from objdream.vla.store import load_stage2
@@ -62,8 +65,18 @@ def first_actions(run, tabletop):
 def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, trained_run, tmp_path):
     run, rng = shutil.copytree(annotated_run, tmp_path / "run"), np.random.default_rng(0)
     context = multiprocessing.get_context("forkserver")  # so that the imports are paid for once
-    context.set_forkserver_preload(["objdream.vla.training", "objdream.encoder.training", "objdream.core.nn.stages"])
+    context.set_forkserver_preload(
+        ["objdream.vla.training", "objdream.encoder.training", "objdream.core.train.session"]
+    )
     words, in_a_save = ("train", "--steps", 20, "--run", run, "--set=training.checkpoint_s=0"), 0
+
+    def checkpoints(pattern):
+        return list(Run(run, Config()).latest.results.glob(f"checkpoints/{pattern}"))
+
+    def steps_done():
+        with suppress(FileNotFoundError):
+            return sum(tally(each)["steps"] for each in checkpoints("stage*"))
+        return 0
 
     def wait_for(condition):
         while not condition():
@@ -75,15 +88,15 @@ def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, t
         if n % 4 == 0:  # while it loads or fills a cache
             time.sleep(rng.uniform(0, 0.5))
         else:
-            wait_for(lambda: sum(tally(each)["steps"] for each in run.glob("checkpoints/stage*")) >= target)  # noqa: B023
+            wait_for(lambda: steps_done() >= target)  # noqa: B023
         if n % 4 == 1:
-            wait_for(lambda: any(run.glob("checkpoints/.*")))
+            wait_for(lambda: checkpoints(".stage*"))
         else:
             time.sleep(rng.uniform(0, 0.05))
         process.kill()
         process.join()
         assert process.exitcode == -9
-        in_a_save += n % 4 == 1 and any(run.glob("checkpoints/.*"))
+        in_a_save += n % 4 == 1 and any(checkpoints(".stage*"))
     objdream(*words)
     assert in_a_save >= 2 and [each.name for each in run.rglob(".*")] in ([".lock"], [])
     for kind in KINDS:
@@ -145,9 +158,9 @@ def test_lora_trains_over_another_policy_and_merges_into_a_plain_one(annotated_r
     for name in "backbone.layers.1.mlp.up_proj.weight", "backbone.layers.0.self_attn.q_proj.weight":
         assert torch.linalg.matrix_rank(change[name], rtol=1e-2) == 2
     assert not any("embed_tokens" in name for name in read_tensors(run / "checkpoints/stage2.safetensors"))
-    assert "stage2.lora_rank=2: add --restart" in refusal("train", "--run", run, "--set=stage2.lora_rank=0")
 
-    trainer = Trainer(stage := JointStage(Run.open(run)), Tally(steps=3))
+    resumed = Decision("resume", origin=starting_weights(Run.open(run), 2))
+    trainer = Trainer(stage := JointStage(Run.open(run), decision=resumed), Tally(steps=3))
     [batch], (_, _, merged) = trainer.draw(0), load_stage2(Run.open(run))
     torch.testing.assert_close(merged(*batch), stage.model(*batch), atol=1e-4, rtol=1e-4)
     assert np.isfinite(first_actions(run, tabletop)).all()
@@ -229,7 +242,7 @@ def test_the_paper_preset_finds_a_way_onto_each_machine(trained_run, monkeypatch
         Team(0, processes),
         16 * processes,
     )
-    stage.config = config
+    stage.run = Run(trained_run, config)
     monkeypatch.setattr(stage_module, "device_memory", lambda _: 0.92e9 * gigabytes)
     plan = stage.fitting(footprint, {})
     assert plan is None if expected is None else expected.items() <= plan._asdict().items()

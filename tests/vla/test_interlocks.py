@@ -184,7 +184,7 @@ def test_an_object_may_be_hidden_for_as_long_as_in_training_and_a_little_more(ro
     monitor = watched(robot, 0.5, 2, tells=True)[2]
     shown = [False] * 3 + [True] + [False] * 20
     faults = [monitor.sight(["cup"], np.array([is_visible])) for is_visible in shown]
-    limit = 1.25 * 2 * robot[1].spec.replanning_interval + 5
+    limit = 1.25 * 2 * robot[1].spec.replan + 5
     assert [bool(fault) for fault in faults] == [False] * 4 + [2 * calls > limit for calls in range(1, 21)]
     assert faults[-1].reason == "object_out_of_sight" and "'cup'" in faults[-1].message
 

@@ -9,12 +9,12 @@ from drawn_runs import Pictures
 from objdream.core.annotations import Annotation, annotation_path
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.motion import Motion
-from objdream.core.nn.stages import train_stages
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase
 from objdream.core.run import Run
 from objdream.core.settings import preset_config
-from objdream.encoder.training import EncoderStage
+from objdream.core.train.decisions import Request
+from objdream.core.train.session import TrainingSession
 from objdream.vla.replay.episodes import PLAIN
 from objdream.vla.samples import Sampler
 from objdream.vla.spec import Range, Relative
@@ -41,7 +41,7 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
         annotation.save(
             annotation_path(run.folder, episode.index), run.config, {"episode": episode.fingerprint(camera)}
         )
-    train_stages([EncoderStage(run)])
+    TrainingSession(run, Request([1])).train()
     (stage := JointStage(run)).prepare()
     objects, asked = stage.sampler.slots.objects, []
     monkeypatch.setattr(stage.sampler.slots, "objects", lambda *given: asked.extend(given) or objects(*given))

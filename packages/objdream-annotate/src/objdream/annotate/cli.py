@@ -15,6 +15,7 @@ from objdream.core.cli import PATH, PRESETS, Options, Result, command
 @click.option("--phrases", metavar="LIST", help="Comma-separated objects of every episode, in place of the parser.")
 @click.option("--boxes", type=PATH, metavar="FILE", help="First-frame boxes, in place of the parser and detector.")
 @click.option("--draw", is_flag=True, help="Use no detector: draw the boxes in `objdream review`, then annotate again.")
+@click.option("--detect", is_flag=True, help="After --boxes or --draw, use the detector for episodes without boxes.")
 def annotate(
     options: Options,
     datasets: tuple[Path, ...],
@@ -23,8 +24,11 @@ def annotate(
     phrases: str | None,
     boxes: Path | None,
     draw: bool,
+    detect: bool,
 ) -> Result:
     """Find each episode's objects and track their masks. This starts a run.
+
+    Run again, it annotates only new episodes, in the same way as before, and keeps all boxes that you gave.
 
     \b
     Examples:
@@ -34,17 +38,21 @@ def annotate(
     """
     from objdream.core.phrases import MAX_PHRASE_CHARS, canonical
 
-    run = options.open_run(preset, create=bool(datasets))
+    if draw and detect:
+        raise click.UsageError("give --draw or --detect, not both")
+    run = options.open_run(preset, create=bool(datasets), annotating=True)
+    earlier_datasets = run.datasets
     if datasets:
         run = run.with_datasets(datasets)
     if camera:
-        run = run.with_settings({"data.camera": camera})
+        run = run.with_choices({"data.camera": camera})
     listed = [canonical(phrase) for phrase in (phrases or "").split(",") if canonical(phrase)]
     if any(len(phrase) > MAX_PHRASE_CHARS for phrase in listed) or (phrases is not None and not listed):
         raise click.UsageError(f"--phrases needs names of at most {MAX_PHRASE_CHARS} characters, between commas")
     from objdream.annotate.pipeline import annotate_run
+    from objdream.annotate.sources import SourceOptions
 
-    return annotate_run(run, boxes, listed, draw)
+    return annotate_run(run, SourceOptions(boxes, listed, draw, detect), earlier_datasets)
 
 
 @command("review")

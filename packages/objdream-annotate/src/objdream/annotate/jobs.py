@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from objdream.core.data.dataset import Episode
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ObjDreamError, WriteError
 from objdream.core.files import digest, write_text
 from objdream.core.nn.team import Team
 from objdream.core.progress import progress, say
@@ -29,11 +29,13 @@ class Jobs:
     """Set after Ctrl-C or an error, for long jobs to end early."""
 
     def run(self, episodes: Sequence[Episode], job: Callable[[Episode], None], threads: int = 1) -> None:
-        """`episodes` are this process's own. A job's `ObjDreamError` costs its episode and no other."""
+        """`episodes` are this process's own. A job's `ObjDreamError` costs its episode, unless it is a `WriteError`."""
 
         def attempt(episode: Episode) -> None:
             try:
                 job(episode)
+            except WriteError:
+                raise
             except ObjDreamError as error:
                 self.faults[episode.index] = str(error)
                 say(f"Episode {episode.index} is left out: {error}")
@@ -69,7 +71,7 @@ class Jobs:
             advance()
 
         worker = fresh(load) if load and pending else None
-        with progress(title, len(pending)) as advance:
+        with progress(title, len(pending), estimates=True) as advance:
             own = set(pending)
             self.run([each for each in paths if each.index in own], functools.partial(store, worker), threads)
         return {

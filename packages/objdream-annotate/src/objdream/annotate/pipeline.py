@@ -2,51 +2,45 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from objdream.annotate.grounding import check_room, complete_prompts
 from objdream.annotate.jobs import Jobs
 from objdream.annotate.original_sam2 import is_original
-from objdream.annotate.prompts import BoxesFile, check_boxes, read_boxes
 from objdream.annotate.propagation import Plan, make_plans, propagate
 from objdream.annotate.quality import Assessment, assess, score_tracks
+from objdream.annotate.sources import SourceOptions, Sources
 from objdream.core.annotations import Annotation, Annotations, annotation_path
 from objdream.core.artifacts import read_header
 from objdream.core.data.checks import checked
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.joining import DATASET_STRIDE
 from objdream.core.data.motion_problems import motion_problems
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest, write_text
+from objdream.core.migration.runs import upgrade
 from objdream.core.nn.pretrained import pin
 from objdream.core.nn.team import working_on
 from objdream.core.progress import say
 from objdream.core.run import Run
 from objdream.core.verdicts import Quality, Review, TrackQuality, Verdicts
 
-PROMPTS_FILE = "prompts.json"  # what the run was annotated from, itself a boxes file
 SCORING_THREADS = 4
 
 
-def annotate_run(
-    run: Run, boxes_file: Path | None = None, phrases: Sequence[str] = (), draw: bool = False
-) -> dict[str, Any]:
+def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Path] = ()) -> dict[str, Any]:
+    """`earlier_datasets` are where the run's datasets were before this command named them."""
     started = time.monotonic()
     dataset = run.open_dataset()
     if dataset.doubts:
         raise ObjDreamError(dataset.doubts[0])
-    boxes = read_boxes(boxes_file) if boxes_file else None
-    earlier = read_boxes(path) if (path := run.folder / PROMPTS_FILE).exists() else None
-    shift, named = run.config.data.action_shift, (each for each in dataset if each.instruction.strip())
-    recordings = {each.index: digest(len(each) + shift, each.instruction) for each in named}
-    if earlier:
-        changed = {index for index, own in recordings.items() if earlier.recordings.get(index, own) != own}
-        _refuse_renumbered(run, changed, is_users=not (boxes_file or phrases or earlier.detected_with))
-        if not (boxes_file or phrases):
-            boxes, phrases = _still_valid(earlier, changed, run, dataset), earlier.phrases
-    camera = dataset.external_camera(run.config.data.camera or (boxes.camera if boxes else None))
+    upgrade(run, dataset)
+    _require_same_recordings(run, dataset, earlier_datasets)
+    sources = Sources(run, dataset, options)
+    camera = dataset.external_camera(run.config.data.camera or sources.camera)
     dataset = checked(dataset)
-    given = check_boxes(boxes, boxes_file or run.folder / PROMPTS_FILE, dataset, camera) if boxes else {}
+    given = sources.given(dataset, camera)
     check_room(given, run.config)
     tracker = run.config.annotate.tracker
     tracker = str(Path(tracker).expanduser().resolve(strict=True)) if is_original(tracker) else pin(tracker)
@@ -58,25 +52,19 @@ def annotate_run(
 
     with working_on(run) as team:
         jobs = Jobs(run.folder, team)
-        prompts = complete_prompts(jobs, dataset, run.config, given, phrases, detect=not (boxes_file or draw))
+        prompts = complete_prompts(jobs, dataset, run.config, given, sources.phrases, sources.detects)
         dataset, review = dataset.with_faults(jobs.faults), Review.load(run.folder)
         plans = make_plans(dataset, prompts, review, run.config)
         is_boxed = any(plan.length for plan in plans.values())
-        if not (is_boxed or draw):
+        if not is_boxed and sources.detects:
             raise ObjDreamError(
                 "no object was found in any episode: lower annotate.detector_threshold, or give --boxes or --draw"
             )
         if team.leads:
-            from_user = boxes_file or draw or (boxes and not boxes.detected_with)
-            # An episode that cannot be read today keeps its boxes for when it can.
-            waiting = {
-                index: own for index, own in (boxes.episodes if boxes else {}).items() if dataset.may_hold(index)
-            }
-            finding = None if from_user else _finding(run, dataset)
-            kept = {"phrases": list(phrases), "recordings": (earlier.recordings if earlier else {}) | recordings}
-            _begin(
-                run, BoxesFile(camera=camera, episodes=waiting | prompts, detected_with=finding).model_copy(update=kept)
-            )
+            Quality.load(run.folder).model_copy(update={"finished": False}).save(run.folder)
+            sources.store(dataset, camera, prompts)
+            run.save()
+        team.wait()
         frames = propagate(jobs, plans, camera, run.config)
         scores = _score(jobs, plans, camera)
         dataset = dataset.with_faults(jobs.faults)
@@ -102,35 +90,26 @@ def annotate_run(
     }
 
 
-def _finding(run: Run, dataset: Dataset) -> str:
-    """A hash of the settings that find objects."""
-    config, turned = run.config.annotate, dataset.conventions.picture_changes()
-    camera = dataset.external_camera(run.config.data.camera)
-    return digest(camera, config.parser, config.detector, config.detector_threshold, *turned)
-
-
-def _refuse_renumbered(run: Run, changed: set[int], is_users: bool) -> None:
-    """Deleting an episode can renumber the rest, and what a user said of one must not pass to another."""
-    review = Review.load(run.folder)
-    reviewed = changed & {*review.excluded, *(box.episode for box in review.boxes)}
-    if reviewed or (changed and is_users):
-        fix = f"take it out of {run.folder / Review.FILE}" if reviewed else "give --boxes or --phrases again"
-        raise ObjDreamError(f"episode {min(reviewed or changed)} is not the recording that it was: {fix}")
-
-
-def _still_valid(boxes: BoxesFile, changed: set[int], run: Run, dataset: Dataset) -> BoxesFile | None:
-    """The last annotation's, for the episodes that remain. Detected ones lapse with their settings; a user's never."""
-    if boxes.detected_with and boxes.detected_with != _finding(run, dataset):
-        return None
-    known = {episode.index for episode in dataset} - changed
-    kept = {n: own for n, own in boxes.episodes.items() if n in known or (n not in changed and dataset.may_hold(n))}
-    return boxes.model_copy(update={"episodes": kept})
-
-
-def _begin(run: Run, prompts: BoxesFile) -> None:
-    Quality.load(run.folder).model_copy(update={"finished": False}).save(run.folder)
-    write_text(run.folder / PROMPTS_FILE, prompts.model_dump_json(indent=1))
-    run.save()
+def _require_same_recordings(run: Run, dataset: Dataset, earlier: Sequence[Path]) -> None:
+    """A dataset may move or be copied. Another in its place would cost the run all its annotations."""
+    changed = {number for number, path in enumerate(earlier) if run.datasets[number : number + 1] != [path]}
+    episodes = {episode.index: episode for episode in dataset}
+    found: dict[int, list[bool]] = {number: [] for number in changed}
+    for index, path in Annotations(run.folder).paths.items():
+        if (number := min(index // DATASET_STRIDE, len(earlier) - 1)) in changed:
+            header = read_header(path)
+            episode = episodes.get(index)
+            camera = header.info["camera"]
+            with suppress(ObjDreamError):  # an episode that cannot be read says nothing either way
+                found[number].append(bool(episode and episode.fingerprint(camera) == header.parents["episode"]))
+    for number, is_same in found.items():
+        # While the earlier dataset is still there, only a whole copy takes its place.
+        enough = all if earlier[number].exists() else any
+        if number >= len(run.datasets) or (is_same and not enough(is_same)):
+            raise ObjDreamError(
+                f"{run.folder} belongs to {' '.join(map(str, earlier))}, of which this is no copy: "
+                "name that first to add more, or use a new --run folder"
+            )
 
 
 def _score(jobs: Jobs, plans: dict[Episode, Plan], camera: str) -> dict[int, list[TrackQuality]]:

@@ -40,6 +40,12 @@ class BoxesFile(Strict):
     episodes: Annotated[dict[NonNegativeInt, list[Prompt]], Field(min_length=1)]
     detected_with: str | None = None
     """In a run's own copy: a hash of the settings with which the detector found these."""
+    own_episodes: list[NonNegativeInt] = Field(default_factory=list)
+    """In a run's own copy: the episodes whose boxes are the user's, although a detector found the others'."""
+    absent: dict[NonNegativeInt, list[Prompt]] = Field(default_factory=dict)
+    """In a run's own copy: the boxes of episodes that have left the dataset, in case they come back."""
+    file: tuple[str, str] | None = None
+    """In a run's own copy: the path from the run to the file of `--boxes`, and a hash of what that held."""
     phrases: list[str] = Field(default_factory=list)
     """In a run's own copy: those of `--phrases`."""
     recordings: dict[NonNegativeInt, str] = Field(default_factory=dict)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from objdream.annotate.jobs import Jobs, fresh
 from objdream.annotate.original_sam2 import OriginalTracker, is_original
 from objdream.annotate.prompts import Prompt
 from objdream.core.annotations import Annotation, annotation_path
-from objdream.core.artifacts import read_header
+from objdream.core.artifacts import read_header, verify
 from objdream.core.config import Config
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.nn.device import sharing_cores
 from objdream.core.progress import progress
@@ -82,15 +84,22 @@ def _load_tracker(config: Config) -> Any:
     return (OriginalTracker if is_original(config.annotate.tracker) else Tracker)(config)
 
 
+def _is_current(path: Path, parents: dict[str, str]) -> bool:
+    """Says whether the file is the annotation that is wanted. A damaged one is tracked again."""
+    try:
+        verify(path)
+        return read_header(path).parents == parents
+    except (ObjDreamError, FileNotFoundError):
+        return False
+
+
 def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Config) -> int:
     """Returns the number of frames that went through the tracker."""
     parents = {
         each: {"episode": each.fingerprint(camera), "prompts": plans[each].hash(camera, config)} for each in plans
     }
     paths = {episode: annotation_path(jobs.folder, episode.index) for episode in plans}
-    changed = [
-        each.index for each, path in paths.items() if not path.exists() or read_header(path).parents != parents[each]
-    ]
+    changed = [each.index for each, path in paths.items() if not _is_current(path, parents[each])]
     # All take the leader's list, which it made before any began to write. Longest first shares them out evenly.
     changed = jobs.team.gather(changed)[0]
     by_index = {episode.index: episode for episode in plans}
@@ -114,6 +123,6 @@ def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Confi
 
     tracker: Any = fresh(lambda: _load_tracker(config)) if frames else None
     at_once = min(tracker.episodes_at_once, len(own)) if tracker else 1
-    with progress("Tracking masks", frames) as advance, sharing_cores(at_once):
+    with progress("Tracking masks", frames, estimates=True) as advance, sharing_cores(at_once):
         jobs.run(own, annotate, at_once)
     return sum(plans[episode].length for episode in pending)

@@ -1,5 +1,6 @@
 """Each episode's objects: phrases, masks, geometry and visibility."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.config import Config
 from objdream.core.errors import ObjDreamError
+from objdream.core.files import digest
 from objdream.core.masks import BOX, decode_mask, encode_mask, mask_geometry
 from objdream.core.phrases import Phrase
 from objdream.core.verdicts import Verdicts
@@ -76,6 +78,16 @@ class Annotation:
     def masks(self) -> np.ndarray:
         """bool [T, N, H, W]."""
         return self.masks_at(range(len(self.labelled)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that training takes from the annotation."""
+        sums = [zlib.crc32(part.tobytes()) for part in (self.trusted, self.edges, self.offsets)]
+        return digest([phrase.model_dump() for phrase in self.objects], self.size, sums)
+
+    def head(self, frames: int) -> Self:
+        """Returns the annotation of the first so many frames."""
+        return replace(self, labelled=self.labelled[:frames], geometry=self.geometry[:frames])
 
     def masks_at(self, frames: Sequence[int] | np.ndarray) -> np.ndarray:
         """bool [len(frames), N, H, W]."""

@@ -13,12 +13,14 @@ import safetensors.numpy
 from pydantic import Field
 
 from objdream.core.config import Config, Strict
-from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.errors import ObjDreamError, WriteError, first_line
 from objdream.core.files import atomic, write_text
-from objdream.core.migration import migrated
+from objdream.core.migration.documents import migrated
 from objdream.core.settings import validate
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+HEADER_KEY = "objdream"
+CHECKSUM_KEY = "objdream_sha256"  # of the header's text
 
 
 class Header(Strict):
@@ -41,8 +43,11 @@ class Document(Strict):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """With its defaults, if there is no file."""
-        path = folder / cls.FILE
+        """Reads the folder's `FILE`. Without one, it returns the defaults."""
+        return cls.read(folder / cls.FILE)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
         try:
             values = json.loads(path.read_bytes()) if path.exists() else {}
         except (ValueError, RecursionError) as error:
@@ -51,44 +56,44 @@ class Document(Strict):
         return validate(cls, migrated(values), str(path))
 
     def save(self, folder: Path) -> None:
-        write_text(
-            folder / self.FILE, self.model_copy(update={"format_version": FORMAT_VERSION}).model_dump_json(indent=2)
-        )
+        self.write(folder / self.FILE)
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.model_copy(update={"format_version": FORMAT_VERSION}).model_dump_json(indent=2))
 
 
 def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Header:
-    """Write numpy arrays or torch tensors, atomically."""
+    """Writes numpy arrays or torch tensors, atomically."""
     save: Callable[..., None]
     if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
         tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
-        contents, save = tensors, safetensors.numpy.save_file
+        save = safetensors.numpy.save_file
     else:
-        import torch
         from safetensors.torch import save_file
 
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        contents = {name: tensor.reshape(-1).view(torch.uint8).numpy() for name, tensor in tensors.items()}
         save = save_file
-    hasher = hashlib.sha256(json.dumps(header.info, sort_keys=True).encode())
-    for name in sorted(contents):
-        hasher.update(name.encode())
-        hasher.update(contents[name].reshape(-1))
-    header = header.model_copy(update={"hash": hasher.hexdigest()[:16], "format_version": FORMAT_VERSION})
+    info = json.loads(header.model_dump_json(include={"info"}))["info"]  # as a reader will find it
+    header = header.model_copy(update={"hash": _content_hash(info, tensors), "format_version": FORMAT_VERSION})
+    text = header.model_dump_json()
+    with writing(path) as partial:
+        save(tensors, partial, metadata={HEADER_KEY: text, CHECKSUM_KEY: _checksum(text)})
+    return header
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """`atomic`, for a safetensors file."""
     try:
         with atomic(path) as partial:
-            save(tensors, partial, metadata={"objdream": header.model_dump_json()})
+            yield partial
     except safetensors.SafetensorError as error:
-        raise ObjDreamError(f"could not write {path}: {first_line(error)}") from error
-    return header
+        raise WriteError(f"could not write {path}: {first_line(error)}") from error
 
 
 def read_header(path: Path, kind: str | None = None) -> Header:
     with _opened(path, "numpy") as file:
-        stored = (file.metadata() or {}).get("objdream")
-    if stored is None:
-        raise ObjDreamError(f"{path} is a safetensors file, but not one that ObjDream wrote")
-    values = json.loads(stored)
-    check_version(values, path)
+        values = _stored_header(file, path)
     header = validate(Header, migrated(values), str(path))
     if kind and header.kind != kind:
         raise ObjDreamError(f"{path} holds an artifact of kind {header.kind!r} where {kind!r} is needed")
@@ -96,10 +101,66 @@ def read_header(path: Path, kind: str | None = None) -> Header:
 
 
 def read_tensors(path: Path, framework: str = "numpy") -> dict[str, Any]:
-    """Returns copies. torch's tensors would map the file, and a copy over that would crash whoever uses them."""
+    """Returns the tensors, once they are known to be those that were written."""
     with _opened(path, framework) as file:
-        tensors = ((name, file.get_tensor(name)) for name in file.offset_keys())
-        return {name: tensor.clone() if framework == "pt" else tensor for name, tensor in tensors}
+        values = _stored_header(file, path)
+        mapped = ((name, file.get_tensor(name)) for name in file.offset_keys())
+        # torch's tensors would map the file, and a copy over that would crash whoever uses them.
+        tensors = {name: tensor.clone() if framework == "pt" else tensor for name, tensor in mapped}
+    _require_hash(path, values, tensors)
+    return tensors
+
+
+def verify(path: Path) -> None:
+    """Checks an artifact's hash without loading its tensors, and so without torch."""
+    with _opened(path, "numpy") as file:
+        values = _stored_header(file, path)
+    content = np.memmap(path, np.uint8, "r")
+    start = 8 + int(content[:8].view("<u8")[0])  # safetensors: the length of a JSON table, the table, then the data
+    table = json.loads(content[8:start].tobytes())
+    del table["__metadata__"]
+    _require_hash(path, values, {name: content[start:][slice(*entry["data_offsets"])] for name, entry in table.items()})
+
+
+def _require_hash(path: Path, header: dict[str, Any], tensors: Mapping[str, Any]) -> None:
+    if _content_hash(header.get("info", {}), tensors) != header.get("hash"):
+        raise _damaged(path, "its content is not what was written")
+
+
+def _stored_header(file: Any, path: Path) -> dict[str, Any]:
+    metadata = file.metadata() or {}
+    if HEADER_KEY not in metadata:
+        raise ObjDreamError(f"{path} is a safetensors file, but not one that ObjDream wrote")
+    text = metadata[HEADER_KEY]
+    try:
+        values = dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        raise _damaged(path, "its header cannot be read") from None
+    check_version(values, path)
+    if metadata.get(CHECKSUM_KEY) not in (None, _checksum(text)):
+        raise _damaged(path, "its header is not what was written")
+    return values
+
+
+def _content_hash(info: Any, tensors: Mapping[str, Any]) -> str:
+    hasher = hashlib.sha256(json.dumps(info, sort_keys=True).encode())
+    for name in sorted(tensors):
+        flat = tensors[name].reshape(-1)
+        if not isinstance(flat, np.ndarray):
+            import torch
+
+            flat = flat.view(torch.uint8).numpy()
+        hasher.update(name.encode())
+        hasher.update(flat)
+    return hasher.hexdigest()[:16]
+
+
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _damaged(path: Path, why: str) -> ObjDreamError:
+    return ObjDreamError(f"{path} is damaged, since {why}: copy it again from where it was made")
 
 
 def check_version(values: Any, path: Path) -> None:

@@ -86,11 +86,11 @@ class Options:
     config_file: Path | None
     assignments: tuple[str, ...]
 
-    def open_run(self, preset: str | None = None, create: bool = False) -> "Run":
+    def open_run(self, preset: str | None = None, create: bool = False, annotating: bool = False) -> "Run":
         from objdream.core.config import QUANTISED
         from objdream.core.run import Run
 
-        run = Run.open(self.folder, self.overrides(), preset, create)
+        run = Run.open(self.folder, self.overrides(), preset, create, annotating)
         if run.config.precision in QUANTISED:
             raise ObjDreamError(
                 f"precision {run.config.precision} is for running a trained policy: leave it unset here"
@@ -104,12 +104,16 @@ class Options:
         """
         from objdream.core.config import LOCAL_SETTINGS
         from objdream.core.hub import locate_policy
+        from objdream.core.progress import say
         from objdream.core.run import Run
 
         local = [name for name in LOCAL_SETTINGS if name != "annotate"] + ["annotate.parser"]
         if fixed := [key for key in _dotted(self.overrides()) if not {key, key.partition(".")[0]} & set(local)]:
             raise ObjDreamError(f"{fixed[0]} is fixed by training: here only {', '.join(local)} can be set")
-        return Run.open(locate_policy(self.folder) if only_reads else self.folder, self.overrides())
+        run = Run.open(locate_policy(self.folder) if only_reads else self.folder, self.overrides())
+        if run.latest.is_next:
+            say(f"Note: a newer policy is unfinished in {run.folder}. This is the last one that was finished.")
+        return run
 
     def check_settings(self) -> "Config":
         """For a command that needs no run: the given settings over the defaults."""

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from objdream.core.annotations import Annotations
-from objdream.core.artifacts import read_header
+from objdream.core.artifacts import read_header, verify
 from objdream.core.config import DataConfig
 from objdream.core.data.checks import checked
 from objdream.core.data.dataset import Dataset
@@ -20,7 +19,9 @@ from objdream.core.data.opening import open_dataset
 from objdream.core.data.pauses import idle_frames
 from objdream.core.data.space import Space
 from objdream.core.errors import ObjDreamError
-from objdream.core.run import RUN_FILE, STAGE_KINDS, Run
+from objdream.core.run import Run
+from objdream.core.storage.layout import RUN_FILE, results_folder
+from objdream.core.storage.summaries import compare_runs, summarise_run
 
 MAX_INSTRUCTIONS = 20
 SHEET_EPISODES, SHEET_FRAMES, TILE_HEIGHT = 4, 5, 200
@@ -29,8 +30,11 @@ SHEET_EPISODES, SHEET_FRAMES, TILE_HEIGHT = 4, 5, 200
 def describe(paths: Sequence[Path], data: DataConfig, sheet: Path | None = None) -> dict[str, Any]:
     if len(paths) == 1 and paths[0].suffix == ".safetensors":
         return _artifact(paths[0])
-    if len(paths) == 1 and (paths[0] / RUN_FILE).exists():
-        return _run(Run.open(paths[0]))
+    if any(is_run := [(results_folder(path) / RUN_FILE).exists() for path in paths]):
+        if not all(is_run):
+            raise ObjDreamError(f"{paths[is_run.index(False)]} is not a run folder: name only runs, or only datasets")
+        runs = list(map(Run.open, paths))
+        return summarise_run(runs[0]) if len(runs) == 1 else compare_runs(runs)
     if sheet and any(sheet.resolve().is_relative_to(path.resolve()) for path in paths):
         raise ObjDreamError(f"{sheet} is inside the dataset, where nothing is written: choose another --sheet")
     return _dataset(checked(open_dataset(*paths, skip_faulty=True, **dict(data))), data, sheet)
@@ -103,24 +107,7 @@ def contact_sheet(dataset: Dataset, problems: list[str]) -> Image.Image:
     return sheet
 
 
-def _run(run: Run) -> dict[str, Any]:
-    stages = dict.fromkeys((f"stage{number}" for number in STAGE_KINDS), "not trained")
-    for number in (number for number in STAGE_KINDS if run.artifact(number).exists()):
-        header = read_header(run.artifact(number))
-        stages[f"stage{number}"] = "stale" if run.is_stale(header) else f"{header.info['training']['steps']} steps"
-    annotations = Annotations(run.folder)
-    return {
-        "dataset": next(iter(run.datasets), None),
-        "other_datasets": run.datasets[1:],
-        "preset": run.config.preset,
-        "annotated_episodes": len(annotations),
-        "flagged_tracks": sum(len(annotations.verdicts.flagged(index)) for index in annotations),
-        "excluded_episodes": sorted(annotations.verdicts.review.excluded),
-        **stages,
-        "exports": sorted(folder.name for folder in run.folder.glob("export/[!.]*")),
-    }
-
-
 def _artifact(path: Path) -> dict[str, Any]:
     header = read_header(path)
+    verify(path)
     return header.model_dump(exclude={"config"}) | {"preset": header.config.preset}

@@ -8,6 +8,10 @@ class ObjDreamError(ValueError):
     """Its message is one line that names the cause and the fix."""
 
 
+class WriteError(ObjDreamError):
+    """A result could not be stored, which says nothing against what it was made from."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest choice, or else all of them."""
     choices = list(choices)

@@ -1,27 +1,22 @@
 """Training and scoring each row of one of the paper's tables. Rows share their annotations and their encoder."""
 
 import json
-import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from objdream.core.chain import objdream
 from objdream.core.cli import Options, lines
 from objdream.core.errors import ObjDreamError, suggest
-from objdream.core.files import atomic, write_text
+from objdream.core.files import digest, write_text
 from objdream.core.progress import say
-from objdream.core.run import RUN_FILE, Run
+from objdream.core.run import Run
 from objdream.core.settings import PRESET_FOLDER, merge, override, preset_config, read_overrides
+from objdream.core.settings_yaml import dump
+from objdream.core.storage.history import fork
 from objdream.core.tables import TABLETOP_DEMONSTRATIONS, UNSTATED, Benchmark, Table
-from objdream.core.verdicts import Quality, Review
-
-SHARED = (RUN_FILE, "annotations", Quality.FILE, Review.FILE, "encoder.safetensors", "cache")
 
 
 @dataclass(frozen=True)
@@ -50,8 +45,8 @@ class Reproduction:
 
     def write_recipe(self) -> Path:
         """Writes the settings as a file for `--config`."""
-        path = self.options.folder / f"{self.table.recipe or 'tabletop'}.yaml"
-        write_text(path, yaml.safe_dump(self.settings()))
+        path = self.options.folder / "recipes" / f"{self.table.recipe or 'tabletop'}-{digest(self.settings())[:8]}.yaml"
+        write_text(path, dump(self.settings()))
         return path
 
     def plan(self) -> dict[str, Any]:
@@ -112,7 +107,7 @@ class Reproduction:
         objdream("train", "--run", folder, processes=self.gpus)
 
     def _require_recipe(self, run: Path, recipe: Path) -> None:
-        """`train` keeps a finished stage whatever its settings were, and such a row could not be compared."""
+        """`train` keeps a finished stage that is longer than it was asked for, and such a row could not be compared."""
         wanted = Run.open(self.options.folder, read_overrides(recipe)).config
         for number in (2, 3):
             own = getattr(Run.open(run).require(number).config, f"stage{number}")
@@ -126,14 +121,7 @@ class Reproduction:
     def _trained(self, name: str, recipe: Path) -> Path:
         base, run = self.options.folder, self.options.folder / "ablations" / name
         if not run.exists():
-            with atomic(run) as partial:
-                # Links take no room. They are safe, since a run replaces its files and never writes into one.
-                shutil.copytree(
-                    base,
-                    partial,
-                    copy_function=os.link,
-                    ignore=lambda at, names: set(names) - set(SHARED) if Path(at) == base else set(),
-                )
+            fork(Run.open(base), run, with_policy=False)
         if Run.open(run).require(1).hash != Run.open(base).require(1).hash:
             raise ObjDreamError(f"{run} has an older encoder than {base}, so they cannot be compared: move it away")
         switches = [f"--set=components.{component}=false" for component in self.table.rows[name]]

@@ -1,6 +1,8 @@
 """The frozen models around the encoder: SAM2's backbone, the DINOv2 reference and the phrase embedding."""
 
+import copy
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,14 +12,11 @@ from transformers import AutoModel, AutoTokenizer, Dinov2Model, Sam2VideoConfig,
 
 from objdream.core.config import EncoderConfig
 from objdream.core.errors import ObjDreamError, first_line
-from objdream.core.nn.cache import cached
 from objdream.core.nn.hiera import Hiera
 from objdream.core.nn.images import imagenet_normalise
 from objdream.core.nn.layers import masked_mean
 from objdream.core.nn.pretrained import load_described, load_model, locate
-from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase, canonical, slot_indices
-from objdream.core.run import Run
 from objdream.encoder.collisions import find_collision
 from objdream.encoder.model import Queries
 
@@ -25,15 +24,25 @@ FROZEN_PARAMETERS = 130e6  # of the `paper` preset's backbone and reference, for
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
+@lru_cache(1)
+def _stock_backbone(source: str) -> nn.Module:
+    """It is kept, since one training needs it up to twelve times, and a copy is made far sooner than all of SAM2."""
+    return load_model(Sam2VideoModel, source).vision_encoder.backbone
+
+
 def load_backbone(config: EncoderConfig) -> Hiera:
-    stock = load_model(Sam2VideoModel, config.backbone).vision_encoder.backbone
+    stock = copy.deepcopy(_stock_backbone(config.backbone))
     return Hiera(stock, config.image_size, config.backbone_stages).requires_grad_(False)
 
 
 def backbone_channels(config: EncoderConfig) -> list[int]:
     """Returns the width of each stage that runs, without loading any weights."""
-    hiera = load_described(Sam2VideoConfig, config.backbone).vision_config.backbone_config
-    return list(hiera.embed_dim_per_stage[: config.backbone_stages])
+    return list(_stage_widths(config.backbone)[: config.backbone_stages])
+
+
+@lru_cache(1)
+def _stage_widths(source: str) -> Sequence[int]:
+    return load_described(Sam2VideoConfig, source).vision_config.backbone_config.embed_dim_per_stage
 
 
 class Patches(nn.Module):
@@ -109,20 +118,6 @@ class PhraseEmbedder:
 
 def _object_texts(episodes: Sequence[Sequence[Phrase]]) -> list[str]:
     return list(dict.fromkeys(phrase.text for phrases in episodes for phrase in phrases if phrase.role == "object"))
-
-
-def cached_queries(
-    run: Run, team: Team, embedder: PhraseEmbedder, episodes: Sequence[Sequence[Phrase]], name: str
-) -> Queries:
-    """`embedder.queries`, kept in the run's cache."""
-    embedder.require_distinct(episodes)  # in every process, and whatever the cache holds
-    key = run.config.encoder.text, embedder.slots, [[each.model_dump() for each in phrases] for phrases in episodes]
-
-    def pieces() -> list[dict[str, Any]]:
-        return [{field: part.numpy() for field, part in embedder.queries(episodes)._asdict().items()}]
-
-    arrays = cached(run, team, name, key, dict.fromkeys(Queries._fields, len(episodes)), pieces)
-    return Queries(*(torch.tensor(arrays[field]) for field in Queries._fields))
 
 
 class _ClipText:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,24 +10,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from objdream.core.annotations import Annotation, Annotations
+from objdream.core.annotations import Annotation
 from objdream.core.config import ROBOT_SLOTS
-from objdream.core.data.dataset import Dataset
+from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_horizon
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation, draw_seeds
-from objdream.core.nn.cache import cached
-from objdream.core.nn.frames import FrameStore
+from objdream.core.nn.cache import CachedArrays, CacheFiles
+from objdream.core.nn.frames import FrameStore, frame_files
 from objdream.core.nn.team import Team
 from objdream.core.phrases import slot_indices
 from objdream.core.run import Run
 from objdream.encoder.absence import absent_phrases, blank_like, erase, mixed_phrase
-from objdream.encoder.frozen import cached_queries
 from objdream.encoder.model import Queries
 from objdream.encoder.pasting import are_distinct, paste
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets, draw_windows, mask_targets, resized_masks
 
+FRAME_CACHE = "encoder frames"
 MAX_DEPTH = 16
 REMEMBERED_ANNOTATIONS = 64
 SINGLE_FRAME_SHARE = 0.6  # frames of one window are alike, so single frames teach more for each pass of the backbone
@@ -61,6 +61,21 @@ def window_depth(reuse: int) -> int:
     return min(MAX_DEPTH, 2 * reuse - 1)
 
 
+def masked_lengths(dataset: Dataset, annotations: Mapping[int, Annotation], stride: int = 1) -> dict[Episode, int]:
+    """Returns how far each episode has trusted masks. One that has none in every `stride`th frame is left out."""
+    lengths = {}
+    for episode in dataset:
+        if (masked := np.flatnonzero(annotations[episode.index].trusted[::stride].any(1))).size:
+            lengths[episode] = int(masked[-1]) * stride + 1
+    return lengths
+
+
+def encoder_frame_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation], camera: str) -> CacheFiles:
+    stride = run.config.stage1.frame_stride or 1
+    lengths = masked_lengths(dataset, annotations, stride)
+    return frame_files(run, FRAME_CACHE, lengths, [camera], run.config.encoder.image_size, stride)[0]
+
+
 class WindowSampler:
     """The backbone costs far more than the encoder, so each row of a batch gets a new window only every `reuse` steps,
     and otherwise draws among its last few. A window follows from its row and step alone, so none needs saving."""
@@ -69,45 +84,46 @@ class WindowSampler:
         self,
         run: Run,
         dataset: Dataset,
-        annotations: Annotations,
+        annotations: Mapping[int, Annotation],
         perception: Perception,
-        key: object,
         team: Team,
         held_out: Collection[int] = (),
     ) -> None:
         self.config, self.perception = run.config, perception
         self.device = perception.encoder.grid.device
         self.horizon = choose_horizon(run.config, dataset)
-        self.episodes: list[int] = []
+        self.stride = run.config.stage1.frame_stride or 1
+        lengths = masked_lengths(dataset, annotations, self.stride)
+        self.episodes = [episode.index for episode in lengths]
         phrases = []
-        lengths = {}
+        reference_keys = {}
         # By phrase: each episode and track that shows its object.
         self.donors: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
-        for episode in dataset:
-            if (labelled := np.flatnonzero((annotation := annotations[episode.index]).trusted.any(1))).size:
-                for track in np.flatnonzero((annotation.trusted & annotation.visible).any(0)).tolist():
-                    phrase = annotation.objects[track]
-                    if phrase.role == "object" and episode.index not in held_out:
-                        self.donors[phrase.text].append((len(self.episodes), track))
-                self.episodes.append(episode.index)
-                phrases.append(annotation.objects)
-                lengths[episode] = int(labelled[-1]) + 1
+        for position, episode in enumerate(lengths):
+            annotation = annotations[episode.index]
+            for track in np.flatnonzero((annotation.trusted & annotation.visible)[:: self.stride].any(0)).tolist():
+                phrase = annotation.objects[track]
+                if phrase.role == "object" and episode.index not in held_out:
+                    self.donors[phrase.text].append((position, track))
+            phrases.append(annotation.objects)
+            video = episode.fingerprint(annotation.camera)
+            reference_keys[episode] = [(video, annotation.fingerprint, perception.config.model_dump())]
         self._annotation = functools.lru_cache(REMEMBERED_ANNOTATIONS)(lambda at: annotations[self.episodes[at]])
         self.is_held_out = np.isin(self.episodes, list(held_out))
         if self.is_held_out.all():
             raise ObjDreamError("no episode has masks that can be trusted: look at them with `objdream review`")
         self.lengths = np.array(list(lengths.values()))
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self.frames = FrameStore(
-            run, "encoder frames", lengths, [annotation.camera], perception.config.image_size, team
-        )
-        self.queries = cached_queries(run, team, perception.embedder, phrases, "annotated phrases")
+        size = perception.config.image_size
+        self.frames = FrameStore(run, FRAME_CACHE, lengths, [annotation.camera], size, team, self.stride)
+        self.queries = perception.embedder.queries(phrases)
         known = {phrase.text for own in phrases for phrase in own if phrase.role == "object"}
         self.absent = absent_phrases(perception.embedder.embed_all, sorted(known))
-        key = key, perception.config.model_dump()
-        self.references = torch.tensor(
-            cached(run, team, "annotated references", key, {"d": len(lengths)}, self._references)["d"]
-        )
+        files = CacheFiles(run, "annotated references", reference_keys, dict.fromkeys(lengths, 1))
+        files.fill(team, lambda episode: [{"d": self._reference(self.episodes.index(episode.index))}])
+        zeros = np.zeros(len(lengths), int)
+        self.references = torch.from_numpy(CachedArrays(files).read("d", np.arange(len(lengths)), zeros, zeros))
+        self.caches = [self.frames.files, files]
 
         # Frames of one episode are alike, so an episode counts for less than its length.
         self.bounds = {kind: np.cumsum(np.sqrt(self.lengths) * (self.is_held_out == kind)) for kind in (False, True)}
@@ -152,7 +168,7 @@ class WindowSampler:
             if rng.random() < SINGLE_FRAME_SHARE:
                 row[:-1] = -1
             numbers.append(row)
-            drawn.append(self._draw(episode, row[row >= 0], rng))
+            drawn.append(self._draw(episode, row[row >= 0] // self.stride * self.stride, rng))
         pictures = [images for images, _, _ in drawn]
         stages = self.perception.step.backbone(torch.cat(pictures))
         pieces = zip(*(stage.split(list(map(len, pictures))) for stage in stages), strict=True)
@@ -224,8 +240,8 @@ class WindowSampler:
     def _cut_out(self, episode: int, track: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Returns a frame [3, S, S] in which a track's object shows, and its mask [S, S]."""
         annotation = self._annotation(episode)
-        areas = annotation.geometry[:, track, -1] * annotation.trusted[:, track]
-        clear = np.flatnonzero(areas >= np.median(areas[areas > 0]))  # the less hidden half
+        areas = (annotation.geometry[:, track, -1] * annotation.trusted[:, track])[:: self.stride]
+        clear = self.stride * np.flatnonzero(areas >= np.median(areas[areas > 0]))  # the less hidden half
         _, images, masks = self._read(episode, rng.choice(clear, 1))
         return images[0], masks[0, track]
 
@@ -234,16 +250,15 @@ class WindowSampler:
         return self.queries.text[episode, slot_indices(objects, self.config.encoder.slots)[track]]
 
     @torch.no_grad()
-    def _references(self) -> Iterator[dict[str, np.ndarray]]:
-        """Each episode's d_i, pooled over its annotated first-frame regions (Appendix A)."""
-        config = self.config.encoder
-        for episode in range(len(self.episodes)):
-            annotation, image, masks = self._read(episode, np.zeros(1, int))
-            shows = torch.from_numpy(annotation.trusted[:1]).to(self.device)
-            references = np.zeros((1, config.slots, self.perception.widths.reference), np.float32)
-            found = self.perception.reference(image, masks, masks.flatten(2).any(2) & shows)
-            references[:, slot_indices(annotation.objects, config.slots)] = found.cpu().numpy()
-            yield {"d": references}
+    def _reference(self, episode: int) -> np.ndarray:
+        """Returns the episode's d_i [1, N, width], pooled over its annotated first-frame regions (Appendix A)."""
+        slots = self.config.encoder.slots
+        annotation, image, masks = self._read(episode, np.zeros(1, int))
+        shows = torch.from_numpy(annotation.trusted[:1]).to(self.device)
+        references = np.zeros((1, slots, self.perception.widths.reference), np.float32)
+        found = self.perception.reference(image, masks, masks.flatten(2).any(2) & shows)
+        references[:, slot_indices(annotation.objects, slots)] = found.cpu().numpy()
+        return references
 
 
 def _pattern(size: int, rng: np.random.Generator) -> Tensor:

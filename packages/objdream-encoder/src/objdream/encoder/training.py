@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from objdream.core.artifacts import read_tensors
-from objdream.core.config import FROZEN_MODELS, ROBOT_SLOTS, Config, Stage1Config
+from objdream.core.config import ROBOT_SLOTS, Config, Stage1Config
 from objdream.core.masks import GEOMETRY_WIDTH
+from objdream.core.nn.cache import CacheFiles
 from objdream.core.nn.frames import cached_bytes
 from objdream.core.nn.monitor import mask_sheet
 from objdream.core.nn.plan import Footprint
@@ -20,7 +21,7 @@ from objdream.encoder import losses
 from objdream.encoder.frozen import FROZEN_PARAMETERS
 from objdream.encoder.model import FrozenWidths, ObjectEncoder, ObjectState
 from objdream.encoder.perception import Perception
-from objdream.encoder.samples import Batch, WindowSampler, window_depth
+from objdream.encoder.samples import Batch, WindowSampler, encoder_frame_files, window_depth
 
 # For estimating memory without loading the frozen models.
 TYPICAL_WIDTHS = FrozenWidths(backbone=[96, 192, 384], text=768, reference=768)
@@ -58,13 +59,15 @@ def encoder_losses(encoder: ObjectEncoder, batch: Batch, weights: Stage1Config, 
 class EncoderStage(Stage):
     number = 1
     has_costly_batches = True
+    needs_masks = True
     model: ObjectEncoder
 
-    def pretrained(self, config: Config) -> list[str]:
-        return list(FROZEN_MODELS)
+    def settle(self, begun: Config | None) -> None:
+        super().settle(begun)
+        self.settle_stride(begun, sum(entry.frames for entry in self.data.record.episodes.values() if entry.is_tracked))
 
-    def parents(self) -> dict[str, str]:
-        return super().parents() | ({"starting weights": self.origin.require(1).hash} if self.origin else {})
+    def cache_files(self) -> list[CacheFiles]:
+        return [encoder_frame_files(self.run, self.dataset, self.data.annotations, self.data.camera)]
 
     def footprint(self) -> Footprint:
         config, bytes_each = self.config.encoder, self.dtype.itemsize
@@ -72,7 +75,9 @@ class EncoderStage(Stage):
             trained = sum(each.numel() for each in ObjectEncoder(config, TYPICAL_WIDTHS).parameters())
         cells, depth = config.window * (config.image_size // 4) ** 2, window_depth(self.config.stage1.reuse)
         sample = cells * ((depth + 4) * BACKBONE_FEATURES * bytes_each + SAVED_WIDTHS * config.width * 4)
-        cache, _ = cached_bytes(sum(map(len, self.dataset)), 1, config.image_size, self.config.data.cache_gb)
+        cache, _ = cached_bytes(
+            sum(self.cache_files()[0].frames.values()), 1, config.image_size, self.config.data.cache_gb
+        )
         return Footprint(trained, FROZEN_PARAMETERS * bytes_each, sample, sample, 4 * trained, cache)
 
     def choices(self) -> dict[str, Any]:
@@ -87,9 +92,11 @@ class EncoderStage(Stage):
         self.model = self.perception.encoder
         if self.origin:
             load_weights(self.model, read_tensors(self.origin.artifact(1), "pt"), self.origin.artifact(1))
+        held_out = self.data.record.held_out
         self.sampler = WindowSampler(
-            self.run, self.dataset, self.annotations, self.perception, Stage.parents(self), self.team, self.held_out
+            self.run, self.dataset, self.data.annotations, self.perception, self.team, held_out
         )
+        self.filled_caches = self.sampler.caches
         self.can_validate = bool(self.sampler.is_held_out.any())
 
     def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool) -> list[Batch]:

@@ -11,7 +11,7 @@ from objdream.core.nn.frames import cached_bytes
 from objdream.core.nn.plan import Footprint, activation_bytes
 from objdream.encoder.frozen import FROZEN_PARAMETERS
 from objdream.vla.model import ObjDream
-from objdream.vla.slots import slot_cache_bytes
+from objdream.vla.slots import cached_rows, slot_cache_bytes
 from objdream.vla.spec import PolicySpec
 from objdream.vla.vlm import Instruction, new_vlm
 
@@ -26,7 +26,10 @@ class _Sizes:
     ) -> None:
         with init_empty_weights(include_buffers=False):
             self.model = model = ObjDream(config, spec, new_vlm(spec.architecture))
-        backbone, frames, self.spec, self.dtype = model.backbone, sum(map(len, dataset)), spec, dtype
+        self.spec = spec
+        self.dtype = dtype
+        backbone = model.backbone
+        frames = sum(len(cached_rows(config, episode)) for episode in dataset)
         tokens, patches = text.ids.shape[1] + backbone.offsets.shape[1], len(spec.cameras) * backbone.vision.side**2
         self.all, self.vlm, self.expert = (_count(each) for each in (model, backbone, model.expert))
         self.context = (

@@ -1,10 +1,11 @@
 """The parts of a policy's spec that are measured from its demonstrations, and the lines that report them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from objdream.core.annotations import Annotations
+from objdream.core.annotations import Annotation
 from objdream.core.config import Config
 from objdream.core.data.conventions import is_libero
 from objdream.core.data.dataset import Dataset
@@ -54,7 +55,7 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
     }
 
 
-def choose_camera_move(config: Config, dataset: Dataset, annotations: Annotations) -> float:
+def choose_camera_move(config: Config, dataset: Dataset, annotations: Mapping[int, Annotation]) -> float:
     """Returns how far training moves all geometry together. Only a gripper in view then tells where objects are."""
     if config.stage2.regularise.camera is not None:
         return config.stage2.regularise.camera

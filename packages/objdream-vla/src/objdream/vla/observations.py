@@ -8,7 +8,8 @@ from PIL import Image
 
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.data.dataset import Dataset
-from objdream.core.run import OBSERVATIONS_FILE, Run
+from objdream.core.run import Run
+from objdream.core.storage.layout import OBSERVATIONS_FILE
 from objdream.vla.spec import PolicySpec
 from objdream.vla.store import read_spec
 
@@ -36,19 +37,20 @@ def draw_observations(dataset: Dataset, spec: PolicySpec) -> list[Stored]:
 
 
 def ensure_observations(run: Run, dataset: Dataset) -> None:
-    if (run.folder / OBSERVATIONS_FILE).exists() and not run.is_stale(read_header(run.folder / OBSERVATIONS_FILE)):
+    path = run.results / OBSERVATIONS_FILE
+    if path.exists() and not run.is_stale(read_header(path)):
         return
     spec = read_spec(policy := read_header(run.artifact(2)))
     instructions, images, states = zip(*draw_observations(dataset, spec), strict=True)
     tensors = {f"images.{camera}": np.stack([each[camera] for each in images]) for camera in spec.cameras}
     parents = {"policy": policy.hash}
-    header = Header(kind="observations", config=run.config, parents=parents, info={"instructions": instructions})
-    save_artifact(run.folder / OBSERVATIONS_FILE, header, tensors | {"states": np.stack(states)})
+    header = Header(kind="observations", config=policy.config, parents=parents, info={"instructions": instructions})
+    save_artifact(path, header, tensors | {"states": np.stack(states)})
 
 
 def load_observations(run: Run, spec: PolicySpec) -> list[Stored]:
     """From the run's file, or else from its dataset. A policy that was copied without either has none."""
-    path = run.folder / OBSERVATIONS_FILE
+    path = run.results / OBSERVATIONS_FILE
     if not path.exists() or run.is_stale(header := read_header(path, "observations")):
         reachable = run.datasets and all(map(Path.exists, run.datasets))
         return draw_observations(run.open_dataset(), spec) if reachable else []

@@ -50,6 +50,8 @@ class Policy:
     """It may be called from several threads, which take turns."""
 
     run: Run
+    weights: dict[str, str]
+    """The hash of each artifact that it was loaded from."""
     quantisation_error = 0.0
     """The most that quantising moved an action on the stored observations, as a share of its range."""
     dynamics: Dynamics | None = None
@@ -91,11 +93,13 @@ class Policy:
         policy = cls.eager(run)
         if backend != "torch":
             load_plugin("backends", backend)(run, policy)
+            _require_same(run, policy.weights)
         if policy.spec.limits is None:
             frames = [list(stored.images.values()) for stored in load_observations(run, policy.spec)]
             policy.checks = Checks(policy.spec, calibrate_on_frames(frames))
         ways = backend, run.config.precision, str(policy.dtype), run.config.annotate.parser, dict(run.config.interlocks)
-        policy.description["fingerprint"] = digest(run.weights(), *ways)
+        policy.description["fingerprint"] = digest(policy.weights, *ways)
+        policy.description["weights"] = policy.weights
         policy.speed_up(load_observations(run, policy.spec) if run.config.precision in QUANTISED else ())
         return policy
 
@@ -103,16 +107,21 @@ class Policy:
     def eager(cls, run: Run, with_dynamics: bool = False) -> Self:
         if pick_device(run.config).type == "cuda":
             gc.collect()  # a policy that was dropped still holds its memory, since it refers to itself
+        weights = run.weights()
         header, spec, model = load_trained(run)
         perception = Perception.load(run.artifact(1)) if header.config.components.object_interface else None
+        _require_same(run, weights)
         here = {name: getattr(run.config, name) for name in LOCAL_SETTINGS}
         dynamics = model.dynamics if with_dynamics else None
         policy = cls(header.config.model_copy(update=here), spec, model, perception)
-        policy.run, policy.dynamics = run, dynamics.to(policy.device) if dynamics else None
+        policy.run = run
+        policy.weights = weights
+        policy.dynamics = dynamics.to(policy.device) if dynamics else None
         return policy
 
     def save(self, folder: str | Path, with_observations: bool = False) -> None:
         """As it was trained, in the Hugging Face Hub's layout."""
+        _require_same(self.run, self.weights)
         save_policy(self.run, Path(folder).expanduser(), with_observations)
 
     def speed_up(self, observations: Sequence[Stored] = ()) -> None:
@@ -253,6 +262,12 @@ class Policy:
         with self._turn:
             # On the CPU, since the `paper` parser and policy do not fit in 24 GB together.
             return PhraseParser(self.config.model_copy(update={"device": "cpu", "precision": "auto"}))
+
+
+def _require_same(run: Run, weights: dict[str, str]) -> None:
+    """Training may replace a run's policy at any moment, and parts of two policies must never be put together."""
+    if run.weights() != weights:
+        raise ObjDreamError(f"the policy in {run.folder} has been replaced since loading began: load it again")
 
 
 def _joined(*rows: Tensor | None) -> Tensor | None:

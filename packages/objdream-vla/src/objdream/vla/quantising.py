@@ -11,7 +11,7 @@ from torchao import quantization
 from torchao.utils import should_reduce_range
 
 from objdream.core.errors import ObjDreamError
-from objdream.core.run import OBSERVATIONS_FILE
+from objdream.core.storage.layout import OBSERVATIONS_FILE
 from objdream.vla.model import VLM_LAYERS
 from objdream.vla.observations import Stored
 

@@ -130,7 +130,7 @@ class Rollout:
             noise = self._noise = self._rng.standard_normal(given.shape) if self._noise is None else self._noise
         previous = state if self._state is None else spec.motion.states.nearest(self._state, state)
         if sent is not None and len(sent):  # the model knows the change over one replanning interval
-            previous = state + (previous - state) * spec.replanning_interval / len(sent)
+            previous = state + (previous - state) * spec.replan / len(sent)
         numbers = spec.model_state(state, previous), checked_numbers("noise", noise, given.shape).astype(np.float32)
 
         phrases, queries, external = self.phrases, self._queries, None

@@ -1,6 +1,6 @@
 """The batches of stages 2 and 3."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,24 +8,26 @@ import torch
 from torch import Tensor
 
 from objdream.core.config import ROBOT_SLOTS
-from objdream.core.data.dataset import Dataset
+from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_augmentations
 from objdream.core.data.disturbances import actuation_noise, disturbed_steps
 from objdream.core.data.pauses import finished_rows, idle_frames
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.augment import Augmentation, draw_seeds
-from objdream.core.nn.cache import cached
+from objdream.core.nn.cache import CachedArrays, CacheFiles
 from objdream.core.nn.device import pick_device
-from objdream.core.nn.frames import FrameStore
+from objdream.core.nn.frames import FrameStore, frame_files
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.encoder.targets import draw_windows
 from objdream.vla.displacing import Displacer
 from objdream.vla.model import Batch, Observation
-from objdream.vla.slots import SlotCache, fixed_augmentations
+from objdream.vla.slots import SlotCache, augmented_files, cached_rows, episode_rng, fixed_augmentation
 from objdream.vla.spec import PolicySpec
 from objdream.vla.vlm import Instruction
 
+VIEW_CACHE = "views"
+NEW_EPISODE_WEIGHT = 3  # how much oftener an episode is drawn while weights catch up on it
 CHUNK_FRAMES = 16
 FINISHED_S = 0.2  # the end of a demonstration, in which its task counts as finished
 
@@ -42,6 +44,19 @@ class Choice(NamedTuple):
     displacement: np.ndarray | None = None  # [B, A]: unit normal where the gripper is moved off its path, or zero
 
 
+def view_files(run: Run, dataset: Dataset, cameras: Sequence[str]) -> CacheFiles:
+    lengths = {episode: len(episode) for episode in dataset}
+    stride = run.config.stage2.frame_stride or 1
+    return frame_files(run, VIEW_CACHE, lengths, cameras, run.config.vlm.image_size, stride)[0]
+
+
+def feature_files(run: Run, dataset: Dataset, cameras: Sequence[str], external: str, key: object) -> CacheFiles:
+    """`key` stands for the frozen tower's weights."""
+    settings = run.config.vlm.model_dump(), run.config.encoder.model_dump(), external
+    keys = [(key, settings, [episode.fingerprint(camera) for camera in cameras]) for episode in dataset]
+    return augmented_files(run, "view features", dataset, keys)
+
+
 class Sampler:
     """Frames are numbered through the whole dataset."""
 
@@ -54,16 +69,23 @@ class Sampler:
         slots: SlotCache | None,
         team: Team,
         held_out: Collection[int] = (),
+        new: Collection[int] = (),
     ) -> None:
+        """`held_out` and `new` are indices of episodes. The `new` ones are drawn more often than the others."""
+        self.dataset = dataset
         self.config, self.spec, self.instructions, self.slots = run.config, spec, instructions, slots
         self.device = pick_device(run.config)
         lengths = {episode: len(episode) for episode in dataset}
-        self.views = FrameStore(run, "views", lengths, spec.views, run.config.vlm.image_size, team)
+        stride = run.config.stage2.frame_stride or 1
+        self.views = FrameStore(run, VIEW_CACHE, lengths, spec.views, run.config.vlm.image_size, team, stride)
+        self.grid = self.views.grid
+        self.caches = [self.views.files, *([slots.files] if slots else [])]
         self.copies = choose_augmentations(run.config, dataset)
-        self.augmentations = fixed_augmentations(run.config, dataset)
-        self.features: np.ndarray | None = None
+        draws = [fixed_augmentation(run.config, episode, copy) for episode in dataset for copy in range(self.copies)]
+        self.augmentations = Augmentation(*map(torch.cat, zip(*draws, strict=True)))
+        self.features: CachedArrays | None = None
         self.displacer: Displacer | None = None
-        self.forecast_steps = spec.forecast_steps or range(1, 1 + run.config.policy.future_steps)
+        self.forecast_steps = spec.forecast_steps
         self.rows = spec.motion.rows(dataset)
         self.episode_of = self.rows.episodes
         self.bounds = self.rows.bounds
@@ -77,38 +99,36 @@ class Sampler:
         self.timeline = np.flatnonzero(moving)
         self.ends = np.searchsorted(self.timeline, self.bounds[1:])
         is_held_out = np.array([episode.index in held_out for episode in dataset])[self.episode_of]
-        usable = {kind: moving & (is_held_out == kind) for kind in (False, True)}
+        numbers = np.arange(len(moving))
+        usable = {
+            kind: moving & (self.grid.snapped(numbers) == numbers) & (is_held_out == kind) for kind in (False, True)
+        }
         if not usable[False].any():
             raise ObjDreamError("the robot never moves in any episode, so there is nothing to learn")
-        self.frames = {kind: np.flatnonzero(each) for kind, each in usable.items()}
+        weights = np.array([NEW_EPISODE_WEIGHT if episode.index in new else 1 for episode in dataset])[self.episode_of]
+        self.frames = {False: np.repeat(numbers, weights * usable[False]), True: np.flatnonzero(usable[True])}
         self.starts = {
             kind: np.flatnonzero(each & (slots.has_reference if slots else False)) for kind, each in usable.items()
         }
 
     def cache_features(self, run: Run, team: Team, tower: Callable[[Tensor], Tensor], key: object) -> None:
         """Has batches carry a frozen `tower`'s features of the views, which it computes once for each augmentation."""
+        positions = {episode: position for position, episode in enumerate(self.dataset)}
 
         @torch.no_grad()
-        def pieces() -> Iterator[dict[str, np.ndarray]]:
-            rng = np.random.default_rng([self.config.seed, 1])
-            for start in range(0, self.bounds[-1], CHUNK_FRAMES):
-                frame = np.arange(start, min(start + CHUNK_FRAMES, self.bounds[-1]))
-                copies = []
-                for copy in range(self.copies):
-                    images = self._images(frame, self._draw_views(frame, copy, rng), draw_seeds(rng))
-                    copies.append(tower(2 * images.flatten(0, 1) - 1).unflatten(0, images.shape[:2]))
-                yield {"features": torch.stack(copies, dim=1).half().cpu().numpy()}
+        def compute(episode: Episode, copy: int) -> dict[str, np.ndarray]:
+            rng = episode_rng(self.config, episode, 2, copy)
+            frames = self.bounds[positions[episode]] + np.array(cached_rows(self.config, episode))
+            pieces = []
+            for chunk in np.array_split(frames, -(-len(frames) // CHUNK_FRAMES)):
+                images = self._images(chunk, self._draw_views(chunk, copy, rng), draw_seeds(rng))
+                pieces.append(tower(2 * images.flatten(0, 1) - 1).unflatten(0, images.shape[:2]).half().cpu())
+            return {"features": torch.cat(pieces).numpy()}
 
-        config = self.config
-        key = (
-            key,
-            self.spec.views,
-            config.vlm.model_dump(),
-            config.stage2.augment.model_dump(),
-            self.copies,
-            config.seed,
-        )
-        self.features = cached(run, team, "view features", key, {"features": int(self.bounds[-1])}, pieces)["features"]
+        files = feature_files(run, self.dataset, self.spec.views, self.spec.external_camera, key)
+        files.fill(team, lambda episode: [compute(episode, copy) for copy in range(self.copies)])
+        self.features = CachedArrays(files)
+        self.caches.append(files)
 
     def choose(self, size: int, rng: np.random.Generator, held_out: bool = False) -> Choice:
         frame, starts = rng.choice(self.frames[held_out], size), self.starts[held_out]
@@ -126,7 +146,7 @@ class Sampler:
 
     def usual_windows(self, frame: np.ndarray) -> np.ndarray:
         """Returns the frames [B, T] that a rollout has seen, if it has replanned at its own interval."""
-        return frame[:, None] - self.spec.replanning_interval * np.arange(self.config.encoder.window)[::-1]
+        return frame[:, None] - self.spec.replan * np.arange(self.config.encoder.window)[::-1]
 
     def with_displacements(self, choice: Choice, rng: np.random.Generator) -> Choice:
         """Returns `choice` with some of its samples displaced, among those whose gripper holds nothing."""
@@ -160,7 +180,8 @@ class Sampler:
             if with_targets:
                 targets = self.slots.targets(copy, *self.ahead(frame, [0, *self.forecast_steps]))
         if self.features is not None:
-            features = torch.from_numpy(self.features[frame, copy]).to(self.device).float()
+            episodes, rows = self.grid.locate(frame)
+            features = torch.from_numpy(self.features.read("features", episodes, copy, rows)).to(self.device).float()
         images = self._images(frame, draws, seeds) if with_images or features is None else torch.empty(len(frame), 0)
         instruction = Instruction(*(part[self.episode_of[frame]].to(self.device) for part in self.instructions))
         chunks, in_episode = self._chunks(frame)

@@ -10,9 +10,10 @@ from huggingface_hub import ModelCardData
 from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.config import InterlocksConfig, policy_models
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, require_new, write_text
-from objdream.core.run import OBSERVATIONS_FILE, STAGE_KINDS, Run
+from objdream.core.files import new_folder, require_new, write_text
+from objdream.core.run import Run
 from objdream.core.settings import override, preset_config
+from objdream.core.storage.layout import OBSERVATIONS_FILE, RUN_FILE, STAGE_KINDS
 
 CARD_INSTRUCTIONS = 20
 CARD = """---
@@ -78,15 +79,15 @@ def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list
         "training.start_from": None,
         "annotate": annotating,
     }
-    saved_as: dict[str, str] = {}  # an artifact of an earlier format version is saved in this one, with another hash
-    with atomic(folder.resolve()) as partial:
+    saved_as: dict[str, str] = {}  # a copy has another hash if its header was brought up to date on reading
+    with new_folder(folder, last=RUN_FILE) as partial:
         partial.mkdir()
-        for path in [*map(run.artifact, stages), *[run.folder / OBSERVATIONS_FILE] * with_observations]:
+        for path in [*map(run.artifact, stages), *[run.results / OBSERVATIONS_FILE] * with_observations]:
             header = read_header(path)
             parents = {name: saved_as.get(own, own) for name, own in header.parents.items()}
             copy = header.model_copy(update={"config": override(header.config, local), "parents": parents})
             saved_as[header.hash] = save_artifact(partial / path.name, copy, read_tensors(path, "pt")).hash
-        Run(partial, override(policy.config, local)).save()
+        Run(partial, override(headers[stages[-1]].config, local)).save()
         write_lerobot_file(partial)
         (partial / "README.md").write_text(_card(headers), encoding="utf-8")
     return sorted(path.name for path in folder.iterdir())

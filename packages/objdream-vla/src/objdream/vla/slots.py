@@ -1,7 +1,7 @@
 """The frozen encoder's outputs for training, cached for a few fixed augmentations of each episode."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,31 +14,60 @@ from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_augmentations
 from objdream.core.masks import GEOMETRY_WIDTH
 from objdream.core.nn.augment import Augmentation, draw_seeds
-from objdream.core.nn.cache import cached
+from objdream.core.nn.cache import CachedArrays, CacheFiles, FrameGrid
 from objdream.core.nn.images import resize_each
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
-from objdream.encoder.frozen import cached_queries
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets, resized_masks, slot_targets
 from objdream.vla.tokens import Objects
 
 CHUNK_FRAMES = 32
+STANDING_IN = 0.25  # of a forecast's lead
 
 
-def fixed_augmentations(config: Config, dataset: Dataset) -> Augmentation:
-    """Draw `copy` of the episode at `position` is row `position * augmentations + copy`."""
-    rng = np.random.default_rng([config.seed, 0])
-    return Augmentation.draw(config.stage2.augment, rng, len(dataset) * choose_augmentations(config, dataset))
+def episode_rng(config: Config, episode: Episode, *purpose: int) -> np.random.Generator:
+    """Returns a generator that follows from the episode itself, so that other episodes can come and go."""
+    return np.random.default_rng([config.seed, int(episode.rows_hash, 16), *purpose])
 
 
-def reference_frames(config: Config, dataset: Dataset) -> np.ndarray:
-    """bool [frames]: those that can start an episode. DINOv2 is too costly for all, so it sees a spread of them."""
-    share = config.stage2.single_frame_share
-    starts = np.diff(np.floor(np.arange(sum(map(len, dataset)) + 1) * share)) > 0
-    starts[np.cumsum([0, *map(len, dataset)])[:-1]] = True
-    return starts
+def fixed_augmentation(config: Config, episode: Episode, copy: int) -> Augmentation:
+    return Augmentation.draw(config.stage2.augment, episode_rng(config, episode, 0, copy))
+
+
+def cached_rows(config: Config, episode: Episode) -> range:
+    return range(0, len(episode), config.stage2.frame_stride or 1)
+
+
+def reference_rows(config: Config, episode: Episode) -> np.ndarray:
+    """Returns the rows that can start an episode. DINOv2 is too costly for all, so it sees a spread of them."""
+    rows = np.array(cached_rows(config, episode))
+    is_chosen = np.diff(np.floor(np.arange(len(rows) + 1) * config.stage2.single_frame_share)) > 0
+    is_chosen[0] = True
+    return rows[is_chosen]
+
+
+def augmented_files(run: Run, name: str, dataset: Dataset, keys: Sequence[object]) -> CacheFiles:
+    """Returns a file for each fixed augmentation of each episode. `keys` say what else each episode's are made from."""
+    config = run.config
+    settings = config.seed, config.stage2.augment.model_dump(), config.stage2.frame_stride or 1
+    copies = range(choose_augmentations(config, dataset))
+    named = {
+        episode: [(key, episode.rows_hash, settings, copy) for copy in copies]
+        for episode, key in zip(dataset, keys, strict=True)
+    }
+    return CacheFiles(run, name, named, {episode: len(cached_rows(config, episode)) for episode in dataset})
+
+
+def slot_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation], key: object) -> CacheFiles:
+    """`key` stands for the encoder's weights."""
+    settings = run.config.stage2.single_frame_share, run.config.policy.mask_size
+    keys = []
+    for episode in dataset:
+        annotation = annotations[episode.index]
+        keys.append((key, settings, episode.fingerprint(annotation.camera), annotation.fingerprint))
+    return augmented_files(run, "object slots", dataset, keys)
 
 
 def slot_cache_bytes(config: Config, frames: int) -> float:
@@ -60,56 +89,66 @@ class SlotCache:
         team: Team,
         self_labelling: bool = True,
     ):
-        """With `self_labelling`, the encoder's own predictions are the targets wherever a frame has no mask."""
+        """With `self_labelling`, the encoder's own predictions are the targets wherever a frame has no mask.
+
+        `key` stands for the encoder's weights and for that choice.
+        """
         self.self_labelling = self_labelling
         self.copies = choose_augmentations(run.config, dataset)
-        self.config, self.dataset, self.annotations, self.perception = run.config, dataset, annotations, perception
+        self.config = run.config
+        self.annotations = annotations
+        self.perception = perception
         self.device = perception.encoder.grid.device
-        phrases = [annotations[episode.index].objects for episode in dataset]
-        self.queries = cached_queries(run, team, perception.embedder, phrases, "phrases")
-        self.has_reference = reference_frames(run.config, dataset)
-        self.starts = np.flatnonzero(self.has_reference)
-        rows = dict.fromkeys(("slots", *Targets._fields), len(self.has_reference))
-        rows["references"] = len(self.starts)
-        settings = run.config.stage2.model_dump(include={"augment", "single_frame_share"})
-        key = key, settings, self.copies, self_labelling, run.config.seed, run.config.policy.mask_size
-        self.arrays = cached(run, team, "object slots", key, rows, self._pieces)  # each [rows, augmentations, N, ...]
+        self.positions = {episode: position for position, episode in enumerate(dataset)}
+        self.queries = perception.embedder.queries([annotations[episode.index].objects for episode in dataset])
+        self.grid = FrameGrid(map(len, dataset), run.config.stage2.frame_stride or 1)
+        firsts = zip(self.grid.bounds, dataset, strict=False)
+        self.starts = np.concatenate([first + reference_rows(run.config, episode) for first, episode in firsts])
+        self.has_reference = np.isin(np.arange(self.grid.bounds[-1]), self.starts)
+        self.files = slot_files(run, dataset, annotations, key)
+        self.files.fill(team, self._compute)
+        self.arrays = CachedArrays(self.files)
 
     @torch.no_grad()
     def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
         """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`."""
         queries = Queries(*(part[episode].to(self.device) for part in self.queries))
-        slots = self._read("slots", window.clip(0), copy[:, None])
+        slots = self._read("slots", np.maximum(window, first[:, None]), copy)
         state = self.perception.encoder.newest(slots, torch.from_numpy(window >= 0).to(self.device))
-        reference = self._read("references", np.searchsorted(self.starts, first), copy)
+        rows = np.searchsorted(self.starts, first) - np.searchsorted(self.starts, self.grid.bounds[episode])
+        reference = torch.from_numpy(self.arrays.read("references", episode, copy, rows)).to(self.device)
         return Objects(self.perception.encoder.identity(queries, reference), state, queries.valid)
 
     def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
-        """[B, steps, N, ...] for `frames` [B, steps]."""
-        masks, geometry, labelled = (self._read(field, frames, copy[:, None]) for field in Targets._fields)
-        return Targets(masks / 255, geometry, labelled & in_episode[..., None])
+        """Returns [B, steps, N, ...] for `frames` [B, steps], of which the first step is the present."""
+        masks, geometry, labelled = (self._read(field, frames, copy) for field in Targets._fields)
+        # Where not every frame is cached, an earlier one stands in only if it is nearly as far ahead.
+        is_near = frames - self.grid.snapped(frames) <= STANDING_IN * (frames - frames[:, :1])
+        return Targets(
+            masks / 255, geometry, labelled & (in_episode & torch.from_numpy(is_near).to(self.device))[..., None]
+        )
 
-    def _read(self, field: str, rows: np.ndarray, copy: np.ndarray) -> Tensor:
-        return torch.from_numpy(self.arrays[field][rows, copy]).to(self.device)
+    def _read(self, field: str, frames: np.ndarray, copy: np.ndarray) -> Tensor:
+        """Returns [B, K, ...] for `frames` [B, K]. Each sample's are of one episode."""
+        episodes, rows = self.grid.locate(frames)
+        return torch.from_numpy(self.arrays.read(field, episodes[:, 0], copy, rows)).to(self.device)
 
-    def _pieces(self) -> Iterator[dict[str, np.ndarray]]:
-        copies = self.copies
-        draws, done = fixed_augmentations(self.config, self.dataset), 0
-        for position, episode in enumerate(self.dataset):
-            annotation, rng = self.annotations[episode.index], np.random.default_rng([self.config.seed, position])
-            queries = Queries(*(part[position : position + 1].to(self.device) for part in self.queries))
-            for frames, images in _chunks(episode, annotation.camera, self.perception.config.image_size):
-                starts = torch.from_numpy(self.has_reference[done : done + len(frames)])
-                masks = resized_masks(annotation, frames, self.perception.config.image_size, self.device)
-                outputs = []
-                for row in range(position * copies, (position + 1) * copies):
-                    draw = Augmentation(*(part[row : row + 1] for part in draws))
-                    encoded, predicted = self._encode(
-                        draw.apply(images.to(self.device), draw_seeds(rng)), queries, starts
-                    )
-                    outputs.append(encoded | self._targets(annotation, frames, masks, draw, predicted))
-                yield {field: torch.stack([each[field].cpu() for each in outputs], 1).numpy() for field in outputs[0]}
-                done += len(frames)
+    def _compute(self, episode: Episode) -> list[dict[str, np.ndarray]]:
+        annotation = self.annotations[episode.index]
+        position = self.positions[episode]
+        size = self.perception.config.image_size
+        queries = Queries(*(part[position : position + 1].to(self.device) for part in self.queries))
+        draws = [fixed_augmentation(self.config, episode, copy) for copy in range(self.copies)]
+        noise = [episode_rng(self.config, episode, 1, copy) for copy in range(self.copies)]
+        pieces: list[list[dict[str, Tensor]]] = [[] for _ in draws]
+        for frames, images in _chunks(episode, annotation.camera, cached_rows(self.config, episode), size):
+            starts = torch.from_numpy(self.has_reference[self.grid.bounds[position] + frames])
+            masks = resized_masks(annotation, frames, size, self.device)
+            for draw, rng, own in zip(draws, noise, pieces, strict=True):
+                encoded, predicted = self._encode(draw.apply(images.to(self.device), draw_seeds(rng)), queries, starts)
+                outputs = encoded | self._targets(annotation, frames, masks, draw, predicted)
+                own.append({field: values.cpu() for field, values in outputs.items()})
+        return [{field: torch.cat([piece[field] for piece in own]).numpy() for field in own[0]} for own in pieces]
 
     @torch.no_grad()
     def _encode(self, images: Tensor, queries: Queries, starts: Tensor) -> tuple[dict[str, Tensor], Targets]:
@@ -135,9 +174,9 @@ class SlotCache:
         return targets._replace(masks=(255 * targets.masks).round().to(torch.uint8))._asdict()
 
 
-def _chunks(episode: Episode, camera: str, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Frame numbers and images [n, 3, size, size] in 0..1, a few at a time."""
-    stream = episode.stream(camera)
-    for start in range(0, len(episode), CHUNK_FRAMES):
-        images = resize_each(itertools.islice(stream, CHUNK_FRAMES), size) / 255
-        yield start + np.arange(len(images)), images
+def _chunks(episode: Episode, camera: str, rows: range, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Yields rows and their images [n, 3, size, size] in 0..1, a few at a time."""
+    stream = episode.sample(camera, rows)
+    for start in range(0, len(rows), CHUNK_FRAMES):
+        chunk = np.array(rows[start : start + CHUNK_FRAMES])
+        yield chunk, resize_each(itertools.islice(stream, len(chunk)), size) / 255

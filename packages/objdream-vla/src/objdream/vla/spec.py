@@ -138,10 +138,10 @@ class PolicySpec(Strict):
     conventions: Conventions = Conventions()
     fps: float
     horizon: int
-    replan: int | None = None
-    """How many actions of a chunk to run before the next call. If unset, half of them."""
-    forecast_steps: list[int] | None = None
-    """How many frames ahead each of the dynamics module's forecasts is. If unset, they are the next ones."""
+    replan: int
+    """How many actions of a chunk to run before the next call."""
+    forecast_steps: list[int]
+    """How many frames ahead each of the dynamics module's forecasts is."""
     actions: Range
     """Actions keep the dataset's units and conventions, the gripper's included."""
     relative: Relative | None = None
@@ -167,16 +167,12 @@ class PolicySpec(Strict):
     def views(self) -> Sequence[str]:
         return list(self.cameras)
 
-    @property
-    def replanning_interval(self) -> int:
-        return self.replan or max(1, self.horizon // 2)
-
     def description(self) -> dict[str, Any]:
         """What a robot's side needs to know, in plain values."""
         return self.model_dump(
             mode="json", include={"cameras", "external_camera", "fps", "horizon", "motion", "is_libero"}
         ) | {
-            "replan": self.replanning_interval,
+            "replan": self.replan,
             "action_names": self.motion.actions.names if any(self.motion.actions.names) else [],
             "action_width": len(self.actions),
             "state_width": len(self.states),

@@ -4,38 +4,39 @@ import copy
 from collections.abc import Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from objdream.core.artifacts import Header
-from objdream.core.config import Config, Stage3Config, policy_models
+from objdream.core.config import Config, Stage3Config
 from objdream.core.data.defaults import choose_augmentations, choose_horizon
-from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest
 from objdream.core.nn.augment import draw_seeds
+from objdream.core.nn.cache import CacheFiles
 from objdream.core.nn.monitor import mask_sheet
 from objdream.core.nn.plan import Footprint
 from objdream.core.nn.speed import compile_parts, is_compiled
 from objdream.core.nn.stage import Stage
 from objdream.core.phrases import PhraseBook
-from objdream.core.settings import override
+from objdream.core.run import Run
+from objdream.core.train.data import TrainingData
 from objdream.encoder.perception import Perception
 from objdream.vla.adapting import add_lora, merge_lora, start_from
 from objdream.vla.displacing import Displacer
 from objdream.vla.expert import ActionExpert, Flow
 from objdream.vla.footprints import expert_footprint, joint_footprint
 from objdream.vla.interlocks.demonstrations import calibrate_on
+from objdream.vla.interlocks.limits import Limits
 from objdream.vla.measuring import choose_camera_move, describe_choices, measure_robot
 from objdream.vla.model import REPEATED, VLM_LAYERS, Batch, ObjDream
 from objdream.vla.observations import ensure_observations
 from objdream.vla.regularising import Perturbation, Regulariser
-from objdream.vla.samples import Sampler
+from objdream.vla.samples import Sampler, feature_files, view_files
 from objdream.vla.saving import write_lerobot_file
-from objdream.vla.slots import SlotCache
+from objdream.vla.slots import SlotCache, slot_files
 from objdream.vla.spec import PolicySpec
 from objdream.vla.store import load_stage2
 from objdream.vla.vision import Sam2Vision
@@ -48,12 +49,33 @@ class _PolicyStage(Stage):
     perception: Perception | None = None
     schedule: Stage3Config
 
-    def pretrained(self, config: Config) -> list[str]:
-        return policy_models(config)
-
     def parents(self) -> dict[str, str]:
-        encoder = {"encoder": self.earlier(1).hash} if self.config.components.object_interface else {}
+        encoder = {"encoder": self.run.require(1).hash} if self.config.components.object_interface else {}
         return super().parents() | encoder
+
+    def rehearsal(self, folder: Path) -> Self:
+        stage = super().rehearsal(folder)
+        # These are measured from all the data, and not from its excerpt.
+        stage.spec = self.spec
+        stage.camera_move = self.camera_move
+        stage.displacer = self.displacer
+        stage.choose("stage2.augmentations", choose_augmentations(self.config, self.dataset))
+        return stage
+
+    def cache_files(self) -> list[CacheFiles]:
+        data = self.data
+        files = [view_files(self.run, data.dataset, data.cameras)]
+        if self.config.components.object_interface:
+            encoder = None if self.decision.follows_training else self.run.weights().get("encoder")
+            files.append(slot_files(self.run, data.dataset, data.annotations, encoder))
+        if self.config.vlm.image_tower != "trained":
+            files.append(feature_files(self.run, data.dataset, data.cameras, data.camera, self.tower_key))
+        return files
+
+    @property
+    def tower_key(self) -> object:
+        """What a frozen image tower's weights follow from, beside the settings."""
+        return self.decision.start.parents.get("starting weights") if self.config.vlm.image_tower == "frozen" else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -63,25 +85,18 @@ class _PolicyStage(Stage):
     def instructions(self) -> Instruction:
         return self.tokenizer([episode.instruction for episode in self.dataset])
 
-    @property
-    def cameras(self) -> list[str]:
-        cameras = [self.dataset.camera(name) for name in self.config.data.cameras] or self.dataset.cameras
-        if self.camera not in cameras:
-            raise ObjDreamError(f"data.cameras must include {self.camera}, in which the objects were annotated")
-        return list(dict.fromkeys(cameras))
-
     @cached_property
     def spec(self) -> PolicySpec:
         """Until the encoder is loaded, its identity width is a stand-in."""
-        dataset = self.training_set
+        dataset = self.data.training_set
         self.tokenizer.check_fits(values := architecture(self.config.vlm))
         return PolicySpec(
-            cameras={camera: dataset[0].image_size(camera) for camera in self.cameras},
-            external_camera=self.camera,
+            cameras={camera: dataset[0].image_size(camera) for camera in self.data.cameras},
+            external_camera=self.data.camera,
             fps=dataset.fps,
             conventions=dataset.conventions,
             phrases=PhraseBook.collect(
-                (each.instruction, self.annotations[each.index].objects) for each in self.dataset
+                (each.instruction, self.data.annotations[each.index].objects) for each in self.dataset
             ),
             instruction=dataset[0].instruction,
             identity_width=4 * self.config.encoder.width,
@@ -92,24 +107,37 @@ class _PolicyStage(Stage):
 
     @cached_property
     def camera_move(self) -> float:
-        return choose_camera_move(self.config, self.training_set, self.annotations)
+        return choose_camera_move(self.config, self.data.training_set, self.data.annotations)
 
     @cached_property
     def displacer(self) -> Displacer | None:
         if not (self.config.components.object_interface and self.config.stage2.regularise.displacement):
             return None
-        return Displacer.measure(self.spec, self.training_set, self.annotations)
+        return Displacer.measure(self.spec, self.data.training_set, self.data.annotations)
 
     def load_perception(self) -> None:
         if self.config.components.object_interface:
-            self.perception = Perception.load(self.run.artifact(1)).place(self.device, self.dtype)
+            perception = Perception(self.config.encoder) if self.is_rehearsal else Perception.load(self.run.artifact(1))
+            self.perception = perception.requires_grad_(False).eval().place(self.device, self.dtype)
+
+    def new_policy(self, dtype: torch.dtype = torch.float32) -> ObjDream:
+        """Returns a policy in which only the pretrained weights are not random."""
+        width = self.perception.encoder.identity_width if self.perception else 0
+        self.spec = self.spec.model_copy(update={"identity_width": width})
+        torch.manual_seed(self.config.seed)
+        return ObjDream(self.config, self.spec, initial_vlm(self.config.vlm, dtype))
 
     def begin(self, policy: ObjDream) -> None:
+        data = self.data
         slots = None
         if self.perception:
-            parents = _PolicyStage.parents(self)
-            slots = SlotCache(self.run, self.dataset, self.annotations, self.perception, parents, self.team)
-        self.sampler = Sampler(self.run, self.dataset, self.spec, self.instructions, slots, self.team, self.held_out)
+            encoder = self.run.weights().get("encoder")
+            slots = SlotCache(self.run, data.dataset, data.annotations, self.perception, encoder, self.team)
+        names = set(self.decision.start.new_episodes)
+        new = {entry.index for name, entry in data.record.episodes.items() if name in names}
+        held_out = data.record.held_out
+        self.sampler = Sampler(self.run, data.dataset, self.spec, self.instructions, slots, self.team, held_out, new)
+        self.filled_caches = self.sampler.caches
         self.can_validate = bool(len(self.sampler.frames[True]))
         self.sampler.displacer = self.displacer
         if self.config.vlm.image_tower != "trained":
@@ -129,9 +157,7 @@ class _PolicyStage(Stage):
         tower = copy.deepcopy(policy.backbone.vision)  # the policy's own keeps its precision, and gets no SAM2
         if isinstance(tower, Sam2Vision):
             tower.load_frozen(self.dtype)
-        videos = [episode.fingerprint(camera) for episode in self.dataset for camera in self.cameras]
-        key = videos, self.config.encoder.model_dump(), self.origin.weights() if self.origin else None
-        self.sampler.cache_features(self.run, self.team, tower.to(self.device, self.dtype).features, key)
+        self.sampler.cache_features(self.run, self.team, tower.to(self.device, self.dtype).features, self.tower_key)
 
     def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool) -> list[Any]:
         choice, batches = self.sampler.choose(self.batch_size, rng, validating and self.can_validate), []
@@ -140,7 +166,7 @@ class _PolicyStage(Stage):
         seed = int(draw_seeds(rng)[0])
         flow = Flow.draw(shape, self.schedule.noise_draws, stage2.committed_share, seed, stage2.flow_time_power)
         perturbation = Perturbation.draw(
-            self.config.stage2.regularise, self.camera_move, self.batch_size, len(self.cameras), rng
+            self.config.stage2.regularise, self.camera_move, self.batch_size, len(self.data.cameras), rng
         )
         if not validating:
             choice = self.sampler.with_displacements(choice, rng)
@@ -162,25 +188,21 @@ class JointStage(_PolicyStage):
 
     def settle(self, begun: Config | None) -> None:
         super().settle(begun)
+        if begun and not self.config.policy.horizon and begun.policy.horizon_s == self.config.policy.horizon_s:
+            self.choose("policy.horizon", begun.policy.horizon)  # more episodes must not change the weights' shape
+        self.choose("policy.horizon", choose_horizon(self.config, self.dataset))
+        frames = sum(map(len, self.dataset))
+        self.settle_stride(begun, frames * choose_augmentations(self.config, self.dataset))
         if (rank := self.config.stage2.lora_rank) is None and begun:
             rank = begun.stage2.lora_rank or 0
         elif rank is None:
             rank = LORA_RANK * (self.device.type == "cuda" and not self.fitting(self._footprint(0), self.choices()))
-        self.lora_rank, self.config = rank, override(self.config, {"stage2.lora_rank": rank})
-
-    def parents(self) -> dict[str, str]:
-        parents = super().parents() | {"cameras": digest(self.cameras)}
-        return parents | ({"starting weights": digest(self.origin.weights())} if self.origin else {})
-
-    def difference(self, header: Header, number: int, parents: dict[str, str]) -> str | None:
-        if number == 2 and (rank := header.config.stage2.lora_rank or 0) != self.lora_rank:
-            return f"stage2.lora_rank={rank}"
-        return super().difference(header, number, parents)
+        self.lora_rank = rank
+        self.choose("stage2.lora_rank", rank)
 
     def describe_choices(self) -> list[str]:
-        return describe_choices(
-            self.spec, choose_augmentations(self.config, self.dataset), self.camera_move, bool(self.displacer)
-        )
+        augmentations = choose_augmentations(self.config, self.dataset)
+        return describe_choices(self.spec, augmentations, self.camera_move, bool(self.displacer))
 
     def footprint(self) -> Footprint:
         return self._footprint(self.lora_rank)
@@ -195,16 +217,18 @@ class JointStage(_PolicyStage):
 
     def prepare(self) -> None:
         self.load_perception()
-        width = self.perception.encoder.identity_width if self.perception else 0
-        self.spec = self.spec.model_copy(update={"identity_width": width})
-        torch.manual_seed(self.config.seed)
-        vlm = initial_vlm(self.config.vlm, self.dtype if self.lora_rank else torch.float32)
-        self.model = ObjDream(self.config, self.spec, vlm)
+        self.model = self.new_policy(self.dtype if self.lora_rank else torch.float32)
         if self.origin:
             start_from(self.model, self.origin)
         if self.lora_rank:
             add_lora(self.model, self.lora_rank, self.dtype)
         self.begin(self.model)
+        if self.schedule.hours and not self.is_rehearsal:
+            self.info()  # calibrating takes time, which the steps must leave for it
+
+    @cached_property
+    def limits(self) -> Limits:
+        return calibrate_on(self.sampler)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         vlm: list[nn.Parameter] = [] if self.lora_rank else list(self.model.backbone.parameters())
@@ -235,18 +259,19 @@ class JointStage(_PolicyStage):
         for step, prediction in zip((0, -1), filter(None, predictions), strict=False):
             masks = prediction.mask_logits[:, step].sigmoid()
             columns += [masks * seen.objects.valid[:, : masks.shape[1], None, None], targets.masks[:, step]]
-        return mask_sheet(seen.images[:, self.spec.views.index(self.camera)], columns)
+        return mask_sheet(seen.images[:, self.spec.views.index(self.data.camera)], columns)
 
     def final_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         return merge_lora(weights)
 
     def info(self) -> dict[str, Any]:
-        spec = self.spec.model_copy(update={"limits": calibrate_on(self.sampler)})
+        spec = self.spec.model_copy(update={"limits": self.limits})
         return {"spec": spec.model_dump(mode="json")}
 
-    def finish(self) -> None:
-        ensure_observations(self.run, self.training_set)
-        write_lerobot_file(self.run.folder)
+    @classmethod
+    def finish(cls, run: Run, data: TrainingData) -> None:
+        ensure_observations(run, data.training_set)
+        write_lerobot_file(run.results)
 
 
 class ExpertStage(_PolicyStage):
@@ -254,9 +279,27 @@ class ExpertStage(_PolicyStage):
     starts_trained = True
     model: ActionExpert
 
+    def settle(self, begun: Config | None) -> None:
+        super().settle(begun)
+        if not self.decision.follows_training:
+            self.follow_stage2()
+
+    def follow_stage2(self) -> None:
+        """Takes stage 2's choices, so that the two have the same samples and share their caches."""
+        self.stage2 = self.run.require(2)
+        self.choose("stage2", self.stage2.config.stage2.model_dump())
+        self.choose("policy.horizon", self.stage2.config.policy.horizon)
+
     def parents(self) -> dict[str, str]:
-        policy = {"policy": self.earlier(2).hash}
-        return super().parents() | policy
+        return super().parents() | {"policy": self.stage2.hash}
+
+    def cache_files(self) -> list[CacheFiles]:
+        return [] if self.decision.follows_training else super().cache_files()
+
+    @property
+    def tower_key(self) -> object:
+        is_frozen = self.config.vlm.image_tower == "frozen" and not self.is_rehearsal
+        return self.stage2.parents.get("starting weights") if is_frozen else None
 
     def footprint(self) -> Footprint:
         return expert_footprint(self.config, self.spec, self.instructions, self.dataset, self.dtype)
@@ -266,7 +309,11 @@ class ExpertStage(_PolicyStage):
 
     def prepare(self) -> None:
         self.load_perception()
-        _, self.spec, self.policy = load_stage2(self.run)
+        if self.is_rehearsal:
+            self.policy = self.new_policy()
+        else:
+            self.follow_stage2()
+            _, self.spec, self.policy = load_stage2(self.run)
         self.model = self.policy.freeze(self.device, self.dtype, expert=False).expert.requires_grad_(True)
         self.begin(self.policy)
 

@@ -13,13 +13,14 @@ from objdream.core.cli import PATH, Options, Result, command
     "--sheet", type=PATH, metavar="FILE", help="Where to draw the contact sheet.  [default: a temporary file]"
 )
 def inspect(options: Options, paths: tuple[Path, ...], sheet: Path | None) -> Result:
-    """Describe and check datasets, or describe a run folder or an artifact.
+    """Describe and check datasets, a run folder or an artifact, or compare the settings, data and scores of runs.
 
     \b
     Examples:
       objdream inspect my_dataset
       objdream inspect libero_object/ --sheet sheet.jpg
       objdream inspect run/policy.safetensors
+      objdream inspect run run/history/1
     """
     from objdream.core.describe import describe
 

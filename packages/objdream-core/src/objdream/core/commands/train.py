@@ -1,29 +1,39 @@
 """`objdream train`."""
 
+import time
 from pathlib import Path
 
 import click
 
-from objdream.core.cli import PATH, Options, Result, command
+from objdream.core.cli import PATH, PRESETS, Options, Result, command
 from objdream.core.errors import ObjDreamError
 from objdream.core.hub import locate_policy
 from objdream.core.plugins import load_plugin
-
-TIME_SHARES = {1: 0.2, 2: 0.7, 3: 0.1}
 
 
 @command("train")
 @click.option("--stage", type=click.Choice(["1", "2", "3", "all"]), default="all", show_default=True)
 @click.option("--steps", type=click.IntRange(1), help="Steps in each stage, counting those already done.")
 @click.option("--hours", type=click.FloatRange(0, min_open=True), help="Time for all the stages together.")
+@click.option("--preset", type=click.Choice(PRESETS), help="Model sizes.  [default: the largest that fits]")
 @click.option(
-    "--from", "origin", type=PATH, metavar="RUN", help="Start from this run or Hugging Face id, of any robot."
+    "--from", "source", type=PATH, metavar="RUN", help="Start from this run or Hugging Face id, of any robot."
 )
-@click.option("--restart", is_flag=True, help="Start over, and replace what these stages have trained.")
+@click.option("--restart", is_flag=True, help="Start these stages over. The present policy stays until they finish.")
+@click.option("--discard", is_flag=True, help="Only drop an unfinished new policy, and the settings given for it.")
 def train(
-    options: Options, stage: str, steps: int | None, hours: float | None, origin: Path | None, restart: bool
+    options: Options,
+    stage: str,
+    steps: int | None,
+    hours: float | None,
+    preset: str | None,
+    source: Path | None,
+    restart: bool,
+    discard: bool,
 ) -> Result:
-    """Train the encoder (1), the policy (2), then its expert (3). Run again, it resumes.
+    """Train the encoder (1), the policy (2), then its expert (3).
+
+    Run again, it resumes, trains on with new episodes, or trains anew what a changed setting affects.
 
     \b
     Examples:
@@ -32,24 +42,46 @@ def train(
       objdream train --hours 8 --from other_run
       torchrun --nproc-per-node 8 --no-python objdream train --config libero
     """
+    started = time.time()
     if steps and hours:
         raise ObjDreamError("give --steps or --hours, not both")
-    run = options.open_run()
-    numbers = list(TIME_SHARES) if stage == "all" else [int(stage)]
-    kinds = {number: load_plugin("stages", str(number)) for number in numbers}  # their packages bring torch
-    from objdream.core.nn.stages import train_stages
+    if discard:
+        if steps or hours or preset or source or restart or options.overrides():
+            raise ObjDreamError("--discard trains nothing, and so takes no other option than --run")
+        return _discard(options)
+    run = options.open_run(preset)
+    numbers = [1, 2, 3] if stage == "all" else [int(stage)]
+    for number in numbers:
+        load_plugin("stages", str(number))  # their packages bring torch
     from objdream.core.nn.team import working_on
     from objdream.core.progress import say
+    from objdream.core.run import Run
+    from objdream.core.train.choosing import with_machines_preset, with_model_of
+    from objdream.core.train.decisions import Request
+    from objdream.core.train.session import TrainingSession
 
+    if not source and run.config.training.start_from and not run.latest.has_begun:
+        source = Path(run.config.training.start_from)
+    origin = Run.open(locate_policy(source).expanduser().resolve()) if source else None
+    if origin is None:
+        run = with_machines_preset(run)
+    elif origin.folder != run.folder.resolve():
+        run = with_model_of(run, origin).with_choices({"training.start_from": str(origin.folder)})
     if stage == "all" and not run.config.components.object_interface:
         say("Stage 1 is left out: without the object interface there is no encoder.")
         numbers.remove(1)
-    if steps or hours:
-        for number in numbers:
-            share = TIME_SHARES[number] / sum(TIME_SHARES[each] for each in numbers)
-            length = {"hours": hours * share} if hours else {"steps": steps, "hours": None}
-            run = run.with_settings({f"stage{number}": length})
-    if origin:
-        run = run.with_settings({"training.start_from": str(locate_policy(origin).expanduser().resolve())})
+    if steps:
+        run = run.with_choices({f"stage{number}": {"steps": steps, "hours": None} for number in numbers})
     with working_on(run) as team:
-        return train_stages([kinds[number](run, team, restart) for number in numbers])
+        request = Request(numbers, restart, origin, hours, team.gather(started)[0])
+        return TrainingSession(run, request, team).train()
+
+
+def _discard(options: Options) -> Result:
+    from objdream.core.storage.history import discard_next
+
+    run = options.open_run()
+    with run.locked():
+        had_next = run.latest.is_next
+        discard_next(run)
+    return {"discarded": had_next}

@@ -1,11 +1,12 @@
 """Episodes and datasets, whatever format they were read from."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, Self, runtime_checkable
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -47,13 +48,8 @@ class FrameSource(Protocol):
     def check(self) -> None:
         """Raises if frames are missing, at far less cost than decoding them."""
 
-
-@runtime_checkable
-class _Variable(Protocol):
-    """A source whose frames depend on the settings."""
-
-    def variation(self) -> list[object]:
-        """Returns, for hashes, how its frames differ from the file's own taken in order. Usually they do not."""
+    def fingerprint(self) -> object:
+        """Returns JSON values that tell these frames from others, wherever they lie and whatever shares their file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +101,20 @@ class Episode:
         return {}
 
     def fingerprint(self, camera: str) -> str:
-        """Changes when the camera's video is recorded again or read another way, but not when the dataset moves."""
-        source = self.sources[camera]
-        changes = [*self.conventions.picture_changes(), *(source.variation() if isinstance(source, _Variable) else ())]
-        return digest(self.index, len(self), camera, source.path.stat().st_size, *changes)
+        """Returns a hash that changes when the camera's frames do, and not when they are moved or renumbered."""
+        if camera not in self._fingerprints:
+            content = self._source(camera).fingerprint()
+            self._fingerprints[camera] = digest(len(self), camera, content, self.conventions.picture_changes())
+        return self._fingerprints[camera]
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return {}
+
+    @cached_property
+    def rows_hash(self) -> str:
+        """A hash of the actions and states."""
+        return hashlib.sha256(self.actions.tobytes() + self.states.tobytes()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,14 +160,6 @@ class Dataset:
     def conventions(self) -> Conventions:
         return self.episodes[0].conventions
 
-    @cached_property
-    def fingerprint(self) -> str:
-        sums = [
-            each.sum(0, dtype=np.float64).tolist() for episode in self for each in (episode.actions, episode.states)
-        ]
-        videos = [episode.fingerprint(camera) for episode in self for camera in self.cameras]
-        return digest(self.fps, [episode.instruction for episode in self], sums, videos)
-
     def may_hold(self, index: int) -> bool:
         """Whether an episode that is not here may only be unreadable. A file that holds many cannot say which."""
         return any(key == index or isinstance(key, str) for key in self.faults)
@@ -191,6 +189,10 @@ class Dataset:
         if len(matches) != 1:
             raise ObjDreamError(f"{self.path} has no camera {name!r}: {suggest(name, self.cameras)}")
         return matches[0]
+
+    def policy_cameras(self, names: Sequence[str]) -> list[str]:
+        """Returns the cameras that `data.cameras` names, or all of them if it names none."""
+        return list(dict.fromkeys(map(self.camera, names))) or self.cameras
 
     def external_camera(self, name: str | None = None) -> str:
         """The view for the object encoder: `name`, or else the only one that is not on a wrist."""

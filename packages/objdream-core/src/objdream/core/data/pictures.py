@@ -1,6 +1,7 @@
 """Frames that are stored one by one: inside parquet or HDF5, or as files."""
 
 import io
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -44,6 +45,10 @@ class PictureFiles:
     def check(self) -> None:
         _read_picture(self.files[-1])  # the one that a killed recorder was writing
 
+    def fingerprint(self) -> object:
+        with reading(self.path, "is not a readable picture"):
+            return [zlib.crc32(file.read_bytes()) for file in (self.files[0], self.files[-1])]
+
 
 @dataclass(frozen=True)
 class ParquetPictures:
@@ -74,6 +79,11 @@ class ParquetPictures:
         for cell in self._cells():
             if not isinstance(self._content(cell), Path):
                 return
+
+    def fingerprint(self) -> object:
+        """Only the first picture is read, since reaching another would read them all."""
+        content = self._content(next(self._cells(), None))
+        return zlib.crc32(content.read_bytes() if isinstance(content, Path) else content)
 
     @property
     def _failure(self) -> str:
@@ -149,6 +159,12 @@ class Hdf5Pictures:
 
     def check(self) -> None:
         """Reading the first frame checks the array's length, and a file that was cut off does not open."""
+
+    def fingerprint(self) -> object:
+        import h5py
+
+        with reading(self.path, f"holds no readable {self.name}", KeyError, IndexError), h5py.File(self.path) as file:
+            return [zlib.crc32(bytes(file[self.name][row])) for row in (0, self.length - 1)]
 
     def _fits(self, pictures: Any) -> bool:
         # One more is the view after the last action. Beyond that, nothing says which pictures are the rows'.

@@ -1,5 +1,6 @@
 """Reading frames from video files, and writing video."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,9 +23,9 @@ from objdream.core.data.alignment import (
 )
 from objdream.core.data.faults import reading
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest
 
 REMEMBERED_VIDEOS = 4096
+KEYFRAME_TAIL = 256  # bytes. Joining videos can put codec parameters at the start of a keyframe
 SHORTEST_SEEK = 8  # frames: fewer are decoded sooner than a seek is made
 
 
@@ -35,6 +36,7 @@ class VideoIndex(NamedTuple):
     times: np.ndarray  # float [N], in seconds from the first frame
     keyframes: np.ndarray  # int [K], as positions among the frames
     is_stamped: bool  # whether a decoded frame's stamp says which it is
+    checksums: np.ndarray  # int [N], of each frame's packet
 
 
 class Turn(NamedTuple):
@@ -63,32 +65,21 @@ class VideoClip:
         return self.pick(range(start, len(self.row_times)))
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        turn = self._turn()
-        return map(turn.apply, _decoded(self.path, self._frames()[list(rows)].tolist()))
+        turn = self.turn()
+        return map(turn.apply, _decoded(self.path, self.positions()[list(rows)].tolist()))
 
     def check(self) -> None:
-        self._frames()
+        self.positions()
         if self.config.video_timing == "in_order":
             count = len(self._in_order())
             rows = len(self.row_times)
             if count > rows * (1 + SPARE_FRACTION) + SPARE_FRAMES:
                 raise ObjDreamError(f"{self.path} has {count} frames from {self.span.start_s:g} s on, for {rows} rows")
 
-    def variation(self) -> list[object]:
-        found: list[object] = []
-        try:
-            if (turn := self._turn()) != Turn():
-                found.append(list(turn))
-            if self.config.video_timing == "timestamps":
-                frames = self._frames()
-                first = np.searchsorted(video_index(self.path).times, self.span.start_s - 0.5 / self.fps)
-                if self.is_disputed or (frames != first + np.arange(len(frames))).any():
-                    found.append(digest(frames.tolist()))
-        except ObjDreamError:
-            return []  # it gives no frames at all, and `check` says why
-        return found
+    def fingerprint(self) -> object:
+        return video_index(self.path).checksums[self.positions()].tolist(), list(self.turn())
 
-    def _frames(self) -> np.ndarray:
+    def positions(self) -> np.ndarray:
         """Returns int [T], each row's position in the video."""
         if self.config.video_timing == "in_order":
             return np.array(self._in_order()[: len(self.row_times)])
@@ -106,7 +97,7 @@ class VideoClip:
         except UnalignedError as error:
             raise ObjDreamError(f"{self.path} {error}") from None
 
-    def _turn(self) -> Turn:
+    def turn(self) -> Turn:
         return _tagged_turn(self.path, _version(self.path)) if self.config.rotation_tags else Turn()
 
 
@@ -124,12 +115,20 @@ def _version(path: Path) -> tuple[int, int]:
 def _video_index(path: Path, _version: tuple[int, int]) -> VideoIndex:
     with _opened(path) as (container, stream):
         sound = (packet for packet in container.demux(stream) if not (packet.is_corrupt or packet.is_discard))
-        packets = sorted((packet.pts, packet.is_keyframe) for packet in sound if packet.pts is not None)
-        stamps, is_key = np.array(packets, np.int64).reshape(-1, 2).T
+        packets = sorted(
+            (packet.pts, packet.is_keyframe, _checksum(packet)) for packet in sound if packet.pts is not None
+        )
+        stamps, is_key, checksums = np.array(packets, np.int64).reshape(-1, 3).T
         times = (stamps - (stream.start_time or 0)) * float(stream.time_base)
         # AVI stamps frames in the order of decoding, so reordered ones can only be counted from the start.
         is_stamped = not (container.format.name == "avi" and stream.codec_context.has_b_frames)
-        return VideoIndex(stamps.copy(), times, np.union1d([0], np.flatnonzero(is_key & is_stamped)), is_stamped)
+        keyframes = np.union1d([0], np.flatnonzero(is_key & is_stamped))
+        return VideoIndex(stamps.copy(), times, keyframes, is_stamped, checksums.astype(np.uint32))
+
+
+def _checksum(packet: Any) -> int:
+    content = memoryview(packet)
+    return zlib.crc32(content[-KEYFRAME_TAIL:] if packet.is_keyframe else content)
 
 
 @lru_cache(REMEMBERED_VIDEOS)

@@ -16,13 +16,14 @@ def best_path(run: Run, number: int) -> Path:
 class BestWeights:
     """Its file says which step it holds, so that it need not be written together with a checkpoint."""
 
-    def __init__(self, stage: Stage, begun: float) -> None:
-        """`begun` tells this training of the stage from an earlier one, whose file may still be there."""
+    def __init__(self, stage: Stage, begun: float, changes: int) -> None:
+        """`begun` and the number of `changes` since tell whether the file is of weights that are still wanted."""
+        self.changes = changes
         self.stage = stage
         self.begun = begun
         self.path = best_path(stage.run, stage.number)
         info = read_header(self.path).info if self.path.exists() else {}
-        is_own = info.get("begun") == begun
+        is_own = info.get("begun") == begun and info.get("changes", 0) == changes
         self.step: int | None = info["step"] if is_own else None
         self.error: float = info["action_error"] if is_own else math.inf
 
@@ -34,5 +35,5 @@ class BestWeights:
         self.error = error
         weights = gathered(trained_weights(self.stage.model), self.stage.team)
         if self.stage.team.leads:
-            info = {"begun": self.begun, "step": step, "action_error": error}
+            info = {"begun": self.begun, "changes": self.changes, "step": step, "action_error": error}
             save_artifact(self.path, Header(kind="best weights", config=self.stage.config, info=info), weights)

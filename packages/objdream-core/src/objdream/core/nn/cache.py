@@ -1,51 +1,115 @@
-"""Per-frame arrays that are computed once and kept in the run folder, named by what made them."""
+"""What is computed once for each episode and kept in the run folder. A file is named by all that it is made from."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+import safetensors
+import safetensors.numpy
+import safetensors.torch
 
-from objdream.core.files import atomic, digest, remove, require_room
+from objdream.core.artifacts import writing
+from objdream.core.data.dataset import Episode
+from objdream.core.files import digest, remove
 from objdream.core.nn.team import Team
 from objdream.core.progress import progress
 from objdream.core.run import Run
+from objdream.core.storage.layout import CACHE
+
+MAPPED_FILES = 16_384  # Linux allows a process four times as many
 
 
-def cached(
-    run: Run,
-    team: Team,
-    name: str,
-    key: object,
-    rows: Mapping[str, int],
-    pieces: Callable[[], Iterable[Mapping[str, np.ndarray]]],
-) -> dict[str, np.ndarray]:
-    """Memory-mapped arrays of the given `rows`. If they are not on disk, `pieces()` yields them a few at a time."""
-    folder = run.folder / "cache" / name / digest(key)
-    if team.leads and not folder.exists():
-        remove(folder.parent)  # what other settings made
-        with atomic(folder) as partial, progress(f"Caching {name}", sum(rows.values())) as advance:
-            partial.mkdir()
-            arrays: dict[str, np.memmap] = {}
-            filled = dict.fromkeys(rows, 0)
-            for piece in pieces():
-                arrays = arrays or _allocate(partial, piece, rows)
-                for field, values in piece.items():
-                    arrays[field][filled[field] : filled[field] + len(values)] = values
-                    filled[field] += len(values)
-                    advance(len(values))
-            for array in arrays.values():
-                array.flush()
-    team.wait()
-    return {field: np.load(folder / f"{field}.npy", mmap_mode="r") for field in rows}
+class FrameGrid:
+    """The frames that are cached: every `stride`th of each episode. Frames are numbered through all the episodes."""
+
+    def __init__(self, lengths: Iterable[int], stride: int) -> None:
+        self.bounds = np.cumsum([0, *lengths])
+        self.stride = stride
+
+    def locate(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each frame's episode, and the row in that episode's files of the last cached frame up to it."""
+        episodes = np.searchsorted(self.bounds, frames, side="right") - 1
+        return episodes, (frames - self.bounds[episodes]) // self.stride
+
+    def snapped(self, frames: np.ndarray) -> np.ndarray:
+        """Returns the last cached frame up to each of `frames`."""
+        episodes, rows = self.locate(frames)
+        return self.bounds[episodes] + rows * self.stride
 
 
-def _allocate(folder: Path, piece: Mapping[str, np.ndarray], rows: Mapping[str, int]) -> dict[str, np.memmap]:
-    shapes = {field: (rows[field], *values.shape[1:]) for field, values in piece.items()}
-    needed = sum(math.prod(shapes[field]) * values.itemsize for field, values in piece.items())
-    # A memory map that meets a full disk kills the process without a word.
-    require_room(folder, needed)
-    return {
-        field: np.lib.format.open_memmap(folder / f"{field}.npy", "w+", values.dtype, shapes[field])
-        for field, values in piece.items()
-    }
+class CacheFiles:
+    """The files of one cache. Each episode has one for each of its keys, so that filling it can stop and go on."""
+
+    def __init__(
+        self, run: Run, name: str, keys: Mapping[Episode, Sequence[object]], frames: Mapping[Episode, int]
+    ) -> None:
+        """`frames` says how many of each episode's are cached."""
+        self.name = name
+        self.folder = run.folder / CACHE / name
+        self.paths = {episode: [self.folder / digest(key) for key in own] for episode, own in keys.items()}
+        self.frames = frames
+        self.seconds_per_frame = 0.0
+
+    def missing(self) -> list[Episode]:
+        distinct = {tuple(paths): episode for episode, paths in self.paths.items()}
+        return [episode for paths, episode in distinct.items() if not all(map(_is_whole, paths))]
+
+    def missing_frames(self) -> int:
+        return sum(self.frames[episode] for episode in self.missing())
+
+    def fill(
+        self, team: Team, compute: Callable[[Episode], Sequence[Mapping[str, np.ndarray]]], threads: int = 1
+    ) -> None:
+        """`compute` returns the arrays of each of an episode's files. Files of other keys are then removed."""
+        episodes = list(self.paths)
+        missing = set(self.missing()) if team.leads else set()
+        positions = team.gather([at for at, episode in enumerate(episodes) if episode in missing])[0]
+        own = [episodes[at] for at in team.share(positions)]
+
+        def write(episode: Episode) -> float:
+            started = time.monotonic()
+            for path, arrays in zip(self.paths[episode], compute(episode), strict=True):
+                with writing(path) as partial:
+                    safetensors.numpy.save_file({k: np.ascontiguousarray(v) for k, v in arrays.items()}, partial)
+            advance(self.frames[episode])
+            return (time.monotonic() - started) / self.frames[episode]
+
+        total = sum(self.frames[episode] for episode in own)
+        with progress(f"Caching {self.name}", total) as advance, ThreadPoolExecutor(threads) as pool:
+            seconds = list((pool.map if threads > 1 else map)(write, own))
+        self.seconds_per_frame = statistics.median(seconds or [0]) / threads
+        team.wait()
+        if team.leads:
+            for stale in set(self.folder.glob("*")).difference(*self.paths.values()):
+                remove(stale)
+
+
+def _is_whole(path: Path) -> bool:
+    """Says whether the file is there. One that was cut off, when the run was copied, is computed again."""
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            return True
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return False
+
+
+class CachedArrays:
+    """Random access to the rows of a filled cache."""
+
+    def __init__(self, files: CacheFiles) -> None:
+        self.files = files
+        self._paths = list(files.paths.values())
+        self._arrays = lru_cache(MAPPED_FILES)(self._map)
+
+    def read(self, field: str, episodes: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Returns [B, ...]: for each of B samples, `rows[b]` of the file `keys[b]` of the episode `episodes[b]`."""
+        samples = zip(episodes.tolist(), keys.tolist(), rows, strict=True)
+        return np.stack([self._arrays(episode, key)[field][own] for episode, key, own in samples])
+
+    def _map(self, episode: int, key: int) -> dict[str, np.ndarray]:
+        # torch maps the file without keeping it open, and numpy would need a descriptor for each.
+        return {name: own.numpy() for name, own in safetensors.torch.load_file(self._paths[episode][key]).items()}

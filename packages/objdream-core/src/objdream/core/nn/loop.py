@@ -30,7 +30,9 @@ from objdream.core.streams import read_ahead
 
 MAX_GRADIENT_NORM, FINAL_RATE_SHARE = 1.0, 0.01  # StarVLA's recipe
 CHECKPOINT_INTERVAL_S, CHECKPOINT_TIME_SHARE = 30, 0.03  # as often as that, unless saving would take more than this
-LEAST_TIME_SHARE = 0.1  # of a stage's hours is for steps, however long its setting up took
+WARM_UP_STEPS = 3  # before steps are timed
+TIMED_STEPS = (4, 12)  # the fewest and the most
+TIMED_S = 1.5
 LOG_STEPS = 20
 VALIDATIONS = 20  # in a stage, and more at its start: a long stage on little data is at its best early on
 VALIDATION_GROWTH = 1.3
@@ -46,6 +48,7 @@ class Tally:
     steps: int = 0
     seconds: float = 0.0
     setup_seconds: float = 0.0
+    """Of loading and caching, each time that the stage was started."""
     begun: float = field(default_factory=time.time)
     first_losses: dict[str, float] | None = None
     last_losses: dict[str, float] | None = None
@@ -54,13 +57,19 @@ class Tally:
     """The lowest yet on held-out episodes."""
     kept_step: int | None = None
     """The step that had it, whose weights the stage's result takes."""
+    earlier_steps: int = 0
+    """Those that the weights had been trained for in this run, before the stage trained them on."""
+    changes: list[str] = field(default_factory=list)
+    """What was otherwise than the stored settings and episodes say, for some of the steps."""
 
-    def share(self, stage: Stage, ahead: float = 0) -> float:
-        """How much of the schedule will be done in `ahead` more steps."""
-        if hours := stage.schedule.hours:
-            allowed = max(3600 * hours - self.setup_seconds, LEAST_TIME_SHARE * 3600 * hours)
-            return self.seconds * (1 + ahead / max(1, self.steps)) / allowed
-        return (self.steps + ahead) / stage.steps
+
+def validation_batches(stage: Stage) -> int:
+    return int(np.clip(sum(map(len, stage.data.training_set)) // FRAMES_A_VALIDATION_BATCH, *VALIDATION_BATCHES))
+
+
+def validations(steps: int) -> int:
+    """Returns about how often a stage of so many steps is validated."""
+    return 1 + min(steps // STEPS_BETWEEN_VALIDATIONS, VALIDATIONS + 4)
 
 
 def rate_factor(share: float, warmup: float) -> float:
@@ -75,7 +84,11 @@ class Trainer:
     """Every process takes each decision from the same numbers, so that none waits for another in vain."""
 
     def __init__(self, stage: Stage, tally: Tally) -> None:
-        started, self.stage, self.team, self.tally = time.monotonic(), stage, stage.team, tally
+        self.stage = stage
+        self.team = stage.team
+        self.tally = tally
+        self.allowed_s: float | None = None
+        """The time for all the steps, if that takes the place of their number."""
         self.threads = torch.get_num_threads()
         torch.manual_seed(stage.config.seed)
         stage.prepare()
@@ -88,38 +101,54 @@ class Trainer:
         self.peaks = [float(group["lr"]) * stage.rate_scale for group in self.groups]
         self.average = WeightAverage([*trained_weights(stage.model).values()]) if stage.schedule.averaging else None
         self.stateful = [*self.optimisers, *filter(None, [self.average])]
-        self.best = BestWeights(stage, tally.begun)
+        self.best = BestWeights(stage, tally.begun, len(tally.changes))
         rows = np.arange(stage.batch_size)[self.team.rank :: self.team.size]
         self.parts = np.array_split(rows, -(-len(rows) // stage.plan.micro_batch))
         if tally.steps:
             say(f"Resuming stage {stage.number} from step {tally.steps}.")
             load_checkpoint(stage.run.checkpoint(stage.number), stage.model, self.stateful)
-        else:
-            tally.setup_seconds = self.team.gather(time.monotonic() - started)[0]
+
+    def share(self, ahead: float = 0) -> float:
+        """Returns how much of the schedule will be done in `ahead` more steps."""
+        tally = self.tally
+        if self.allowed_s:
+            return tally.seconds * (1 + ahead / max(1, tally.steps)) / self.allowed_s
+        return (tally.steps + ahead) / self.stage.steps
+
+    def time_steps(self) -> float:
+        """Takes a few steps, and returns the seconds of one."""
+
+        def take(count: int) -> float:
+            started = time.monotonic()
+            for _ in range(count):
+                self.step(next(batches))
+                self.tally.steps += 1
+            return self.team.gather((time.monotonic() - started) / count)[0]
+
+        with self.batches() as batches:
+            take(WARM_UP_STEPS - 1)
+            return take(int(np.clip(TIMED_S / take(1), *TIMED_STEPS)))
 
     def train(self) -> None:
         stage, tally, recent = self.stage, self.tally, deque[dict[str, float]](maxlen=LOG_STEPS)
         with ExitStack() as stack:
             self.monitor = None
             if self.team.leads:
-                stage.run.save()
                 monitor = Monitor(self.parallel.accelerator, stage.run, stage.number, tally.steps, tally.begun)
                 self.monitor = stack.enter_context(closing(monitor))
-            if self.draws_beside and stage.device.type == "cpu":
-                stack.enter_context(sharing_cores(2))
-            batches = stack.enter_context(closing(self.batches()))
-            advance = stack.enter_context(progress(f"Stage {stage.number}", 1, tally.share(stage)))
+            batches = stack.enter_context(self.batches())
+            advance = stack.enter_context(progress(f"Stage {stage.number}", 1, self.share()))
             stopping = stack.enter_context(_stop_requests())
             origin, saved_at, saving_s, validated = time.monotonic() - tally.seconds, tally.seconds, 0.0, tally.steps
             if stage.starts_trained and stage.can_validate and not tally.steps:
                 self.validate()
-            while (share := tally.share(stage)) < 1:
+            while (share := self.share()) < 1:
                 recent.append(self.step(next(batches)))
                 tally.steps += 1
                 tally.seconds, saving_s, stop = self.agree(time.monotonic() - origin, saving_s, stopping.is_set())
                 tally.last_losses = _mean(recent)
                 tally.first_losses = tally.first_losses or tally.last_losses
-                now, terms = tally.share(stage), " ".join(f"{k} {v:.3f}" for k, v in tally.last_losses.items())
+                now, terms = self.share(), " ".join(f"{k} {v:.3f}" for k, v in tally.last_losses.items())
                 advance(now - share, f"step {tally.steps}: {terms}")
                 if self.monitor and tally.steps % LOG_STEPS == 0:
                     self.monitor.log(tally.steps, tally.last_losses)
@@ -144,9 +173,14 @@ class Trainer:
         """Whether another thread makes the batches. On a CPU that pays only where they cost as much as a step."""
         return self.stage.device.type == "cuda" or (self.stage.has_costly_batches and self.threads > 1)
 
-    def batches(self) -> Any:
-        made = (self.draw(step) for step in itertools.count(self.tally.steps))
-        return read_ahead(made, 2) if self.draws_beside else made
+    @contextmanager
+    def batches(self) -> Iterator[Any]:
+        made: Any = (self.draw(step) for step in itertools.count(self.tally.steps))
+        shares_cpu = self.draws_beside and self.stage.device.type == "cpu"
+        with sharing_cores(2) if shares_cpu else nullcontext():
+            batches: Any = read_ahead(made, 2) if self.draws_beside else made
+            with closing(batches):
+                yield batches
 
     def draw(self, step: int, validating: bool = False) -> list[Any]:
         # Everything random follows from the step's number, so a resumed run repeats one that was left alone.
@@ -154,7 +188,7 @@ class Trainer:
         return self.stage.draw(step, rng, self.parts, validating)
 
     def step(self, batches: list[Any]) -> dict[str, float]:
-        factor = rate_factor(self.tally.share(self.stage, ahead=0.5), self.stage.schedule.warmup)
+        factor = rate_factor(self.share(ahead=0.5), self.stage.schedule.warmup)
         for group, peak in zip(self.groups, self.peaks, strict=True):
             group["lr"] = group["lr"].fill_(peak * factor) if isinstance(group["lr"], Tensor) else peak * factor
         losses = self.losses(batches)
@@ -177,7 +211,7 @@ class Trainer:
         for at, batch in enumerate(batches):
             with self.parallel.accumulating(at + 1 < len(batches)):
                 own = dict(zip(counted[at], weights[at], strict=True))
-                terms = self.parallel.objective(self.stage.losses, batch, self.tally.share(self.stage))
+                terms = self.parallel.objective(self.stage.losses, batch, self.share())
                 terms = {name: term * own[name] for name, term in terms.items()}
                 terms = {"total": torch.stack(list(terms.values())).sum()} | terms
                 if torch.is_grad_enabled():
@@ -202,8 +236,7 @@ class Trainer:
     def validate(self) -> None:
         """On the same held-out samples every time. Without any, the picture is of training samples."""
         stage = self.stage
-        count = np.clip(sum(map(len, stage.training_set)) // FRAMES_A_VALIDATION_BATCH, *VALIDATION_BATCHES)
-        drawn = [self.draw(n, validating=True) for n in range(count if stage.can_validate else 1)]
+        drawn = [self.draw(n, validating=True) for n in range(validation_batches(stage) if stage.can_validate else 1)]
         with self.average.applied() if self.average else nullcontext():
             self.judge(drawn)
 
@@ -241,6 +274,17 @@ class Trainer:
             kind="checkpoint", config=stage.config, parents=stage.parents(), info={"training": vars(self.tally)}
         )
         save_checkpoint(stage.run.checkpoint(stage.number), header, stage.model, self.stateful, self.team)
+
+
+@contextmanager
+def explaining_memory(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        setting = f"stage{stage.number}.{'micro_batch' if stage.number > 1 else 'batch_size'}"
+        raise ObjDreamError(
+            f"the GPU is out of memory: free it of other programs, or set {setting} below {stage.plan.micro_batch}"
+        ) from error
 
 
 def _mean(losses: Any) -> dict[str, float]:

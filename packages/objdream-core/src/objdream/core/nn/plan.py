@@ -3,14 +3,11 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import nn
-
-from objdream.core.files import require_room
 
 USABLE = 0.92  # of a device's memory: the rest goes to its context and to fragmentation
 SMALL_MICRO_BATCH = 4  # fewer samples leave a GPU idle, so every other saving comes first
@@ -81,13 +78,3 @@ def candidates(samples: int, processes: int, on_gpu: bool, fixed: dict[str, Any]
         return starved, plan.optimiser_bits == 8, plan.checkpointing, plan.sharding, -plan.micro_batch
 
     return iter(sorted((each for each in plans if not (each.sharding and each.optimiser_bits == 8)), key=cost))
-
-
-def require_disk(folder: Path, stored: dict[Path, float], partial: float, advice: str) -> float:
-    """`stored` has the bytes that each file or folder will come to; `partial` is the largest that is written beside its
-    older self. Returns what is still needed."""
-    needed = partial
-    for path, size in stored.items():
-        needed += max(0, size - sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file()))
-    require_room(folder, needed, advice)
-    return needed

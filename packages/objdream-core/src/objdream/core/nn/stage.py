@@ -1,40 +1,38 @@
 """What the training loop needs of a stage."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor, nn
 
-from objdream.core.annotations import load_annotations
-from objdream.core.artifacts import Header, read_header
 from objdream.core.config import Config, StageConfig
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest
+from objdream.core.nn.cache import CacheFiles
 from objdream.core.nn.device import pick_device, pick_dtype
 from objdream.core.nn.plan import Footprint, Plan, candidates, device_memory
-from objdream.core.nn.pretrained import pin
 from objdream.core.nn.team import Team
 from objdream.core.run import Run
 from objdream.core.settings import override
-
-# The sections of the config that shape each stage's model.
-MODEL_SECTIONS = {1: ("encoder",), 2: ("vlm", "policy", "components"), 3: ()}
-ROBOT_SETTINGS = ("deltas", "dimensions", "gripper", "robot", "pause_s")  # those of `data` that stage 2's result holds
+from objdream.core.train.data import TrainingData
+from objdream.core.train.decisions import Decision, default_steps
 
 SAMPLES_A_PROCESS = 16
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 50
-FEWEST_TO_HOLD_OUT = 5  # episodes: a smaller dataset cannot spare one
+TRAINING_ON_RATE = 0.5  # of the learning rates, where weights only have to take in a change
+ALWAYS_CACHED = 512  # frames, which take seconds
+FEWEST_CACHED = 8  # frames of a typical episode
+REHEARSED_EPISODES = 3
+REHEARSED_FRAMES = 12
 
 
 class Stage(ABC):
-    """Cheap to construct. `prepare` does the heavy work, once it is known that there is training to do."""
+    """One of the three stages. It is cheap to construct, and `prepare` does the heavy work."""
 
     number: ClassVar[int]
     layers: ClassVar[tuple[type[nn.Module], ...]] = ()
@@ -43,91 +41,100 @@ class Stage(ABC):
     """Whether the weights that it starts from are themselves a candidate for the best."""
     has_costly_batches: ClassVar[bool] = False
     """Whether making a batch runs a frozen model."""
+    needs_masks: ClassVar[bool] = False
+    """Whether it learns only from the episodes that have masks."""
     model: nn.Module
     """What the stage trains and saves. Set by `prepare`."""
     can_validate: bool
     """Whether any held-out episode gives samples. Set by `prepare`."""
+    filled_caches: list[CacheFiles]
+    """Set by `prepare`."""
+    is_rehearsal = False
+    """Whether it is only being timed, and so needs no earlier stage's result."""
 
-    def __init__(self, run: Run, team: Team | None = None, restart: bool = False) -> None:
-        self.team, self.restart = team or Team(), restart
-        self.run = run.with_settings({key: pin(attrgetter(key)(run.config)) for key in self.pretrained(run.config)})
-        self.config = self.run.config
-        """As the run's, with what that leaves unset filled in by `settle`."""
-        self.device, self.dtype = pick_device(run.config), pick_dtype(run.config)
-        self.annotations = load_annotations(run.folder)
-        verdicts = self.annotations.verdicts
-        if not verdicts.quality.finished:
-            raise ObjDreamError(f"the annotation of {run.folder} was interrupted: run `objdream annotate` to finish it")
-        self.dataset = run.open_dataset().without({*verdicts.quality.faults, *verdicts.review.excluded})
-        self.camera = self.dataset.external_camera(self.config.data.camera)
-        self.annotation_hashes = []
-        for episode in self.dataset:
-            header = self.annotations.current(episode, self.camera)
-            self.annotation_hashes += [header.hash, *map(str, verdicts.flagged(episode.index))]
-        if new := [why for key, why in self.dataset.faults.items() if key in verdicts.quality.episodes]:
-            raise ObjDreamError(f"{new[0]}, or run `objdream annotate` to go on without it")
+    def __init__(
+        self, run: Run, team: Team | None = None, data: TrainingData | None = None, decision: Decision | None = None
+    ) -> None:
+        self.run = run
+        self.team = team or Team()
+        self.data = data or TrainingData.load(run)
+        self.decision = decision or Decision()
+        self.origin = self.decision.origin
+        """The run whose weights the stage starts from."""
+        self.device = pick_device(run.config)
+        self.dtype = pick_dtype(run.config)
+        self.settle(self.decision.header.config if self.decision.header else None)
 
-        self.settle(next((header.config for _, header in self.stored()), None))
+    @property
+    def config(self) -> Config:
+        """The run's settings, with those that it leaves unset filled in by `settle`."""
+        return self.run.config
 
-    def stored(self) -> list[tuple[Path, Header]]:
-        """What it can go on from, the checkpoint first. Weights made from a stage since replaced are of no use."""
-        paths = () if self.restart else (self.run.checkpoint(self.number), self.run.artifact(self.number))
-        headers = [(path, read_header(path)) for path in paths if path.exists()]
-        return [(path, header) for path, header in headers if not self.run.is_stale(header)]
+    def choose(self, key: str, value: Any) -> None:
+        self.run = replace(self.run, config=override(self.config, {key: value}))
 
     def settle(self, begun: Config | None) -> None:
-        """Choose the unset settings that must hold to the stage's end, unless it was `begun` with a choice."""
+        """Chooses the unset settings that must hold to the stage's end, unless it was `begun` with a choice."""
         earlier = getattr(begun, f"stage{self.number}").batch_size if begun else None
         self.batch_size: int = self.schedule.batch_size or earlier or SAMPLES_A_PROCESS * self.team.size
         if self.batch_size % self.team.size:
             raise ObjDreamError(
                 f"{self.team.size} processes cannot share stage{self.number}.batch_size={self.batch_size} evenly"
             )
-        self.config = override(self.config, {f"stage{self.number}.batch_size": self.batch_size})
+        self.choose(f"stage{self.number}.batch_size", self.batch_size)
+        self.strides: list[int] = []
+        """The values that `frame_stride` may take, finest first."""
 
-    @abstractmethod
-    def pretrained(self, config: Config) -> list[str]:
-        """The settings that name the models which the stage uses. The run pins them to their present revisions."""
+    def settle_stride(self, begun: Config | None, frames: int) -> None:
+        """Chooses `frame_stride`, so that the stage caches no more of its `frames` than its samples can use."""
+        schedule = getattr(self.config, f"stage{self.number}")
+        if schedule.frame_stride:
+            return
+        coarsest = max(1, int(np.median(list(map(len, self.dataset)))) // FEWEST_CACHED)
+        if begun:  # what it has cached already is no cost
+            coarsest = min(coarsest, getattr(begun, f"stage{self.number}").frame_stride or 1)
+        self.strides = [2**power for power in range(coarsest.bit_length())]
+        usable = max(ALWAYS_CACHED, self.full_steps * self.batch_size / schedule.samples_per_frame)
+        fitting = (stride for stride in self.strides if schedule.hours or frames / stride <= usable)
+        self.choose(f"stage{self.number}.frame_stride", next(fitting, self.strides[-1]))
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.data.dataset
 
     @property
     def schedule(self) -> StageConfig:
         return getattr(self.config, f"stage{self.number}")
 
     @cached_property
+    def full_steps(self) -> int:
+        """The length of a training from the start."""
+        frames = sum(map(len, self.data.training_set))
+        return self.schedule.steps or default_steps(self.schedule, frames, self.batch_size)
+
+    @cached_property
     def steps(self) -> int:
-        if self.schedule.steps:
-            return self.schedule.steps
-        by_epochs = round(self.schedule.epochs * sum(map(len, self.training_set)) / self.batch_size)
-        return min(self.schedule.most_steps, max(self.schedule.least_steps, by_epochs))
+        return self.schedule.steps or max(1, round(self.decision.start.fraction * self.full_steps))
 
     @property
     def rate_scale(self) -> float:
-        """The factor on the learning rates, for a stage that is longer than they are meant for."""
-        return min(1, (self.schedule.learning_rate_steps or self.steps) / self.steps) ** 0.5
+        """The factor on the learning rates, for a stage that is longer than they are meant for, or that trains on."""
+        scale = min(1, (self.schedule.learning_rate_steps or self.full_steps) / self.full_steps) ** 0.5
+        return scale * (TRAINING_ON_RATE if self.decision.start.fraction < 1 else 1)
 
-    @cached_property
-    def held_out(self) -> set[int]:
-        """The indices of the validation episodes: a spread of those with masks throughout, and one of the rest."""
-        setting = self.config.training.held_out
-        share = min(HELD_OUT_SHARE if setting is None else setting, MOST_HELD_OUT / len(self.dataset))
-        held = set[int]()
-        tracked = {episode.index: bool(self.annotations[episode.index].labelled[-1:].any()) for episode in self.dataset}
-        for kind in (True, False):
-            indices = [index for index in tracked if tracked[index] == kind]
-            count = int(share * len(indices) + 1e-9)
-            held |= {indices[(2 * n + 1) * len(indices) // (2 * count)] for n in range(count)}
-        if setting is None and not held and len(tracked) >= FEWEST_TO_HOLD_OUT:
-            held.add(min(reversed(tracked), key=tracked.__getitem__))  # masks are scarcer than actions
-        return held
+    def rehearsal(self, folder: Path) -> Self:
+        """Returns a copy that trains on an excerpt of the data in `folder`, only to be timed."""
+        stage = copy.copy(self)
+        stride = getattr(self.schedule, "frame_stride", 1)
+        stage.data = self.data.excerpt(REHEARSED_EPISODES, REHEARSED_FRAMES * stride, self.needs_masks)
+        stage.run = Run(folder, self.config)
+        stage.origin = None
+        stage.is_rehearsal = True
+        return stage
 
-    @cached_property
-    def training_set(self) -> Dataset:
-        return self.dataset.without(self.held_out)
-
-    @cached_property
-    def origin(self) -> Run | None:
-        """The run that this one starts from."""
-        return Run.open(folder) if (folder := self.config.training.start_from) else None
+    @abstractmethod
+    def cache_files(self) -> list[CacheFiles]:
+        """Returns the caches that `prepare` will fill, without loading any model."""
 
     @abstractmethod
     def footprint(self) -> Footprint: ...
@@ -168,35 +175,11 @@ class Stage(ABC):
             return "add " + " ".join(
                 f"--set {sections[name]}.{name}={str(value).lower()}" for name, value in changes.items()
             )
-        return "take a smaller preset, in a new --run folder"
+        return "take a smaller --preset"
 
     def parents(self) -> dict[str, str]:
-        """The hash of everything that training cannot go on without, by a name that a message can use."""
-        return {"demonstrations": self.dataset.fingerprint, "annotations": digest(self.annotation_hashes)}
-
-    def difference(self, header: Header, number: int, parents: dict[str, str]) -> str | None:
-        """Something that `header`, of stage `number`, was trained with and that has changed since."""
-        for section in MODEL_SECTIONS[number]:
-            stored, present = getattr(header.config, section), getattr(self.config, section)
-            for key, value in stored:
-                if value != getattr(present, key):
-                    return f"{section}.{key}={value!s:.80}"
-        for key in ROBOT_SETTINGS if number == 2 else ():
-            if (value := getattr(header.config.data, key)) != getattr(self.config.data, key):
-                return f"data.{key}={value!s:.80}"
-        if number == self.number < 3 and header.config.training.start_from != self.config.training.start_from:
-            return f"training.start_from={header.config.training.start_from}"
-        return next((f"other {name}" for name in parents if header.parents.get(name) != parents[name]), None)
-
-    def earlier(self, number: int) -> Header:
-        """The artifact of an earlier stage, which must agree with the present data and settings."""
-        header = self.run.require(number)
-        if difference := self.difference(header, number, Stage.parents(self)):
-            raise ObjDreamError(
-                f"stage {number} was trained with {difference}: "
-                f"go back to that, or run `objdream train --stage {number} --restart` first"
-            )
-        return header
+        """Returns the hash of each thing that the result is made from, beside its settings."""
+        return {"episodes": self.data.record.name} | self.decision.start.parents
 
     @abstractmethod
     def prepare(self) -> None: ...
@@ -235,5 +218,6 @@ class Stage(ABC):
         """What the artifact carries beside its weights."""
         return {}
 
-    def finish(self) -> None:  # noqa: B027
-        """Write what goes with the artifact, unless it is there."""
+    @classmethod  # noqa: B027
+    def finish(cls, run: Run, data: TrainingData) -> None:
+        """Writes what goes with the artifact, unless it is there."""

@@ -42,9 +42,9 @@ def calibrate(
         identical_change = max(identical_change, float(np.abs(cells[-1] - cells[-1][_run_starts(own)]).max()))
     longest = [max(_longest_run(own[:, slot]) for own in hidden) for slot in range(hidden[0].shape[1] if hidden else 0)]
     return Limits(
-        cameras=camera_limits(cells, counts, frozen_travel, spec.replanning_interval, spec.horizon),
+        cameras=camera_limits(cells, counts, frozen_travel, spec.replan, spec.horizon),
         state=_state_limits(spec, rows, checks, identical_change),
-        longest_hidden=[calls * spec.replanning_interval for calls in longest],
+        longest_hidden=[calls * spec.replan for calls in longest],
     )
 
 
@@ -114,7 +114,7 @@ def _state_limits(spec: PolicySpec, rows: Rows, checks: StateChecks, identical_c
             longest_rest = max(longest_rest, resting)
     sizes = np.linalg.norm(spec.motion.states.nearest(rows.states), axis=1)
     identical = [int((np.arange(len(own)) - _run_starts(own)).max()) for own in rows.split(rows.states)]
-    later = rows.later(spec.replanning_interval)
+    later = rows.later(spec.replan)
     moved = rows.states[later] - rows.states
     sent_before = pushes.cumsum(0) - pushes
     excess = beyond(sent_before[later] - sent_before, moved)

@@ -12,16 +12,20 @@ from objdream.vla.samples import Sampler
 from objdream.vla.tokens import Objects
 
 MOST_FRAMES = 50_000  # of a larger dataset, the pictures of a spread of episodes are looked at
+FEWEST_EPISODES = 10
 FRAMES_AT_ONCE = 64
 
 
 def calibrate_on(sampler: Sampler) -> Limits:
     frames = sampler.rows.split(np.arange(len(sampler.states)))
-    chosen = range(0, len(frames), -(-len(sampler.states) // MOST_FRAMES))
-    pictures = ((position, _grids(sampler, frames[position])) for position in chosen)
+    stride = sampler.grid.stride
+    # Frames that are not cached must be decoded, so no more are looked at than were cached.
+    spacing = max(-(-len(sampler.states) // MOST_FRAMES), min(stride, len(frames) // FEWEST_EPISODES))
+    chosen = range(0, len(frames), spacing)
+    pictures = ((position, _grids(sampler, position, frames[position])) for position in chosen)
     if sampler.slots is None:
         return calibrate(sampler.spec, sampler.rows, pictures)
-    calls = [own[:: sampler.spec.replanning_interval] for own in frames]
+    calls = [own[:: sampler.spec.replan] for own in frames]
     hidden = []
     centres = []
     for position, own in enumerate(calls):
@@ -32,14 +36,16 @@ def calibrate_on(sampler: Sampler) -> Limits:
         centres.append(shown[:, -ROBOT_SLOTS].cpu().numpy())
     places = np.concatenate(centres)
     is_seen = np.isfinite(places).all(1)
-    weights = fit_place(
-        sampler.spec.motion.states.nearest(sampler.states[np.concatenate(calls)])[is_seen], places[is_seen]
-    )
+    states = sampler.states[sampler.grid.snapped(np.concatenate(calls))]  # those of the pictures that were encoded
+    weights = fit_place(sampler.spec.motion.states.nearest(states)[is_seen], places[is_seen])
     limits = calibrate(sampler.spec, sampler.rows, pictures, hidden)
     return limits.model_copy(update={"gripper_place": None if weights is None else weights.tolist()})
 
 
-def _grids(sampler: Sampler, frames: np.ndarray) -> np.ndarray:
+def _grids(sampler: Sampler, position: int, frames: np.ndarray) -> np.ndarray:
+    if sampler.grid.stride > 1:
+        decoded = sampler.views.decode(sampler.dataset[position], range(len(frames)))
+        return np.concatenate([sample(views[None]) for views in decoded])
     parts = np.array_split(frames, -(-len(frames) // FRAMES_AT_ONCE))
     return np.concatenate([sample(sampler.views[part].permute(0, 1, 3, 4, 2).numpy()) for part in parts])
 

@@ -46,9 +46,7 @@ class Monitor:
         self.chunk: np.ndarray | None = None  # that the last call returned
         self.last_action: np.ndarray | None = None  # that the robot has run, as far as that is known
         self.reported: np.ndarray | None = None  # the same, with its angles as the robot gave them
-        self.stride = (
-            self.checks.spec.replanning_interval
-        )  # how many actions of a chunk the caller was last seen to run
+        self.stride = self.checks.spec.replan  # how many actions of a chunk the caller was last seen to run
         self.steps = 0  # since the last call
         self.following: Following | None = None
         self.latched: Interlock | None = None  # a fault that a robot which holds still could not show again

@@ -136,7 +136,7 @@ class StateChecks:
         has_moved = self.has_moved(following.rested_at, now)
         unasked = self.unasked(beyond(changes[1:], moved), self.slack).min() if self.has_movements else 0
         # A joint that sags below a steady target is not being sent anywhere.
-        near = changes[: 1 + max(steps, self.spec.replanning_interval)]
+        near = changes[: 1 + max(steps, self.spec.replan)]
         aims = (near.max(0) - near.min(0)) / self.steps
         movement = actions[:stride].sum(0) * self.is_movement
         movements = np.abs(movement) / self.action_steps

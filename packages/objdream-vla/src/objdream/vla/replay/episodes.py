@@ -1,7 +1,6 @@
 """The episodes to replay, as batches like those of training, with nothing random in them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +10,19 @@ from objdream.core.annotations import Annotation, load_annotations
 from objdream.core.config import AugmentConfig
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
+from objdream.core.migration.runs import upgrade
 from objdream.core.nn.augment import Augmentation
 from objdream.core.nn.team import Team
 from objdream.core.phrases import Phrase, canonical
-from objdream.core.run import RUN_FILE, Run
+from objdream.core.run import Run
+from objdream.core.storage.layout import RUN_FILE
+from objdream.core.storage.records import EpisodeRecord, episode_names
+from objdream.core.train.data import TrainingData
 from objdream.vla.inputs import checked_images, checked_numbers
 from objdream.vla.model import Batch
 from objdream.vla.policy import Policy
 from objdream.vla.samples import Choice, Sampler
 from objdream.vla.slots import SlotCache
-from objdream.vla.training import JointStage
 
 MOST_ORIGINS, BATCH = 2000, 16
 PLAIN = AugmentConfig(crop=0, colour=0, noise=0, tint=0, blur=0, overlay=0)
@@ -32,20 +34,24 @@ def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> t
     if source and list(run.datasets) == [source.resolve()]:  # its own dataset, which it has annotated
         source = run.folder
     if source is None:
-        stage = JointStage(replace(run, config=policy.config))
-        stage.earlier(2)  # other data would hold other episodes out
-        if not stage.held_out:
+        data = TrainingData.load(run.as_trained())
+        if not (record := EpisodeRecord.of(run.require(2), run.results)):
+            raise ObjDreamError(f"{run.folder} has no record of its held-out episodes: name a dataset to replay")
+        names = zip(episode_names(data.dataset), data.dataset, strict=True)
+        others = {each.index for name, each in names if name not in record.episodes or name in record.trained}
+        if len(others) == len(data.dataset):
             raise ObjDreamError(f"{run.folder} was trained on every episode: name a dataset or a run to replay")
-        dataset, annotations = stage.dataset.without({each.index for each in stage.training_set}), stage.annotations
+        dataset = data.dataset.without(others)
+        annotations = data.annotations
     elif (source / RUN_FILE).is_file():
+        other = Run.open(source)
+        upgrade(other, dataset := other.open_dataset())
         annotations = stored = load_annotations(source)
-        dataset = (
-            Run.open(source).open_dataset().without({*stored.verdicts.review.excluded, *stored.verdicts.quality.faults})
-        )
+        dataset = dataset.without({*stored.verdicts.review.excluded, *stored.verdicts.quality.faults})
         for episode in dataset:
             stored.current(episode, policy.spec.external_camera)
     else:
-        dataset = replace(run, datasets=[]).with_datasets([source]).open_dataset()
+        dataset = run.as_trained().with_datasets([source]).open_dataset()
     spec = policy.spec
     if missing := set(spec.cameras) - set(dataset.cameras):
         raise ObjDreamError(f"{dataset.path} has no camera {missing.pop()}, which the policy needs")
@@ -60,6 +66,13 @@ def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> t
     dataset = dataset.without(set(spread[most:]))
     found = {each.index: annotations.get(each.index) or _named(each, policy) for each in dataset}
     return dataset, found
+
+
+def trained_episodes(run: Run, dataset: Dataset) -> int:
+    """Returns how many of the episodes the run's policy is known to have been trained on."""
+    record = EpisodeRecord.of(run.require(2), run.results)
+    trained = {name.partition("-")[0] for name in record.trained} if record else set()
+    return sum(episode.rows_hash in trained for episode in dataset)
 
 
 def _named(episode: Episode, policy: Policy) -> Annotation:
@@ -99,7 +112,7 @@ class Origins:
         annotations: Mapping[int, Annotation],
         cache: Path,
     ) -> None:
-        plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0}
+        plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0, "frame_stride": 1}
         config = policy.config.model_copy(update={"stage2": policy.config.stage2.model_copy(update=plain)})
         run, team, slots = Run(cache, config), Team(), None
         if policy.perception:

@@ -1,8 +1,11 @@
-"""Reading what earlier format versions stored."""
+"""Bringing a stored header or JSON document to the present format version, as it is read."""
 
 from typing import Any
 
-from objdream.core.settings import merge
+from objdream.core.config import Config
+from objdream.core.files import digest
+from objdream.core.settings import merge, preset_config, validate
+from objdream.core.storage.provenance import flatten
 
 # The values of version 4's new settings with which a model is built and run as it was before.
 _BEFORE_4 = {
@@ -40,11 +43,48 @@ _BEFORE_4 = {
 
 
 def migrated(document: Any) -> Any:
-    """Returns a stored header or JSON document with its `config`, if it has one, in today's settings."""
+    """Returns the document in today's form. Only one that has a `config` has ever changed."""
     if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
         return document
-    if document.get("format_version") not in (1, 2, 3):
-        return document
+    if document.get("format_version") in (1, 2, 3):
+        document = _to_version_4(document)
+    if document.get("format_version") in (1, 2, 3, 4):
+        document = _to_version_5(document)
+    return document
+
+
+def _to_version_5(document: dict[str, Any]) -> dict[str, Any]:
+    config = document["config"]
+    if "datasets" in document:
+        # What the user chose was not stored, so it is taken to be whatever is not the preset's.
+        own = validate(Config, config, "the run's settings")
+        usual = flatten(preset_config(own.preset))
+        given = [key for key, value in flatten(own).items() if str(value).partition("@")[0] != str(usual[key])]
+        return document | {"given": ["preset", *given]}
+    parents = document.get("parents", {})
+    if "demonstrations" in parents:
+        held_out = config.get("training", {}).get("held_out")
+        parents = parents | {"episodes": record_name(parents["demonstrations"], parents["annotations"], held_out)}
+        settled = {"stage1.frame_stride": 1, "stage2.frame_stride": 1}
+        config = merge(config, settled | {"stage2.lora_rank": config["stage2"].get("lora_rank") or 0})
+    if document.get("kind") == "policy":
+        spec = document["info"]["spec"]
+        steps = merge(Config().policy.model_dump(), config["policy"])["future_steps"]
+        config = merge(config, {"policy.horizon": spec["horizon"]})
+        spec = spec | {
+            "replan": spec.get("replan") or max(1, spec["horizon"] // 2),
+            "forecast_steps": spec.get("forecast_steps") or list(range(1, steps + 1)),
+        }
+        document = document | {"info": document["info"] | {"spec": spec}}
+    return document | {"config": config, "parents": parents}
+
+
+def record_name(demonstrations: str, annotations: str, held_out: float | None) -> str:
+    """Names the record of episodes that `upgrade` writes for a stage that stored only these hashes."""
+    return digest(demonstrations, annotations, None if held_out is None else float(held_out))
+
+
+def _to_version_4(document: dict[str, Any]) -> dict[str, Any]:
     config = merge(merge({}, _BEFORE_4), document["config"])
     if config["policy"]["relative_actions"]:
         config["policy"]["relative_actions"] = "joints"

@@ -1,0 +1,88 @@
+"""The annotated episodes that a run trains on."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from objdream.core.annotations import Annotation, load_annotations
+from objdream.core.artifacts import read_header
+from objdream.core.data.dataset import Dataset
+from objdream.core.errors import ObjDreamError
+from objdream.core.migration.runs import upgrade
+from objdream.core.run import Run
+from objdream.core.storage.layout import STAGE_KINDS
+from objdream.core.storage.records import EpisodeRecord
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    dataset: Dataset
+    annotations: Mapping[int, Annotation]
+    camera: str
+    """The external view."""
+    cameras: list[str]
+    """The policy's views."""
+    record: EpisodeRecord
+
+    @classmethod
+    def load(cls, run: Run, origin: Run | None = None) -> Self:
+        """Episodes that the run or its `origin` has held out stay held out."""
+        verdicts = load_annotations(run.folder).verdicts
+        if not verdicts.quality.finished:
+            raise ObjDreamError(f"the annotation of {run.folder} was interrupted: run `objdream annotate` to finish it")
+        dataset = run.open_dataset()
+        upgrade(run, dataset)
+        dataset = dataset.without({*verdicts.quality.faults, *verdicts.review.excluded})
+        if new := [why for key, why in dataset.faults.items() if key in verdicts.quality.episodes]:
+            raise ObjDreamError(f"{new[0]}, or run `objdream annotate` to go on without it")
+        annotations = load_annotations(run.folder)
+        camera = dataset.external_camera(run.config.data.camera)
+        cameras = dataset.policy_cameras(run.config.data.cameras)
+        if camera not in cameras:
+            raise ObjDreamError(f"data.cameras must include {camera}, in which the objects were annotated")
+        try:
+            for episode in dataset:
+                for name in cameras:
+                    episode.fingerprint(name)
+        except ObjDreamError as error:
+            raise ObjDreamError(f"{error}, or run `objdream annotate` to go on without it") from error
+        for episode in dataset:
+            annotations.current(episode, camera)
+        fraction = run.config.training.held_out
+        earlier = list(_records(filter(None, [run.present, run.latest, origin]), fraction))
+        record = EpisodeRecord.describe(dataset, annotations, cameras).split(fraction, earlier)
+        return cls(dataset, annotations, camera, cameras, record)
+
+    @cached_property
+    def training_set(self) -> Dataset:
+        return self.dataset.without(self.record.held_out)
+
+    def excerpt(self, episodes: int, frames: int, with_masks: bool) -> Self:
+        """Returns the starts of a few episodes, on which to time training. Their rows are not those of their frames."""
+        entries = [entry for entry in self.record.trained.values() if entry.objects or not with_masks]
+        chosen = {entries[n * len(entries) // (episodes + 1)].index for n in range(1, episodes + 1) if entries}
+        clips = []
+        annotations = {}
+        for episode in (episode for episode in self.dataset if episode.index in chosen):
+            annotation = self.annotations[episode.index]
+            length = min(len(episode), frames + with_masks * int(annotation.trusted.any(1).argmax()))
+            rows = np.linspace(0, len(episode) - 1, length, dtype=int)  # from all through, so that the robot moves
+            clips.append(replace(episode, actions=episode.actions[rows], states=episode.states[rows]))
+            annotations[episode.index] = annotation.head(length)
+        dataset = replace(self.dataset, episodes=clips or self.dataset.episodes[:1])
+        known = annotations or self.annotations
+        return type(self)(dataset, known, self.camera, self.cameras, EpisodeRecord.describe(dataset, known, []))
+
+
+def _records(runs: Iterable[Run], fraction: float | None) -> Iterator[EpisodeRecord]:
+    for run in runs:
+        headers = {}
+        for path in (path for stage in STAGE_KINDS for path in (run.artifact(stage), run.checkpoint(stage))):
+            with suppress(ObjDreamError, FileNotFoundError):
+                if (header := read_header(path)).config.training.held_out == fraction:
+                    headers[header.parents.get("episodes")] = header
+        yield from filter(None, (EpisodeRecord.of(header, run.results) for header in headers.values()))

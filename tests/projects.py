@@ -1,0 +1,113 @@
+"""A dataset and a run side by side, with models so small that training takes a second. And a way to kill a command."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import objdream
+
+CHANGES = {"os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "shutil.copyfile"}
+BLOCK = "red block"
+
+
+def row_of(episode):
+    return 4 + 3 * episode
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+
+    @classmethod
+    def trained(cls, folder):
+        """Of five episodes, two of which have boxes."""
+        from store_run import SETTINGS
+
+        project = cls(folder)
+        project.record(range(5))
+        project.give_boxes([0, 1])
+        settings = {key: value for key, value in SETTINGS.items() if key != "preset"} | {"stage2.augmentations": 1}
+        (folder / "settings.json").write_text(json.dumps(settings))
+        project.do(
+            "annotate",
+            project.dataset,
+            "--boxes",
+            folder / "boxes.json",
+            "--config",
+            folder / "settings.json",
+            "--preset=tiny",
+        )
+        project.do("train")
+        return project
+
+    @property
+    def run(self):
+        return self.folder / "run"
+
+    @property
+    def dataset(self):
+        return self.folder / "dataset"
+
+    def do(self, *words):
+        return objdream(*words, "--run", self.run)
+
+    def record(self, episodes, name="dataset"):
+        from objdream.sim.recorder import Robot, record
+        from store_run import demonstration
+
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        robot = Robot("drawn", 10, ["front"], (64, 64), "xy", "xy")
+        record(self.folder / name, robot, (demonstration(row_of(episode)) for episode in episodes))
+        return self.folder / name
+
+    def give_boxes(self, episodes, phrase=BLOCK, name="boxes.json"):
+        boxes = {n: [{"phrase": phrase, "box": [8, row_of(n), 24, row_of(n) + 16]}] for n in episodes}
+        (self.folder / name).write_text(json.dumps({"episodes": boxes}))
+        return self.folder / name
+
+    def actions(self, run=None):
+        from objdream.vla import Policy
+        from store_run import demonstration
+
+        shown = demonstration(row_of(0))
+        rollout = Policy.load(run or self.run, precision="float32").start(shown.instruction, seed=0, interlocks=False)
+        return np.array([rollout.act(shown.images[t], shown.states[t]) for t in range(2)])
+
+
+def killed(work, folder, change):
+    """Does `work` in a copy of this process, which is killed just before it makes change number `change` to `folder`.
+
+    Returns whether it was, and so False if it finished sooner.
+    """
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the child uses no other thread
+        child = os.fork()
+    if child:
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert code in (0, -signal.SIGKILL), "the command failed"
+        return bool(code)
+    left = [change]
+
+    def count(event, arguments):
+        # Within a folder that is being removed, names are relative.
+        if event in CHANGES and (str(arguments[0]).startswith(str(folder)) or not os.path.isabs(arguments[0])):  # noqa: PTH117
+            left[0] -= 1
+            if left[0] < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # the parent's threads do not exist here
+        sys.addaudithook(count)
+        work()
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)
+    os._exit(0)
