@@ -9,10 +9,9 @@ from tests.support import write_lerobot, write_video
 
 def record(names):
     """Numbered by their places, as after a deletion."""
+    hashes = dict.fromkeys(("meaning", "videos", "view", "masks", "tracks"), "")
     entries = {
-        str(name): EpisodeEntry(
-            index=index, frames=5, content="", video=str(name), masks="", objects=[], is_tracked=name % 3 == 0
-        )
+        str(name): EpisodeEntry(index=index, frames=5, video=str(name), objects=[], is_tracked=name % 3 == 0, **hashes)
         for index, name in enumerate(names)
     }
     return EpisodeRecord(episodes=entries)

@@ -50,7 +50,6 @@ def stop_stage_2_at(monkeypatch, stopped):
 
 def test_new_episodes_are_taken_in_without_doing_anything_again(project):
     before = objdream("inspect", project.run)
-    cached = cache_files(project)
     actions = project.actions()
     project.record(range(5 + 11))
     project.give_boxes([0, 1, 5])
@@ -58,7 +57,6 @@ def test_new_episodes_are_taken_in_without_doing_anything_again(project):
     assert project.do("train", "--set=stage2.steps=1")["stage2"]["earlier_steps"] == 2
 
     assert (before["held_out_episodes"], objdream("inspect", project.run)["held_out_episodes"]) == ([4], [4, 11])
-    assert cached.items() < cache_files(project).items()
     assert len(list(project.run.glob("cache/object slots/*"))) == 16
     compared = objdream("inspect", project.run, project.run / "history/1")
     assert compared["settings"] == {"stage2.steps": [1, 2]}
@@ -69,8 +67,8 @@ def test_new_episodes_are_taken_in_without_doing_anything_again(project):
 
 
 def test_training_on_starts_from_the_present_weights_and_is_short(project, monkeypatch):
-    lengths = {"steps": None, "least_steps": 10, "most_steps": 10}
-    project.do("train", "--set", f"stage2={json.dumps(lengths)}")
+    monkeypatch.setattr("objdream.core.train.journal.LEAST_STEPS", 1)
+    project.do("train", "--set=stage2.steps=10")
     present = read_tensors(project.run / "policy.safetensors", "pt")
     present |= {f"expert.{name}": own for name, own in read_tensors(project.run / "expert.safetensors", "pt").items()}
     prepare = JointStage.prepare
@@ -82,9 +80,13 @@ def test_training_on_starts_from_the_present_weights_and_is_short(project, monke
 
     monkeypatch.setattr(JointStage, "prepare", watched)
     project.do("annotate", project.dataset, project.record([9], "more"))
+    cached = cache_files(project)
     result = project.do("train")
+    assert cached.items() < cache_files(project).items() and len(cache_files(project)) == len(cached) + 3
     torch.testing.assert_close(started, present, atol=0, rtol=0)
     assert result["stage2"]["steps"] == 3  # one and a half times the new episode's fifth
+    assert "shorter than its settings say" in result["stage2"]["changes"][0]
+    assert project.do("train", "--set=stage2.steps=10")["stage2"]["steps"] == 10
 
 
 def test_a_new_object_trains_the_encoder_on_and_a_dropped_episode_starts_over(project):
@@ -128,6 +130,7 @@ def test_from_takes_the_other_runs_model_and_a_run_can_start_from_itself(project
     policy = read_header(project.run / "policy.safetensors").config.policy
     assert (policy.relative_actions, policy.flow_steps) == (False, 2)
     shutil.rmtree(fork)
+    project.do("train", "--stage", 2, "--set=stage2.weight_decay=0")  # from its own copy of those weights
     result = project.do("train", "--from", project.run, "--restart")
     assert result["stage2"]["earlier_steps"] == 2 and np.isfinite(project.actions()).all()
 
@@ -161,7 +164,6 @@ def test_annotating_again_keeps_every_box_and_needs_no_detector(project):
     assert project.do("annotate", "--draw", "--phrases", "bowl", no_detector)["phrases"] == [
         "bowl",
         BLOCK,
-        "robot gripper",
     ]
     assert masks(project) == before
     project.record([0])  # a copy that was cut short
@@ -172,11 +174,21 @@ def test_annotating_again_keeps_every_box_and_needs_no_detector(project):
     assert "do without it" in refusal("annotate", "--detect", "--run", project.run)
 
 
+def test_the_episodes_that_are_tracked_stay_so_when_others_are_added(project):
+    project.do("annotate", "--set=annotate.tracked_episodes=2")
+    project.record([9], "more")
+    (project.folder / "more.json").write_text(
+        '{"episodes": {"1000000": [{"phrase": "red block", "box": [8, 31, 24, 47]}]}}'
+    )
+    words = "annotate", project.dataset, project.folder / "more", "--boxes", project.folder / "more.json"
+    assert project.do(*words)["frames_tracked"] == 1
+    assert masks(project) == {(0, BLOCK): 5, (1, BLOCK): 5, (1_000_000, BLOCK): 1}
+
+
 def test_a_full_disk_stops_annotation_and_costs_no_episode(project):
     project.record(range(6))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     sizes = [(project.run / name).stat().st_size for name in ("run.json", "annotations/episode_000002.safetensors")]
-    path = project.run / "annotations/episode_000005.safetensors"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Run, "save", lambda _: None)  # its file is the larger
         resource.setrlimit(resource.RLIMIT_FSIZE, (min(sizes) - 100, limits[1]))
@@ -184,7 +196,7 @@ def test_a_full_disk_stops_annotation_and_costs_no_episode(project):
             message = refusal("annotate", "--run", project.run)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert f"could not write {path}" in message
+    assert f"could not write {project.run / 'annotations'}" in message
     assert project.do("annotate")["episodes"] == 6
 
 

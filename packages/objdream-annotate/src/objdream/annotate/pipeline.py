@@ -9,7 +9,8 @@ from typing import Any
 from objdream.annotate.grounding import check_room, complete_prompts
 from objdream.annotate.jobs import Jobs
 from objdream.annotate.original_sam2 import is_original
-from objdream.annotate.propagation import Plan, make_plans, propagate
+from objdream.annotate.prompts import Selection
+from objdream.annotate.propagation import Plan, make_plans, propagate, select
 from objdream.annotate.quality import Assessment, assess, score_tracks
 from objdream.annotate.sources import SourceOptions, Sources
 from objdream.core.annotations import Annotation, Annotations, annotation_path
@@ -54,7 +55,8 @@ def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Pa
         jobs = Jobs(run.folder, team)
         prompts = complete_prompts(jobs, dataset, run.config, given, sources.phrases, sources.detects)
         dataset, review = dataset.with_faults(jobs.faults), Review.load(run.folder)
-        plans = make_plans(dataset, prompts, review, run.config)
+        selection = select(dataset, prompts, run.config, sources.earlier.selection if sources.earlier else Selection())
+        plans = make_plans(dataset, prompts, review, selection)
         is_boxed = any(plan.length for plan in plans.values())
         if not is_boxed and sources.detects:
             raise ObjDreamError(
@@ -62,7 +64,7 @@ def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Pa
             )
         if team.leads:
             Quality.load(run.folder).model_copy(update={"finished": False}).save(run.folder)
-            sources.store(dataset, camera, prompts)
+            sources.store(dataset, camera, prompts, selection)
             run.save()
         team.wait()
         frames = propagate(jobs, plans, camera, run.config)

@@ -35,6 +35,13 @@ class Prompt(Strict):
         return Phrase(text=self.phrase, role=self.role)
 
 
+class Selection(Strict):
+    """The episodes that get masks: in all frames, or only where they have a box."""
+
+    tracked: list[NonNegativeInt] = Field(default_factory=list)
+    masked: list[NonNegativeInt] = Field(default_factory=list)
+
+
 class BoxesFile(Strict):
     camera: str | None = None
     episodes: Annotated[dict[NonNegativeInt, list[Prompt]], Field(min_length=1)]
@@ -46,6 +53,8 @@ class BoxesFile(Strict):
     """In a run's own copy: the boxes of episodes that have left the dataset, in case they come back."""
     file: tuple[str, str] | None = None
     """In a run's own copy: the path from the run to the file of `--boxes`, and a hash of what that held."""
+    selection: Selection = Selection()
+    """In a run's own copy: where their number is limited, these episodes keep their masks when others are added."""
     phrases: list[str] = Field(default_factory=list)
     """In a run's own copy: those of `--phrases`."""
     recordings: dict[NonNegativeInt, str] = Field(default_factory=dict)

@@ -10,7 +10,7 @@ import numpy as np
 
 from objdream.annotate.jobs import Jobs, fresh
 from objdream.annotate.original_sam2 import OriginalTracker, is_original
-from objdream.annotate.prompts import Prompt
+from objdream.annotate.prompts import Prompt, Selection
 from objdream.core.annotations import Annotation, annotation_path
 from objdream.core.artifacts import read_header, verify
 from objdream.core.config import Config
@@ -48,13 +48,22 @@ class Plan(NamedTuple):
         return digest((prompts, camera, self.length), recipe)
 
 
+def select(dataset: Dataset, prompts: dict[int, list[Prompt]], config: Config, earlier: Selection) -> Selection:
+    """Chooses the episodes that get masks, as many as the settings allow, and first those chosen `earlier`."""
+    boxed = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
+    tracked = _choose(boxed, config.annotate.tracked_episodes, set(earlier.tracked))
+    rest = [index for index in boxed if index not in tracked]
+    return Selection(
+        tracked=sorted(tracked), masked=sorted(_choose(rest, config.annotate.masked_episodes, set(earlier.masked)))
+    )
+
+
 def make_plans(
-    dataset: Dataset, prompts: dict[int, list[Prompt]], review: Review, config: Config
+    dataset: Dataset, prompts: dict[int, list[Prompt]], review: Review, selection: Selection
 ) -> dict[Episode, Plan]:
     """With the boxes drawn in review, each of which takes the place of its object's from that frame on."""
-    boxed = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
-    tracked = _spread(boxed, config.annotate.tracked_episodes)
-    masked = _spread([index for index in boxed if index not in tracked], config.annotate.masked_episodes)
+    tracked = set(selection.tracked)
+    masked = set(selection.masked)
     chains = {episode.index: [[prompt] for prompt in prompts[episode.index]] for episode in dataset}
     lengths = {episode.index: len(episode) for episode in dataset}
     for drawn in (each for each in review.boxes if each.frame < lengths.get(each.episode, 0)):
@@ -72,8 +81,14 @@ def make_plans(
     return plans
 
 
-def _spread(indices: list[int], most: int | None) -> set[int]:
-    return {indices[round(at)] for at in np.linspace(0, len(indices) - 1, min(len(indices), most or len(indices)))}
+def _choose(indices: list[int], most: int | None, preferred: set[int]) -> set[int]:
+    most = most or len(indices)
+    kept = _spread([index for index in indices if index in preferred], most)
+    return kept | _spread([index for index in indices if index not in preferred], most - len(kept))
+
+
+def _spread(indices: list[int], most: int) -> set[int]:
+    return {indices[round(at)] for at in np.linspace(0, len(indices) - 1, min(len(indices), most))}
 
 
 def _load_tracker(config: Config) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from objdream.annotate.prompts import BoxesFile, Prompt, check_boxes, in_slot_order, read_boxes
+from objdream.annotate.prompts import BoxesFile, Prompt, Selection, check_boxes, in_slot_order, read_boxes
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest, write_text
@@ -42,6 +42,8 @@ class Sources:
         self.recordings = {episode.index: digest(len(episode) + shift, episode.instruction) for episode in named}
         before = self.earlier.recordings if self.earlier else {}
         self.replaced = {index for index, own in self.recordings.items() if before.get(index, own) != own}
+        self.review = Review.load(run.folder)
+        self.drawn = {(box.episode, box.phrase) for box in self.review.boxes}
         self.own_episodes: set[int] = set()
         self._refuse_renumbered()
 
@@ -64,13 +66,16 @@ class Sources:
         self.own_episodes = {index for index in given if index in listed or self._is_users(index)}
         if self.options.phrases and not self.options.boxes:
             episodes = (episode for episode in dataset if episode.index in given)
-            given = {own.index: in_slot_order(self._with_phrases(given[own.index]), own) for own in episodes}
+            given = {own.index: in_slot_order(self._with_phrases(own.index, given[own.index]), own) for own in episodes}
             if others := {prompt.phrase for own in given.values() for prompt in own if prompt.role == "object"}:
                 for phrase in sorted(others - set(self.phrases)):
                     say(f"Note: {phrase!r} stays, since it has boxes. To drop it, take it out of {self.path}.")
         return given
 
-    def store(self, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]]) -> None:
+    def store(self, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]], selection: Selection) -> None:
+        for index, phrase in sorted(self.drawn):
+            if index in prompts and all(prompt.phrase != phrase for prompt in prompts[index]):
+                say(f"Note: episode {index} no longer has {phrase!r}, so the box drawn for it is kept and not used.")
         earlier = self.earlier
         known = (earlier.absent | earlier.episodes if earlier else {}) | (self.boxes.episodes if self.boxes else {})
         gone = {index: own for index, own in known.items() if index not in prompts and index not in self.replaced}
@@ -84,6 +89,7 @@ class Sources:
             own_episodes=sorted(self.own_episodes | set(filter(self._is_users, gone))) if self.detects else [],
             absent=gone,
             file=file,
+            selection=selection,
             phrases=self.phrases,
             recordings=(earlier.recordings if earlier else {}) | self.recordings,
         )
@@ -100,15 +106,17 @@ class Sources:
         present = {episode.index for episode in dataset} - self.replaced
         remembered = {}
         for index, own in (earlier.absent | earlier.episodes).items():
-            has_boxes = any(prompt.box for prompt in own)
+            is_drawn = any((index, prompt.phrase) in self.drawn for prompt in own)
+            has_boxes = is_drawn or any(prompt.box for prompt in own)
             if not has_boxes and (self.boxes or self.options.phrases or self.options.detect):
                 continue  # its phrases were only inferred from others, which may have changed
-            if index in present and (self._is_users(index) or (is_alike and not detects_anew)):
+            if index in present and (self._is_users(index) or is_drawn or (is_alike and not detects_anew)):
                 remembered[index] = own
         return remembered
 
-    def _with_phrases(self, prompts: list[Prompt]) -> list[Prompt]:
-        kept = [prompt for prompt in prompts if prompt.box or prompt.role == "robot" or prompt.phrase in self.phrases]
+    def _with_phrases(self, index: int, prompts: list[Prompt]) -> list[Prompt]:
+        wanted = {*self.phrases, *(phrase for episode, phrase in self.drawn if episode == index)}
+        kept = [prompt for prompt in prompts if prompt.box or prompt.role == "robot" or prompt.phrase in wanted]
         known = {prompt.phrase for prompt in kept}
         return kept + [Prompt(phrase=phrase, box=None) for phrase in self.phrases if phrase not in known]
 
@@ -133,12 +141,16 @@ class Sources:
 
     def _refuse_renumbered(self) -> None:
         """Deleting an episode can renumber the rest, and what a user said of one must not pass to another."""
-        review = Review.load(self.run.folder)
-        reviewed = self.replaced & {*review.excluded, *(box.episode for box in review.boxes)}
-        earlier = self.earlier.episodes if self.earlier and not self.boxes else {}
-        boxed = {n for n in self.replaced if self._is_users(n) and any(prompt.box for prompt in earlier.get(n, ()))}
+        reviewed = self.replaced & {*self.review.excluded, *(index for index, _ in self.drawn)}
+        earlier = self.earlier.episodes if self.earlier else {}
+        unlisted = self.replaced - set(self.boxes.episodes if self.boxes else ())
+        boxed = {n for n in unlisted if self._is_users(n) and any(prompt.box for prompt in earlier.get(n, ()))}
         if reviewed or boxed:
-            fix = f"take it out of {self.run.folder / Review.FILE}" if reviewed else "give --boxes again"
+            fix = (
+                f"take it out of {self.run.folder / Review.FILE}"
+                if reviewed
+                else f"give --boxes again, with its boxes or []. If {self.path} is still right, give that"
+            )
             raise ObjDreamError(f"episode {min(reviewed or boxed)} is not the recording that it was: {fix}")
 
 

@@ -21,6 +21,8 @@ from objdream.core.storage.provenance import as_trained, flatten, with_values
 if TYPE_CHECKING:
     from objdream.core.data.dataset import Dataset
 
+OVERRULED_BY = {"steps": ["hours"], "epochs": ["hours", "steps"]}
+
 
 class RunFile(Document):
     FILE = RUN_FILE
@@ -85,10 +87,14 @@ class Run:
         return replace(self, config=override(self.config, overrides))
 
     def with_choices(self, overrides: Mapping[str, Any]) -> Self:
-        """Applies settings that the user gave."""
+        """Applies settings that the user gave. A stage's length replaces one that was given in another unit."""
         nested = merge({}, overrides)
+        for stage in STAGE_KINDS:
+            for name, overruling in OVERRULED_BY.items():
+                if isinstance(own := nested.get(f"stage{stage}"), dict) and own.get(name):
+                    nested[f"stage{stage}"] = dict.fromkeys(overruling) | own
         chosen = [key for key in flatten(self.config) if _holds(nested, key)] if overrides else []
-        return replace(self.with_settings(overrides), given=sorted({*self.given, *chosen}))
+        return replace(self.with_settings(nested), given=sorted({*self.given, *chosen}))
 
     def with_preset(self, name: str, annotating: bool = False) -> Self:
         if name == self.config.preset:
@@ -167,7 +173,8 @@ class Run:
     @property
     def has_begun(self) -> bool:
         """Whether any stage has been trained, wholly or in part."""
-        return any(self.artifact(stage).exists() or self.checkpoint(stage).exists() for stage in STAGE_KINDS)
+        paths = (path for stage in STAGE_KINDS for path in (self.artifact(stage), self.checkpoint(stage)))
+        return self.latest.is_next or any(path.exists() for path in paths)
 
     def artifact(self, stage: int) -> Path:
         return self.results / f"{STAGE_KINDS[stage]}.safetensors"

@@ -193,7 +193,7 @@ class JointStage(_PolicyStage):
         self.choose("policy.horizon", choose_horizon(self.config, self.dataset))
         frames = sum(map(len, self.dataset))
         self.settle_stride(begun, frames * choose_augmentations(self.config, self.dataset))
-        if (rank := self.config.stage2.lora_rank) is None and begun:
+        if (rank := self.config.stage2.lora_rank) is None and begun and self.decision.action == "resume":
             rank = begun.stage2.lora_rank or 0
         elif rank is None:
             rank = LORA_RANK * (self.device.type == "cuda" and not self.fitting(self._footprint(0), self.choices()))

@@ -56,11 +56,12 @@ def train(
     from objdream.core.nn.team import working_on
     from objdream.core.progress import say
     from objdream.core.run import Run
+    from objdream.core.storage.provenance import LENGTHS
     from objdream.core.train.choosing import with_machines_preset, with_model_of
     from objdream.core.train.decisions import Request
     from objdream.core.train.session import TrainingSession
 
-    if not source and run.config.training.start_from and not run.latest.has_begun:
+    if not source and run.config.training.start_from and not run.has_begun:
         source = Path(run.config.training.start_from)
     origin = Run.open(locate_policy(source).expanduser().resolve()) if source else None
     if origin is None:
@@ -72,8 +73,10 @@ def train(
         numbers.remove(1)
     if steps:
         run = run.with_choices({f"stage{number}": {"steps": steps, "hours": None} for number in numbers})
+    given = options.overrides()
+    with_length = [n for n in numbers if steps or hours or given.get(f"stage{n}", {}).keys() & set(LENGTHS)]
     with working_on(run) as team:
-        request = Request(numbers, restart, origin, hours, team.gather(started)[0])
+        request = Request(numbers, restart, origin, hours, with_length, team.gather(started)[0])
         return TrainingSession(run, request, team).train()
 
 

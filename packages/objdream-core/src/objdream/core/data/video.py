@@ -25,7 +25,8 @@ from objdream.core.data.faults import reading
 from objdream.core.errors import ObjDreamError
 
 REMEMBERED_VIDEOS = 4096
-KEYFRAME_TAIL = 256  # bytes. Joining videos can put codec parameters at the start of a keyframe
+KEYFRAME_TAIL = 16  # bytes. Joining videos of these codecs puts their parameters at the start of each keyframe
+IN_BAND_CODECS = ("h264", "hevc")
 SHORTEST_SEEK = 8  # frames: fewer are decoded sooner than a seek is made
 
 
@@ -128,7 +129,8 @@ def _video_index(path: Path, _version: tuple[int, int]) -> VideoIndex:
 
 def _checksum(packet: Any) -> int:
     content = memoryview(packet)
-    return zlib.crc32(content[-KEYFRAME_TAIL:] if packet.is_keyframe else content)
+    is_prefixed = packet.is_keyframe and packet.stream.codec_context.name in IN_BAND_CODECS
+    return zlib.crc32(content[-KEYFRAME_TAIL:] if is_prefixed else content)
 
 
 @lru_cache(REMEMBERED_VIDEOS)

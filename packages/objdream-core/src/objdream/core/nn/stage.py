@@ -114,7 +114,11 @@ class Stage(ABC):
 
     @cached_property
     def steps(self) -> int:
-        return self.schedule.steps or max(1, round(self.decision.start.fraction * self.full_steps))
+        return self.decision.start.steps_of(self.full_steps)
+
+    @property
+    def hours(self) -> float | None:
+        return self.schedule.hours and self.decision.start.hours_of(self.schedule.hours)
 
     @property
     def rate_scale(self) -> float:

@@ -27,7 +27,7 @@ TRAINED = (*WEIGHTS, OBSERVATIONS_FILE, "config.json", RECORDS, CHECKPOINTS)
 DERIVED = ("export", "eval", "replay")  # these are of one policy, and go where it goes
 ANNOTATED = ("annotations", "prompts.json", "quality.json", "review.json")
 
-LEAST_LINKED_BYTES = 1 << 20  # people edit smaller files in place, which would change every link
+LEAST_LINKED_BYTES = 1 << 20  # smaller files, and JSON, are copied: an edit in place would change every link
 
 
 def results_folder(run: Path) -> Path:
@@ -48,7 +48,8 @@ def clone(source: Path, target: Path, names: Iterable[str]) -> None:
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    if Path(source).stat().st_size >= LEAST_LINKED_BYTES or CACHE in Path(source).parts[-3:]:
+    path = Path(source)
+    if path.suffix != ".json" and (path.stat().st_size >= LEAST_LINKED_BYTES or CACHE in path.parts[-3:]):
         try:
             return os.link(os.path.realpath(source), target)
         except OSError:  # another disk, or one that has no links

@@ -53,16 +53,23 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     return validate(Config, merge(cleared, values), "settings")
 
 
+def used_settings(config: Config, stage: int) -> dict[str, Any]:
+    """Returns the settings that the stage's result depends on."""
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if (key in SHARED[stage] or key.partition(".")[0] in SECTIONS[stage]) and last_name(key) not in _COMPUTATION
+    }
+
+
 def differences(trained: Config, wanted: Config, stage: int) -> dict[str, tuple[Any, Any]]:
     """Returns the trained and the wanted value of each of the stage's settings in which they differ."""
     before = flatten(trained)
-    found = {}
-    for key, value in flatten(wanted).items():
-        is_used = key in SHARED[stage] or key.partition(".")[0] in SECTIONS[stage]
-        is_free = last_name(key) in _COMPUTATION or (value is None and last_name(key) in SETTLED)
-        if is_used and not is_free and value != before[key]:
-            found[key] = before[key], value
-    return found
+    return {
+        key: (before[key], value)
+        for key, value in used_settings(wanted, stage).items()
+        if value != before[key] and not (value is None and last_name(key) in SETTLED)
+    }
 
 
 def as_trained(wanted: Config, results: Mapping[int, Config]) -> Config:

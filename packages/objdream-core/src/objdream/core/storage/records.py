@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -23,12 +24,18 @@ FEWEST_TO_HOLD_OUT = 5  # episodes: a smaller dataset cannot spare one
 class EpisodeEntry(Strict):
     index: int
     frames: int
-    content: str
-    """A hash of all that the policy sees of the episode."""
+    meaning: str
+    """A hash of the instruction, the rate, the policy's cameras, and the way that pictures are turned."""
+    videos: str
+    """A hash of the policy's views. It changes when a video is only encoded again."""
+    view: str
+    """A hash of the external camera's name and the way that its pictures are turned."""
     video: str
     """A hash of the external view, which is all that the encoder sees."""
     masks: str
     """A hash of the annotation, as far as it is trusted."""
+    tracks: str
+    """A hash of the annotation, trusted or not."""
     objects: list[str]
     """The phrases that have trusted masks."""
     is_tracked: bool
@@ -39,8 +46,8 @@ class Changes(NamedTuple):
     """How the episodes to train on differ from those that a result was trained on."""
 
     added: list[EpisodeEntry]
-    reannotated: list[EpisodeEntry]
-    lost: list[EpisodeEntry]  # removed, held out or recorded again
+    changed: list[EpisodeEntry]  # the same recordings, with other masks or video files
+    lost: list[EpisodeEntry]  # removed, held out, or read in another way
 
 
 class EpisodeRecord(Document):
@@ -54,14 +61,17 @@ class EpisodeRecord(Document):
         entries = {}
         for name, episode in zip(episode_names(dataset), dataset, strict=True):
             annotation = annotations[episode.index]
-            videos = [episode.fingerprint(camera) for camera in cameras]
+            turned = episode.conventions.picture_changes()
             has_masks = zip(annotation.phrases, np.any(annotation.trusted, axis=0).tolist(), strict=True)
             entries[name] = EpisodeEntry(
                 index=episode.index,
                 frames=len(episode),
-                content=digest(dataset.fps, episode.instruction, videos),
+                meaning=digest(dataset.fps, episode.instruction, list(cameras), turned),
+                videos=digest([episode.fingerprint(camera) for camera in cameras]),
+                view=digest(annotation.camera, turned),
                 video=episode.fingerprint(annotation.camera),
                 masks=annotation.fingerprint,
+                tracks=replace(annotation, flagged=()).fingerprint,
                 objects=[phrase for phrase, is_masked in has_masks if is_masked],
                 is_tracked=bool(annotation.labelled[-1:].any()),
             )
@@ -85,7 +95,7 @@ class EpisodeRecord(Document):
     def held_out(self) -> set[int]:
         return {entry.index for entry in self.episodes.values() if entry.held_out}
 
-    @property
+    @cached_property
     def trained(self) -> dict[str, EpisodeEntry]:
         return {name: entry for name, entry in self.episodes.items() if not entry.held_out}
 
@@ -94,6 +104,13 @@ class EpisodeRecord(Document):
         trained = {name for record in earlier for name in record.trained}
         known = {name for record in earlier for name in record.episodes}
         held = (known - trained) & self.episodes.keys()
+        sides = {
+            _recording(name, own): name not in trained for record in earlier for name, own in record.episodes.items()
+        }
+        for name, entry in self.episodes.items():  # a second copy of a known episode goes where the first is
+            if name not in known and (side := sides.get(_recording(name, entry))) is not None:
+                known.add(name)
+                held |= {name} if side else set()
         if held == self.episodes.keys():  # nothing would be left to train on
             held = set()
             known = set()
@@ -112,23 +129,40 @@ class EpisodeRecord(Document):
         """Returns what has changed for the policy."""
         now = self.trained
         before = earlier.trained
+        pairs = [(entry, before[name]) for name, entry in now.items() if name in before]
         return Changes(
             [entry for name, entry in now.items() if name not in before],
-            [entry for name, entry in now.items() if name in before and entry.masks != before[name].masks],
-            [entry for name, entry in before.items() if name not in now or now[name].content != entry.content],
+            [new for new, old in pairs if (new.masks, new.videos) != (old.masks, old.videos)],
+            [old for name, old in before.items() if name not in now or now[name].meaning != old.meaning],
         )
 
     def mask_changes_since(self, earlier: "EpisodeRecord") -> Changes:
-        """Returns what has changed for the encoder, which learns only from the videos that have masks."""
-        now = {entry.video: entry for entry in self.trained.values()}
-        before = {entry.video: entry for entry in earlier.trained.values()}
-        known = {(entry.video, entry.masks) for entry in earlier.trained.values()}
-        changed = [entry for entry in self.trained.values() if (entry.video, entry.masks) not in known]
+        """Returns what has changed for the encoder, which learns only from the videos that have masks.
+
+        An episode is known by its video, so that actions can be read another way. One whose video was only encoded
+        again, or whose tracks are only trusted differently, counts as added: it corrects nothing.
+        """
+        now = self.trained
+        before = earlier.trained
+        videos = {entry.video for entry in now.values()}
+        masked = {entry.video for entry in before.values() if entry.objects}
+        known = {(entry.video, entry.masks) for entry in before.values()}
+        tracks = {(entry.video, entry.tracks) for entry in before.values()}
+        earlier_videos = {entry.video for entry in before.values()}
+        other = [
+            new for new in now.values() if (new.video, new.masks) not in known and (new.objects or new.video in masked)
+        ]
+        is_corrected = [new.video in earlier_videos and (new.video, new.tracks) not in tracks for new in other]
+        gone = {name: old for name, old in before.items() if old.objects and old.video not in videos}
         return Changes(
-            [entry for entry in changed if entry.video not in before and entry.objects],
-            [entry for entry in changed if entry.video in before and (entry.objects or before[entry.video].objects)],
-            [entry for video, entry in before.items() if video not in now and entry.objects],
+            [new for new, corrected in zip(other, is_corrected, strict=True) if not corrected],
+            [new for new, corrected in zip(other, is_corrected, strict=True) if corrected],
+            [old for name, old in gone.items() if name not in now or now[name].view != old.view],
         )
+
+
+def _recording(name: str, entry: EpisodeEntry) -> tuple[str, str]:
+    return name.partition("-")[0], entry.videos
 
 
 def episode_names(dataset: Dataset) -> list[str]:

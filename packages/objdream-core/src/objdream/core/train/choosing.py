@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+from objdream.core.artifacts import Header
 from objdream.core.config import FROZEN_MODELS, policy_models
 from objdream.core.errors import ObjDreamError
 from objdream.core.nn.pretrained import pin
@@ -12,6 +13,7 @@ from objdream.core.run import Run
 from objdream.core.settings import default_preset
 from objdream.core.storage.provenance import LENGTHS, flatten, with_values
 from objdream.core.train.decisions import Decision, seconds_spent
+from objdream.core.train.journal import Start
 
 TIME_SHARES = {1: 0.2, 2: 0.7, 3: 0.1}
 MODEL_SECTIONS = ("encoder", "vlm", "policy", "components")
@@ -20,7 +22,7 @@ HORIZONS = ("policy.horizon", "policy.horizon_s")  # these depend on the robot a
 
 def with_machines_preset(run: Run) -> Run:
     """Until training begins, a preset that the user did not choose follows the machine."""
-    if "preset" in run.given or run.latest.has_begun or (preset := default_preset()) == run.config.preset:
+    if "preset" in run.given or run.has_begun or (preset := default_preset()) == run.config.preset:
         return run
     say(f"Using preset {preset}, the largest that fits this machine, in place of {run.config.preset}.")
     return run.with_preset(preset)
@@ -77,11 +79,16 @@ def with_lengths_of_kept(run: Run, decisions: Mapping[int, Decision], hours: flo
     return with_hours(run, trained, max(left, least))
 
 
+def _hours(header: Header, number: int, start: Start) -> float | None:
+    hours = getattr(header.config, f"stage{number}").hours
+    return hours and start.hours_of(hours)
+
+
 def earlier_times(decisions: Mapping[int, Decision]) -> list[tuple[float | None, float]]:
     """Returns the hours, and the seconds spent, of each finished stage of the training that is going on."""
     going_on = next((decision.start.training for decision in decisions.values() if decision.trains), None)
     return [
-        (getattr(decision.header.config, f"stage{number}").hours, seconds_spent(decision.header))
+        (_hours(decision.header, number, decision.start), seconds_spent(decision.header))
         for number, decision in decisions.items()
         if decision.header and not decision.trains and decision.start.training == going_on
     ]

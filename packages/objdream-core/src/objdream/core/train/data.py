@@ -1,6 +1,6 @@
 """The annotated episodes that a run trains on."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,7 +53,10 @@ class TrainingData:
         for episode in dataset:
             annotations.current(episode, camera)
         fraction = run.config.training.held_out
-        earlier = list(_records(filter(None, [run.present, run.latest, origin]), fraction))
+        earlier = [record for own in (run.present, run.latest) for record, held in _records(own) if held == fraction]
+        for record, held in _records(origin) if origin else ():
+            # Under any setting, what the starting weights were trained on cannot be held out.
+            earlier.append(record if held == fraction else EpisodeRecord(episodes=record.trained))
         record = EpisodeRecord.describe(dataset, annotations, cameras).split(fraction, earlier)
         return cls(dataset, annotations, camera, cameras, record)
 
@@ -78,11 +81,13 @@ class TrainingData:
         return type(self)(dataset, known, self.camera, self.cameras, EpisodeRecord.describe(dataset, known, []))
 
 
-def _records(runs: Iterable[Run], fraction: float | None) -> Iterator[EpisodeRecord]:
-    for run in runs:
-        headers = {}
-        for path in (path for stage in STAGE_KINDS for path in (run.artifact(stage), run.checkpoint(stage))):
-            with suppress(ObjDreamError, FileNotFoundError):
-                if (header := read_header(path)).config.training.held_out == fraction:
-                    headers[header.parents.get("episodes")] = header
-        yield from filter(None, (EpisodeRecord.of(header, run.results) for header in headers.values()))
+def _records(run: Run) -> Iterator[tuple[EpisodeRecord, float | None]]:
+    """Yields the record of each result and checkpoint, with its `training.held_out`."""
+    headers = {}
+    for path in (path for stage in STAGE_KINDS for path in (run.artifact(stage), run.checkpoint(stage))):
+        with suppress(ObjDreamError, FileNotFoundError):
+            header = read_header(path)
+            headers[header.parents.get("episodes")] = header
+    for header in headers.values():
+        if record := EpisodeRecord.of(header, run.results):
+            yield record, header.config.training.held_out

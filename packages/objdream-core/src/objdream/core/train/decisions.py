@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from objdream.core.artifacts import Header, read_header
@@ -12,7 +13,7 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.files import digest
 from objdream.core.run import Run
 from objdream.core.storage.layout import STAGE_KINDS
-from objdream.core.storage.provenance import READING, SHARED, differences, is_length, last_name
+from objdream.core.storage.provenance import READING, SHARED, differences, is_length, last_name, used_settings
 from objdream.core.storage.records import Changes, EpisodeEntry, EpisodeRecord
 from objdream.core.train.journal import Journal, Start, starting_weights
 
@@ -34,6 +35,8 @@ class Request:
     origin: Run | None = None
     """The run of `--from`, which may be this one."""
     hours: float | None = None
+    with_length: Sequence[int] = ()
+    """The stages whose length this command gives."""
     made: float = field(default_factory=time.time)
 
 
@@ -75,7 +78,8 @@ class Decider:
         self.restart_hash = None
         if request.restart or self.is_from_itself:
             asked = list(request.stages), request.restart, request.origin and request.origin.weights()
-            self.restart_hash = digest(asked, run.config.model_dump(mode="json"), record.name)
+            settings = [own for number in request.stages for own in used_settings(run.config, number).items()]
+            self.restart_hash = digest(asked, [own for own in settings if not is_length(own[0])], record.name)
 
     def decide(self) -> dict[int, Decision]:
         """Returns a decision for each stage that was asked for, and for each later one that it puts out of date."""
@@ -91,6 +95,8 @@ class Decider:
                 decision = self._decide(number, upstream)
                 training = upstream.start.training if upstream else decision.start.training or self.request.made
                 start = decision.start.model_copy(update={"training": training if number in stages else None})
+                if decision.trains and number in self.request.with_length:
+                    start = start.model_copy(update={"is_shortened": False})
                 decisions[number] = replace(decision, start=start, follows_training=bool(upstream))
         return decisions
 
@@ -100,12 +106,17 @@ class Decider:
                 return self._train_on(number, self.run.present, "from the run's present weights", 1)
             return self._begin(number, "")
         if number == 3 and upstream:
-            return Decision(start=Start(fraction=upstream.start.fraction, new_episodes=upstream.start.new_episodes))
+            fraction = upstream.start.fraction
+            return Decision(
+                start=Start(fraction=fraction, is_shortened=fraction < 1, new_episodes=upstream.start.new_episodes)
+            )
         result = self._stored(number, finished=True)
         checkpoint = self._stored(number, finished=False)
         if result and self._has_other_origin(number, result):
             return self._begin(number, f"{self.run.config.training.start_from} has other weights than it started from")
         if upstream and not result and checkpoint:
+            if self.request.restart:
+                return self._begin(number, "")
             raise self._unfinished(number, checkpoint, "training stage 1 again would make it worthless")
         if result:
             return self._finished(number, result, checkpoint, upstream)
@@ -123,7 +134,7 @@ class Decider:
             return self._begin(number, "its encoder is replaced")
         if upstream or self._must_learn(number, result, changes):
             least = LEAST_FRACTION_WITH_ENCODER if upstream or number == 1 else LEAST_FRACTION
-            changed_frames = _frames([*changes.added, *changes.reannotated])
+            changed_frames = _frames([*changes.added, *changes.changed])
             fraction = min(1, max(least, CATCHING_UP * changed_frames / _frames(self._learnt_from(number))))
             why = f"from its present weights: {_describe_changes(changes) or 'its encoder is trained on'}"
             return self._train_on(number, self.run, why, fraction, changes.added)
@@ -131,22 +142,26 @@ class Decider:
 
     def _must_learn(self, number: int, result: Header, changes: Changes) -> bool:
         """A new encoder needs all of stage 2's cache anew, so more masks of known objects are not reason enough."""
-        if number > 1 or changes.reannotated or list(self.request.stages) == [1]:
-            return bool(changes.added or changes.reannotated)
+        if number > 1 or list(self.request.stages) == [1]:
+            return bool(changes.added or changes.changed)
+        if self._stored(2, finished=False) and not self._stored(2, finished=True):  # its work would be lost
+            return False
         earlier = EpisodeRecord.of(result, self.run.results) or self.record
         known = {phrase for entry in earlier.trained.values() for phrase in entry.objects}
         has_new_object = any(set(entry.objects) - known for entry in changes.added)
-        return has_new_object or 2 * len(changes.added) > len(self._learnt_from(1))
+        return bool(changes.changed) or has_new_object or 2 * len(changes.added) > len(self._learnt_from(1))
 
     def _keep_or_lengthen(self, number: int, result: Header, checkpoint: Header | None, changes: Changes) -> Decision:
         start = self.journal.starts.get(number) or self._begin(number, "", result).start
         steps = result.info["training"]["steps"]
         why = f"Stage {number} is already trained, for {steps} steps."
-        if changes.added:
-            why += f" {_count(changes.added)} new, with objects that it knows. `--stage 1` would train it on them."
+        if changes.added or changes.changed:
+            count = len(changes.added) + len(changes.changed)
+            why += f" It has not seen the present masks of {count} episodes: `--stage 1` would train it on those."
         found = differences(result.config, self.run.config, number)
         lengths = [f"{key}={new}" for key, (_, new) in found.items() if is_length(key) and new is not None]
-        if number not in self.request.stages or not any(map(is_length, found)):
+        is_asked = any(map(is_length, found)) or (start.is_shortened and number in self.request.with_length)
+        if number not in self.request.stages or not is_asked:
             return Decision("keep", why, start, result)
         if not self._is_longer(number, result, start):
             return Decision("keep", why + f" That covers {', '.join(lengths)}." * bool(lengths), start, result)
@@ -163,10 +178,13 @@ class Decider:
     def _is_longer(self, number: int, result: Header, start: Start) -> bool:
         wanted: StageConfig = getattr(self.run.config, f"stage{number}")
         trained: StageConfig = getattr(result.config, f"stage{number}")
+        if number in self.request.with_length:
+            start = start.model_copy(update={"is_shortened": False})
         if wanted.hours:
-            return wanted.hours > (trained.hours or seconds_spent(result) / 3600) * (1 + 1e-4)
-        steps = start.fraction * default_steps(wanted, _frames(self.record.trained.values()), trained.batch_size or 1)
-        return (wanted.steps or round(steps)) > result.info["training"]["steps"]
+            had = self.journal.starts.get(number, start).hours_of(trained.hours or seconds_spent(result) / 3600)
+            return start.hours_of(wanted.hours) > had * (1 + 1e-4)
+        steps = wanted.steps or default_steps(wanted, _frames(self.record.trained.values()), trained.batch_size or 1)
+        return start.steps_of(steps) > result.info["training"]["steps"]
 
     def _resume(self, number: int, checkpoint: Header) -> Decision:
         changed = self._changed_settings(number, checkpoint)
@@ -208,8 +226,14 @@ class Decider:
         if begun:
             parents = {name: own for name, own in begun.parents.items() if name == "starting weights"}
             return Decision(start=Start(weights="other run", parents=parents))
+        own = starting_weights(self.run, number)
+        start = self.journal.starts.get(number)
+        if start and start.run == folder and own.folder.is_dir() and not self.request.origin:
+            return Decision("begin", why, Start(weights="other run", parents=start.parents, run=folder), None, own)
+        if not Path(folder).is_dir():
+            raise ObjDreamError(f"stage {number} starts from {folder}, which is gone: name its new place with --from")
         origin = Run.open(folder)
-        start = Start(weights="other run", parents={"starting weights": _weights_hash(origin, number)})
+        start = Start(weights="other run", parents={"starting weights": _weights_hash(origin, number)}, run=folder)
         return Decision("begin", why, start, None, origin)
 
     def _train_on(
@@ -222,6 +246,7 @@ class Decider:
             weights="earlier",
             parents=parents | {"earlier weights": _weights_hash(origin, number)},
             fraction=fraction,
+            is_shortened=fraction < 1,
             new_episodes=[name for name, entry in self.record.trained.items() if entry.index in indices],
             earlier_steps=header.info["training"].get("earlier_steps", 0) + header.info["training"]["steps"],
         )
@@ -269,7 +294,10 @@ class Decider:
             return Changes([], [], [])
         if not (earlier := EpisodeRecord.of(header, self.run.results)):
             return None
-        return self.record.mask_changes_since(earlier) if number == 1 else self.record.changes_since(earlier)
+        if number == 1:
+            return self.record.mask_changes_since(earlier)
+        changes = self.record.changes_since(earlier)
+        return changes if self.run.config.components.object_interface else changes._replace(changed=[])
 
     def _has_other_origin(self, number: int, header: Header) -> bool:
         origin = self.request.origin
@@ -310,7 +338,7 @@ def _describe(changed: Differences) -> str:
 
 
 def _describe_changes(changes: Changes) -> str:
-    parts = {"new": changes.added, "annotated anew": changes.reannotated}
+    parts = {"new": changes.added, "changed": changes.changed}
     return " and ".join(f"{_count(entries)} {what}" for what, entries in parts.items() if entries)
 
 

@@ -9,6 +9,10 @@ from objdream.core.config import Strict
 from objdream.core.run import Run
 from objdream.core.storage.layout import CHECKPOINTS
 
+# No stage is shortened to less than these.
+LEAST_STEPS = 100
+LEAST_HOURS = 0.05
+
 
 class Start(Strict):
     """How a stage was begun."""
@@ -17,13 +21,23 @@ class Start(Strict):
     """`earlier` are those of the result that the stage replaces. Stage 3 always starts from stage 2's."""
     parents: dict[str, str] = Field(default_factory=dict)
     """The hashes of those weights."""
+    run: str | None = None
+    """The other run's folder."""
     fraction: float = 1
-    """Of the default length. A stage that only has to take in a change is shorter."""
+    """How much of a training from the start the stage needs. One that only has to take in a change needs less."""
+    is_shortened: bool = False
+    """Whether it takes that fraction of its length. It does not if the command gave it one."""
     new_episodes: list[str] = Field(default_factory=list)
     """Those that the earlier weights were not trained on, by their names in the record."""
     earlier_steps: int = 0
     training: float | None = None
     """The time at which the training was asked for. Stages with the same one share their hours."""
+
+    def steps_of(self, full: int) -> int:
+        return min(full, max(LEAST_STEPS, round(self.fraction * full))) if self.is_shortened else full
+
+    def hours_of(self, full: float) -> float:
+        return min(full, max(LEAST_HOURS, self.fraction * full)) if self.is_shortened else full
 
 
 class Speed(Strict):

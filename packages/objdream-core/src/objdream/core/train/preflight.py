@@ -21,7 +21,7 @@ def check_inputs(stages: Sequence[Stage]) -> None:
     for stage in stages:
         plan = stage.plan
         size = stage.team.size
-        length = f"{stage.schedule.hours:.3g} hours" if stage.schedule.hours else f"{stage.steps} steps"
+        length = f"{stage.hours:.3g} hours" if stage.hours else f"{stage.steps} steps"
         memory = plan.memory(stage.footprint(), size, stage.dtype) / 1e9
         lora = f"LoRA of rank {rank}, " if (rank := getattr(stage.schedule, "lora_rank", 0)) else ""
         ways = f"{lora}{plan.describe(size)}; about {memory:.1f} GB"

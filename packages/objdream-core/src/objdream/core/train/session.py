@@ -77,7 +77,7 @@ class TrainingSession:
         for number, decision in self.asked.items():
             if decision.trains and (hours := getattr(self.run.config, f"stage{number}").hours):
                 tally = _tally(decision)
-                seconds += 3600 * hours - tally.seconds - tally.setup_seconds
+                seconds += 3600 * decision.start.hours_of(hours) - tally.seconds - tally.setup_seconds
         return Budget(seconds, self.request.made)
 
     def _check(self, stages: list[Stage]) -> dict[int, Estimate]:
@@ -86,7 +86,7 @@ class TrainingSession:
         tallies = [_tally(stage.decision) for stage in stages]
         estimates = []
         if is_long(stages, tallies):
-            keys = list(map(speed_key, stages))
+            keys = self.team.gather(list(map(speed_key, stages)))[0]  # all must rehearse the same stages
             untimed = {key: stage for key, stage in zip(keys, stages, strict=True) if key not in self.journal.speeds}
             if untimed:
                 say("Timing a few steps of each stage.")
@@ -148,6 +148,9 @@ class TrainingSession:
             trainer.train()
         if not stage.schedule.hours and tally.steps > stage.steps:  # its checkpoint was past a length given since
             stage.choose(f"stage{number}.steps", tally.steps)
+        is_shorter = stage.hours != stage.schedule.hours if stage.hours else stage.steps < stage.full_steps
+        if is_shorter:
+            tally.changes.append("it was shorter than its settings say, since it trained on from earlier weights")
         weights = gathered(stage.model.state_dict(), self.team)
         if self.team.leads:
             if tally.kept_step is not None:
@@ -161,12 +164,12 @@ class TrainingSession:
     def _end(self) -> None:
         run = self.run
         is_whole = self.request.stages[-1] > 1 or not run.present.artifact(2).exists()
-        if self.journal.restart or self.journal.speeds:
-            self.journal.model_copy(update={"restart": None, "speeds": {}}).store(run)
         if run.is_next and is_whole and (kept := take_over(run)):
             say(f"The policy that this one replaces is kept in {kept}. `objdream rollback` brings it back.")
         elif run.is_next and not is_whole:
             say("The run keeps its present policy until `objdream train` has trained the later stages too.")
+        if self.journal.restart or self.journal.speeds:  # last, so that no failure before makes a restart start over
+            self.journal.model_copy(update={"restart": None, "speeds": {}}).store(run.latest)
 
 
 def _tally(decision: Decision) -> Tally:

@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
 
 
 def is_long(stages: Sequence[Stage], tallies: Sequence[Tally]) -> bool:
-    if any(stage.schedule.hours for stage in stages):
+    if any(stage.hours for stage in stages):
         return True
     steps = sum(stage.steps - tally.steps for stage, tally in zip(stages, tallies, strict=True))
     frames = max((files.missing_frames() for stage in stages for files in stage.cache_files()), default=0)
@@ -83,7 +83,7 @@ def estimate(stage: Stage, tally: Tally, speed: Speed) -> Estimate:
     """Returns the time that the stage still needs. The steps of one that has hours are left to its `Budget`."""
     caching_s = sum(speed.frame_s.get(files.name, 0) * files.missing_frames() for files in stage.cache_files())
     validation_s = speed.step_s * (validation_batches(stage) if stage.data.record.held_out else 1)
-    steps = 0 if stage.schedule.hours else max(0, stage.steps - tally.steps)
+    steps = 0 if stage.hours else max(0, stage.steps - tally.steps)
     steps_s = steps * speed.step_s + (validations(steps) - 1) * validation_s
     return Estimate(speed.loading_s, caching_s / stage.team.size, steps_s, validation_s + speed.step_s)
 
@@ -100,8 +100,8 @@ class Budget:
         """Returns each stage's estimate. It caches fewer frames where the hours need that, and refuses too few."""
         team = stages[0].team
         elapsed = time.time() - self.counted_to
-        hours = sum(stage.schedule.hours or 0 for stage in stages)
-        timed = [(stage, speed) for stage, speed in zip(stages, speeds, strict=True) if stage.schedule.hours]
+        hours = sum(stage.hours or 0 for stage in stages)
+        timed = [(stage, speed) for stage, speed in zip(stages, speeds, strict=True) if stage.hours]
         left = team.gather(self.left_s - elapsed)[0] - sum(speed.loading_s for _, speed in timed)
         for stage, speed in timed:
             for stride in stage.strides:
@@ -131,7 +131,7 @@ class Budget:
         now = stage.team.gather(time.time())[0]
         elapsed = now - self.counted_to
         self.counted_to = now
-        if stage.schedule.hours:
+        if stage.hours:
             self.left_s -= elapsed
         return elapsed
 
@@ -150,4 +150,4 @@ class Budget:
 
 
 def _hours(stage: Stage) -> float:
-    return stage.schedule.hours or 0
+    return stage.hours or 0
