@@ -125,7 +125,10 @@ ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}  # as under torchrun
 
 def stored(run):
     hashes = {index: read_header(path).hash for index, path in load_annotations(run).paths.items()}
-    return hashes, (run / "quality.json").read_text(), (run / "prompts.json").read_text()
+    prompts = json.loads((run / "prompts.json").read_text()) | {
+        "file": None
+    }  # the way to it depends on the run's place
+    return hashes, (run / "quality.json").read_text(), prompts
 
 
 def test_killed_it_resumes_to_the_same_result(scenes, tmp_path):

@@ -97,7 +97,8 @@ def test_timestamps_choose_the_frames_of_a_real_video(tmp_path, times, frames, e
     assert _numbers(episode) == expected
     assert [frame_number(episode.frame(CAMERA, row)) for row in range(12)] == expected
     assert list(map(frame_number, episode.sample(CAMERA, [1, 2, 11]))) == [expected[row] for row in (1, 2, 11)]
-    assert episode.fingerprint(CAMERA) != open_dataset(tmp_path, video_timing="in_order")[0].fingerprint(CAMERA)
+    if frames >= 12:  # and so can also be read in order
+        assert episode.fingerprint(CAMERA) != open_dataset(tmp_path, video_timing="in_order")[0].fingerprint(CAMERA)
 
 
 @pytest.mark.parametrize("container", ["mkv", "ts", "avi"])

@@ -144,7 +144,7 @@ class EpisodeRecord(Document):
         """
         now = self.trained
         before = earlier.trained
-        videos = {entry.video for entry in now.values()}
+        videos = {entry.video for entry in self.episodes.values()}
         masked = {entry.video for entry in before.values() if entry.objects}
         known = {(entry.video, entry.masks) for entry in before.values()}
         tracks = {(entry.video, entry.tracks) for entry in before.values()}
