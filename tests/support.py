@@ -20,7 +20,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from objdream.core.cli import main
-from objdream.core.masks import BOX, mask_geometry
+from objdream.core.data.masks import BOX, mask_geometry
 
 FAST = [
     f"--set={each}"
@@ -75,8 +75,8 @@ def refusal(*words):
 @contextmanager
 def served(policy, port=0, api_key=None, **options):
     """A server in a thread, on a free port of loopback."""
-    from objdream.deploy.server import Server
-    from objdream.deploy.sessions import Service
+    from objdream.deploy.serve.server import Server
+    from objdream.deploy.serve.sessions import Service
 
     server, loop = Server(port=port, api_key=api_key), asyncio.new_event_loop()
     with ThreadPoolExecutor(1) as pool:
@@ -90,6 +90,16 @@ def served(policy, port=0, api_key=None, **options):
             running.result()
             loop.run_until_complete(asyncio.sleep(0.05))  # for handshakes that were cut off to end
     assert not server.counts["failed"]
+
+
+def install_plugin(folder, monkeypatch, group, name, target):
+    """Does what pip would for a package whose one entry point, `module:object`, is in `examples`."""
+    (metadata := folder / "outside-1.0.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+    for path in folder, Path(__file__).parents[1] / "examples":
+        monkeypatch.syspath_prepend(path)
+        monkeypatch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
 
 
 def peer(name):

@@ -26,15 +26,15 @@ from objdream.annotate.prompts import Prompt
 from objdream.annotate.quality import assess, score_tracks
 from objdream.annotate.tracker import Tracker
 from objdream.core import open_dataset
-from objdream.core.annotations import Annotation
 from objdream.core.cli import PRESETS
-from objdream.core.config import Config
-from objdream.core.masks import BOX, mask_geometry
-from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.pretrained import load_described, load_model
-from objdream.core.phrases import Phrase
-from objdream.core.settings import override, preset_config
-from objdream.core.verdicts import FLAG_SCORE
+from objdream.core.config.overrides import override, preset_config
+from objdream.core.config.schema import Config
+from objdream.core.data.masks import BOX, mask_geometry
+from objdream.core.data.phrases import Phrase
+from objdream.core.models.pretrained import load_model, load_model_config
+from objdream.core.runtime.device import pick_device, pick_dtype
+from objdream.core.storage.annotation_status import FLAG_SCORE
+from objdream.core.storage.annotations import Annotation
 from objdream.sim.recorder import Demonstration, Robot, record
 
 
@@ -58,7 +58,7 @@ def stock(config: Config) -> Callable[[Clip], np.ndarray]:
     """As transformers' own example does it, with the same weights and precision."""
     device, dtype = pick_device(config), pick_dtype(config)
     model = load_model(Sam2VideoModel, config.annotate.tracker, dtype=dtype).to(device)
-    processor = load_described(Sam2VideoProcessor, config.annotate.tracker)
+    processor = load_model_config(Sam2VideoProcessor, config.annotate.tracker)
 
     @torch.inference_mode()
     def track(clip: Clip) -> np.ndarray:

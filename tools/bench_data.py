@@ -27,9 +27,9 @@ from scipy import ndimage
 from machine import hardware, json_option, measured, show
 from objdream.core import open_dataset
 from objdream.core.data.motion import Motion
-from objdream.core.nn.frames import FrameStore
-from objdream.core.nn.team import Team
-from objdream.core.run import Run
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.run import Run
+from objdream.core.train.frame_cache import FrameStore
 from objdream.sim.recorder import Demonstration, Robot, record
 
 BATCH, HORIZON, SIZE, LENGTH = 32, 8, 256, 100
@@ -59,7 +59,9 @@ def our_samples(data: Path, cache_gb: float) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         started, dataset, rng = time.perf_counter(), open_dataset(data), np.random.default_rng(0)
         run = Run.open(folder, {"data.cache_gb": cache_gb}, "small", create=True)
-        store = FrameStore(run, "views", {each: len(each) for each in dataset}, dataset.cameras, SIZE, Team())
+        store = FrameStore(
+            run, "views", {each: len(each) for each in dataset}, dataset.cameras, SIZE, DistributedContext()
+        )
         measured = Motion.measure(dataset).rows(dataset)
         actions, states = measured.actions, measured.states
         cached = time.perf_counter()

@@ -20,10 +20,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from machine import hardware, json_option, peak_gpu_gb, show
 from objdream.core import ObjDreamError
 from objdream.core.cli import PRESETS
-from objdream.core.config import Config
-from objdream.core.settings import override
+from objdream.core.config.overrides import override
+from objdream.core.config.schema import Config
 from objdream.vla import Policy
-from objdream.vla.observations import Stored
+from objdream.vla.storage.calibration_samples import CalibrationSample
 from random_models import INSTRUCTION, PHRASES, random_config, random_parts
 from reference import ReferencePolicy
 
@@ -92,7 +92,8 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
     spec, model, perception, vlm = random_parts(config, views, horizon)
     eager, rng = Policy(config, spec, model, perception), np.random.default_rng(1)
     observations = [
-        Stored(INSTRUCTION, call["images"], call["state"]) for call in (random_call(eager, rng) for _ in range(2))
+        CalibrationSample(INSTRUCTION, call["images"], call["state"])
+        for call in (random_call(eager, rng) for _ in range(2))
     ]
 
     def tuned(**settings: Any) -> Policy:

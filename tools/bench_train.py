@@ -15,12 +15,12 @@ import click
 from drawn_runs import STAGES, annotated_run, train_briefly
 from machine import hardware, json_option, peak_gpu_gb, show
 from objdream.core.cli import PRESETS
-from objdream.core.config import Config
-from objdream.core.files import remove
-from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.loop import Tally, Trainer
-from objdream.core.nn.stage import Stage
-from objdream.core.settings import read_overrides
+from objdream.core.config.overrides import read_overrides
+from objdream.core.config.schema import Config
+from objdream.core.runtime.device import pick_device, pick_dtype
+from objdream.core.train.loop import Trainer, TrainState
+from objdream.core.train.stage import Stage
+from objdream.core.utils.files import remove
 from random_models import random_config
 from reference_training import REFERENCE_STAGES
 
@@ -30,7 +30,7 @@ WARMUP_STEPS = 2
 def timed(stage: Stage, steps: int) -> dict[str, Any]:
     gc.collect()
     peak_gpu_gb()
-    marks, trainer = [time.perf_counter()], Trainer(stage, Tally())
+    marks, trainer = [time.perf_counter()], Trainer(stage, TrainState())
     with trainer.batches() as batches:
         for count in WARMUP_STEPS, steps:
             losses = [trainer.step(next(batches)) for _ in range(count)]  # each waits for its loss

@@ -26,10 +26,10 @@ from objdream.annotate.detector import caption, read_detections
 from objdream.annotate.locating import locate_objects
 from objdream.annotate.prompts import BoxesFile
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.nn.images import imagenet_normalise
-from objdream.core.phrases import canonical
-from objdream.core.progress import progress
-from objdream.core.settings import read_overrides
+from objdream.core.config.overrides import read_overrides
+from objdream.core.data.phrases import canonical
+from objdream.core.models.images import imagenet_normalise
+from objdream.core.utils.progress import progress
 
 LAYOUTS = {"swint": "GroundingDINO_SwinT_OGC.py", "swinb": "GroundingDINO_SwinB_cfg.py"}
 

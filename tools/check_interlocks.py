@@ -18,9 +18,9 @@ import numpy as np
 from machine import hardware, json_option, show
 from objdream.core import open_dataset
 from objdream.core.data.dataset import Dataset
+from objdream.sim.environment import SHIFTS, Case, Selection
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
 from objdream.sim.tabletop.world import CAMERAS, MAX_STEPS
-from objdream.sim.world import SHIFTS, Case, Selection
 from objdream.vla import Policy, Rollout
 
 FRONT, WRIST = CAMERAS
@@ -128,7 +128,7 @@ def replayed(policy: Policy, dataset: Dataset) -> Iterator[tuple[Rollout, float]
             chunk = rollout.act(dict(zip(policy.cameras, frames, strict=True)), state)
             started = time.perf_counter()
             checked.observe(frames, state.astype(float), None)
-            checked.sight(rollout.phrases, np.ones(len(rollout.phrases), bool))
+            checked.vision_features(rollout.phrases, np.ones(len(rollout.phrases), bool))
             checked.chunk = chunk
             yield rollout, time.perf_counter() - started
 

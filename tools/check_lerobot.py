@@ -18,7 +18,7 @@ from PIL import Image
 
 from drawn_runs import CAMERAS, Pictures, annotate_boxes, train_briefly
 from machine import hardware, json_option, show
-from objdream.core.run import Run
+from objdream.core.storage.run import Run
 from objdream.sim.recorder import Demonstration, Robot, record
 from random_models import INSTRUCTION, random_config
 

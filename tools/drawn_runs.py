@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from objdream.core.annotations import Annotation, annotation_path
-from objdream.core.config import Config
+from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.phrases import GRIPPER, Phrase
-from objdream.core.run import Run
-from objdream.core.train.decisions import Request
+from objdream.core.data.phrases import GRIPPER, Phrase
+from objdream.core.storage.annotations import Annotation, annotation_path
+from objdream.core.storage.run import Run
+from objdream.core.train.decisions import TrainRequest
 from objdream.core.train.session import TrainingSession
 from objdream.encoder.training import EncoderStage
-from objdream.vla.training import ExpertStage, JointStage
+from objdream.vla.train.stages import ExpertStage, JointStage
 from random_models import INSTRUCTION, PHRASES
 
 STAGES = {1: EncoderStage, 2: JointStage, 3: ExpertStage}
@@ -102,4 +102,4 @@ def train_briefly(run: Run, *numbers: int, steps: int = 1) -> None:
     for number in numbers:
         length = {"steps": steps, "frame_stride": 1} if number < 3 else {"steps": steps}
         run = run.with_settings({f"stage{number}": length})
-        TrainingSession(run, Request([number])).train()
+        TrainingSession(run, TrainRequest([number])).train()

@@ -18,10 +18,10 @@ from openpi_client.image_tools import resize_with_pad
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 from objdream.sim.cli import WORLDS
+from objdream.sim.environment import Selection
 from objdream.sim.episode import Protocol
 from objdream.sim.evaluation import evaluate
 from objdream.sim.worker import Hosting
-from objdream.sim.world import Selection
 
 
 @click.command(help=__doc__)

@@ -31,11 +31,11 @@ from objdream.annotate.prompts import Prompt
 from objdream.annotate.sources import SourceOptions
 from objdream.annotate.tracker import Tracker
 from objdream.core.cli import PRESETS
-from objdream.core.config import Config
-from objdream.core.nn.device import pick_device
-from objdream.core.run import Run
-from objdream.core.settings import override
-from objdream.core.verdicts import Quality, Review
+from objdream.core.config.overrides import override
+from objdream.core.config.schema import Config
+from objdream.core.runtime.device import pick_device
+from objdream.core.storage.annotation_status import Quality, Review
+from objdream.core.storage.run import Run
 from objdream.vla import Policy
 from random_models import INSTRUCTION, random_config
 
@@ -148,8 +148,8 @@ def pipeline(config: Config, folder: Path, calls: int) -> dict[str, Any]:
 
 def onnx(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """Exports the policy that `pipeline` trained, and runs it through ONNX Runtime, on the GPU if that can."""
-    from objdream.deploy.backends import load_onnx
-    from objdream.deploy.exporting import export_onnx
+    from objdream.deploy.export.backends import load_onnx
+    from objdream.deploy.export.pipeline import export_onnx
 
     return _beside_torch(Run.open(folder / "run"), export_onnx, load_onnx, calls)
 
@@ -164,14 +164,14 @@ def _beside_torch(run: Run, export: Any, load: Any, calls: int) -> dict[str, Any
 
 def tensorrt(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """Builds engines for the policy that `pipeline` trained, loads them, and compares them with PyTorch."""
-    from objdream.deploy.trt_format import can_run, choose_library
+    from objdream.deploy.export.trt_format import can_run, choose_library
 
     if not (
         torch.cuda.is_available() and find_spec(library := choose_library()) and can_run(library, pick_device(config))
     ):
         raise Skipped("needs a GPU with `tensorrt`, or an RTX 4090 with `tensorrt-rtx`")
-    from objdream.deploy.backends import load_trt
-    from objdream.deploy.exporting import export_trt
+    from objdream.deploy.export.backends import load_trt
+    from objdream.deploy.export.pipeline import export_trt
 
     return _beside_torch(Run.open(folder / "run"), export_trt, load_trt, calls)
 

@@ -9,21 +9,21 @@ import transformers
 from tokenizers import Tokenizer as WordTokenizer
 from tokenizers import models, pre_tokenizers
 
-from objdream.core.config import Config
+from objdream.core.config.overrides import override, preset_config
+from objdream.core.config.schema import Config
 from objdream.core.data.motion import Motion
-from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.phrases import Phrase, PhraseBook
-from objdream.core.settings import override, preset_config
+from objdream.core.data.phrases import Phrase, PhraseBook
+from objdream.core.runtime.device import pick_device, pick_dtype
 from objdream.encoder.frozen import backbone_channels
 from objdream.encoder.model import ObjectState
 from objdream.encoder.perception import Perception
 from objdream.encoder.targets import Targets
-from objdream.vla.model import Batch, ObjDream, Observation
-from objdream.vla.rollout import NO_INTERLOCKS
-from objdream.vla.spec import PolicySpec, Range
-from objdream.vla.tokens import Objects
-from objdream.vla.vision import SAM2_CELLS, SAM2_TOKEN_STRIDE
-from objdream.vla.vlm import Tokenizer, new_vlm
+from objdream.vla.inference.rollout import NO_INTERLOCKS
+from objdream.vla.model.backbones.pretrained import Tokenizer, new_vlm
+from objdream.vla.model.backbones.vision import SAM2_CELLS, SAM2_TOKEN_STRIDE
+from objdream.vla.model.network import ObjDream, Observation, PolicyBatch
+from objdream.vla.model.tokens import ObjectInputs
+from objdream.vla.spec.policy_spec import NormStats, PolicySpec
 
 INSTRUCTION = "pick up the black bowl between the plate and the ramekin and place it on the plate"
 PHRASES = ["black bowl", "plate"]
@@ -117,8 +117,8 @@ def random_spec(config: Config, identity_width: int, views: int = 2, horizon: in
         replan=max(1, horizon // 2),
         forecast_steps=list(range(1, 1 + config.policy.future_steps)),
         motion=Motion(kinds=["target"] * 7, largest_change=[20] * 7, leads=[]),
-        actions=Range(minimum=[-10] * 7, maximum=[10] * 7, centre=[0] * 7, radius=[1] * 7),
-        states=Range.measure(np.array([[-1] * 8, [1] * 8])),
+        actions=NormStats(minimum=[-10] * 7, maximum=[10] * 7, centre=[0] * 7, radius=[1] * 7),
+        states=NormStats.measure(np.array([[-1] * 8, [1] * 8])),
         state_motion=config.policy.state_motion,
         phrases=PhraseBook.collect([(INSTRUCTION, objects)]),
         identity_width=identity_width,
@@ -137,7 +137,7 @@ def random_parts(config: Config, views: int = 2, horizon: int = 8) -> tuple[Poli
     return spec, ObjDream(config, spec, vlm), perception, vlm
 
 
-def random_batch(config: Config, spec: PolicySpec, size: int) -> Batch:
+def random_batch(config: Config, spec: PolicySpec, size: int) -> PolicyBatch:
     """Samples that differ in instruction length, valid slots and distance from their episode's end."""
     slots, steps, side = config.encoder.slots, 1 + config.policy.future_steps, config.policy.mask_size
     words = INSTRUCTION.split()
@@ -148,11 +148,11 @@ def random_batch(config: Config, spec: PolicySpec, size: int) -> Batch:
     state = ObjectState(
         torch.randn(size, slots, config.encoder.width), torch.rand(size, slots, 7), torch.randn(size, slots), rank
     )
-    objects = Objects(torch.randn(size, slots, spec.identity_width), state, valid)
+    objects = ObjectInputs(torch.randn(size, slots, spec.identity_width), state, valid)
     images = torch.rand(size, len(spec.cameras), 3, config.vlm.image_size, config.vlm.image_size)
     shape = size, steps, slots
     targets = Targets(torch.rand(*shape, side, side), torch.rand(*shape, 7) - 0.1, torch.rand(shape) < 0.8)
-    in_episode = torch.arange(spec.horizon) < spec.horizon - torch.arange(size)[:, None] % spec.horizon
+    action_mask = torch.arange(spec.horizon) < spec.horizon - torch.arange(size)[:, None] % spec.horizon
     if not config.components.object_interface:
         objects = targets = None
     features = None
@@ -161,4 +161,4 @@ def random_batch(config: Config, spec: PolicySpec, size: int) -> Batch:
         features = torch.randn(size, len(spec.cameras), cells, backbone_channels(config.encoder)[-1])
     observation = Observation(images, torch.randn(size, spec.model_state_width), objects, features)
     actions = torch.randn(size, spec.horizon, len(spec.actions))
-    return Batch(instruction, observation, actions, in_episode, targets, torch.arange(size) % 2 == 1)
+    return PolicyBatch(instruction, observation, actions, action_mask, targets, torch.arange(size) % 2 == 1)

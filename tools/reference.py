@@ -15,20 +15,20 @@ from torch import Tensor
 from transformers import AttentionInterface, Qwen2VLImageProcessor, Sam2VideoModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from objdream.core.config import ROBOT_SLOTS, Config
-from objdream.core.nn.images import imagenet_normalise, resize
-from objdream.core.nn.layers import fourier
-from objdream.core.nn.pretrained import load_model
-from objdream.core.nn.speed import compile_parts
+from objdream.core.config.schema import ROBOT_SLOTS, Config
+from objdream.core.models.images import imagenet_normalise, resize
+from objdream.core.models.layers import fourier
+from objdream.core.models.pretrained import load_model
+from objdream.core.runtime.compilation import compile_parts
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.targets import Targets
 from objdream.vla import Policy
-from objdream.vla.expert import QUADRATIC_ERROR, TIME_OCTAVES, Flow
-from objdream.vla.importance import SUM_WEIGHT, handled_objects
-from objdream.vla.model import STATE_OCTAVES, UNFINISHED_LOGIT, Batch
-from objdream.vla.spec import PolicySpec
-from objdream.vla.tokens import PROSPECTIVE, Objects
-from objdream.vla.vlm import Instruction
+from objdream.vla.model.backbones.pretrained import TokenizedInstruction
+from objdream.vla.model.expert import QUADRATIC_ERROR, TIME_OCTAVES, FlowNoise
+from objdream.vla.model.importance import SUM_WEIGHT, handled_objects
+from objdream.vla.model.network import STATE_OCTAVES, UNFINISHED_LOGIT, PolicyBatch
+from objdream.vla.model.tokens import PROSPECTIVE, ObjectInputs
+from objdream.vla.spec.policy_spec import PolicySpec
 
 
 def routed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
@@ -51,7 +51,7 @@ class Reference:
             patch = vlm.config.vision_config.patch_size
             self.processor = Qwen2VLImageProcessor(patch_size=patch, image_mean=half, image_std=half)
 
-    def object_block(self, objects: Objects, situation: Tensor) -> tuple[Tensor, list[bool], dict[int, Tensor]]:
+    def object_block(self, objects: ObjectInputs, situation: Tensor) -> tuple[Tensor, list[bool], dict[int, Tensor]]:
         """X_obj [K, D], which of its tokens are valid, and the importance of the valid slots, for a batch of one."""
         injection, relation = self.model.tokens.injection, self.model.tokens.relation
         features = self.model.tokens.geometry
@@ -84,7 +84,12 @@ class Reference:
         return tokens, [*nu, True, *[True] * len(top), *[False] * spare], gates
 
     def context(
-        self, ids: list[int], images: Tensor, state: Tensor, objects: Objects | None, features: Tensor | None = None
+        self,
+        ids: list[int],
+        images: Tensor,
+        state: Tensor,
+        objects: ObjectInputs | None,
+        features: Tensor | None = None,
     ) -> dict[str, Any]:
         """C_t for one sample: `layers`, a list of [S, D], and `keys` [S], false at invalid slots."""
         inserted, valid, gates = self.model.state_token(fourier(state, STATE_OCTAVES))[None], [], {}
@@ -95,17 +100,17 @@ class Reference:
         given = (torch.tensor([each], device=images.device) for each in (ids, [True] * len(ids), [True, *valid]))
         ids, real, valid = given
         features = None if features is None else features[None]
-        instruction = Instruction(ids, real)
+        instruction = TokenizedInstruction(ids, real)
         layers, keys, o = self.hidden_states(instruction, images[None], inserted[None], valid, objects, features)
         return {"layers": [layer[0] for layer in layers], "keys": keys[0], "o": o[0], "gates": gates}
 
     def hidden_states(
         self,
-        instruction: Instruction,
+        instruction: TokenizedInstruction,
         images: Tensor,
         inserted: Tensor,
         valid: Tensor,
-        objects: Objects | None,
+        objects: ObjectInputs | None,
         features: Tensor | None = None,
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         """The stock VLM on a batch: each layer's output, which keys count, and the object tokens' final states.
@@ -133,7 +138,9 @@ class Reference:
         def insert(_: Any, __: Any, embedded: Tensor) -> Tensor:
             early = embedded[:, : j - 1].clone()
             if not is_own_tower:
-                early[:, is_image] = self.model.backbone.see(images, features).tokens.view(len(ids), -1, early.shape[2])
+                early[:, is_image] = self.model.backbone.encode_images(images, features).tokens.view(
+                    len(ids), -1, early.shape[2]
+                )
             return torch.cat([early, inserted.to(embedded), embedded[:, j - 1 + count :]], 1)
 
         # A layer's output, after DeepStack, is what the next layer or the final norm is given.
@@ -170,14 +177,14 @@ class Reference:
         expert = self.model.expert
         x = (expert.action_in(torch.cat([noisy, committed[:, None].float()], 1)) + expert.position).to(expert.dtype)
         time = expert.time_in(fourier(tau[None], TIME_OCTAVES)).to(expert.dtype)
-        sees = F.pad(context["keys"], (0, len(x)), value=True)
+        attention_mask = F.pad(context["keys"], (0, len(x)), value=True)
         for block, layer in zip(expert.blocks, context["layers"], strict=True):
-            x = self.expert_block(block, x, time, layer, sees)
+            x = self.expert_block(block, x, time, layer, attention_mask)
         output = expert.action_out(x.float())
         return (output - noisy) / (1 - tau) if self.config.policy.prediction == "action" else output
 
     @staticmethod
-    def expert_block(block: Any, x: Tensor, time: Tensor, layer: Tensor, sees: Tensor) -> Tensor:
+    def expert_block(block: Any, x: Tensor, time: Tensor, layer: Tensor, attention_mask: Tensor) -> Tensor:
         scale, shift = block.modulation(time).chunk(2)
         q, k, v = block.query_key_value(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift).chunk(3, dim=1)
         context_k, context_v = block.context_key_value(F.layer_norm(layer, layer.shape[-1:])).chunk(2, dim=1)
@@ -185,7 +192,7 @@ class Reference:
             each.unflatten(1, (block.heads, -1)).transpose(0, 1)
             for each in (q, torch.cat([context_k, k]), torch.cat([context_v, v]))
         )
-        weights = (q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])).masked_fill(~sees, -torch.inf).softmax(-1)
+        weights = (q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])).masked_fill(~attention_mask, -torch.inf).softmax(-1)
         x = x + block.out((weights @ v).transpose(0, 1).flatten(1))
         return x + block.mlp(F.layer_norm(x, x.shape[-1:]))
 
@@ -206,7 +213,7 @@ class Reference:
         known = [i for i in range(len(handled)) if targets.labelled[0, 0, i]]
         return SUM_WEIGHT * excess + sum(F.binary_cross_entropy(gates[i], handled[i]) / len(known) for i in known)
 
-    def losses(self, batch: Batch, flow: Flow, demonstrated: bool) -> dict[str, Tensor]:
+    def losses(self, batch: PolicyBatch, flow: FlowNoise, demonstrated: bool) -> dict[str, Tensor]:
         """Stage 2's terms, each the mean over all that it applies to in the batch."""
         terms: dict[str, list[Tensor]] = {name: [] for name in ("action", "done", "proposal", "gate")}
         current, future = [], []
@@ -215,7 +222,7 @@ class Reference:
             features = None if batch.observation.features is None else batch.observation.features[n]
             ids = batch.instruction.ids[n, batch.instruction.mask[n]].tolist()
             context = self.context(ids, images, state, objects, features)
-            real = batch.in_episode[n]
+            real = batch.action_mask[n]
             a_star = torch.where(real[:, None], batch.actions[n], batch.actions[n, real][-1])
             for z, tau, committed in zip(flow.noise[n], flow.time[n], flow.committed[n], strict=True):
                 a_tau = torch.where(committed[:, None], a_star, (1 - tau) * z + tau * a_star)
@@ -261,11 +268,11 @@ class Reference:
         return losses
 
 
-def sample_of(objects: Objects | None, n: int) -> Objects | None:
+def sample_of(objects: ObjectInputs | None, n: int) -> ObjectInputs | None:
     if objects is None:
         return None
     state = ObjectState(*(part[n : n + 1] for part in objects.state))
-    return Objects(objects.identity[n : n + 1], state, objects.valid[n : n + 1])
+    return ObjectInputs(objects.identity[n : n + 1], state, objects.valid[n : n + 1])
 
 
 class StockHiera(torch.nn.Module):
@@ -320,6 +327,6 @@ class ReferencePolicy:
         views = torch.cat([resize(picture, policy.config.vlm.image_size) for picture in pictures.values()]) / 255
         self.states = [*self.states[-1:], state]
         s_t = torch.tensor(spec.model_state(state, self.states[0]), device=policy.device)
-        context = self.reference.context(self.ids, views, s_t, Objects(self.e_id, e_state, self.queries.valid))
+        context = self.reference.context(self.ids, views, s_t, ObjectInputs(self.e_id, e_state, self.queries.valid))
         actions = self.reference.actions(context, torch.tensor(noise, dtype=torch.float32, device=policy.device))
         return spec.actions.restore(actions.cpu().numpy())

@@ -15,20 +15,20 @@ import torch
 from torch import Tensor
 
 from objdream.core.data.dataset import Episode
-from objdream.core.nn.augment import Augmentation
-from objdream.core.nn.images import resize_each
-from objdream.core.nn.layers import fourier
-from objdream.core.nn.plan import Footprint
+from objdream.core.models.images import resize_each
+from objdream.core.models.layers import fourier
+from objdream.core.train.augmentation import Augmentation
+from objdream.core.train.memory import MemoryFootprint
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.targets import Targets, resized_masks, slot_targets
 from objdream.encoder.training import EncoderStage
-from objdream.vla.backbone import Context
-from objdream.vla.expert import Flow
-from objdream.vla.model import STATE_OCTAVES, ObjDream, Observation
-from objdream.vla.tokens import Objects
-from objdream.vla.training import ExpertStage, JointStage
-from objdream.vla.vision import Sam2Vision
-from objdream.vla.vlm import Instruction, initial_vlm
+from objdream.vla.model.backbones.pretrained import TokenizedInstruction, initial_vlm
+from objdream.vla.model.backbones.routed import Context
+from objdream.vla.model.backbones.vision import Sam2Vision
+from objdream.vla.model.expert import FlowNoise
+from objdream.vla.model.network import STATE_OCTAVES, ObjDream, Observation
+from objdream.vla.model.tokens import ObjectInputs
+from objdream.vla.train.stages import ExpertStage, JointStage
 from reference import Reference, StockHiera
 
 _LOADERS = ThreadPoolExecutor(torch.get_num_threads())
@@ -85,7 +85,7 @@ class LiveSlots:
         return Augmentation(*(part[episode * self.sampler.copies + copy] for part in self.sampler.augmentations))
 
     @torch.no_grad()
-    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> Objects:
+    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> ObjectInputs:
         perception, device, numbers = self.perception, self.stage.device, np.column_stack([first, window])
         owner, present = np.nonzero(numbers >= 0)[0], torch.from_numpy(numbers >= 0).to(device)
         images = self._draws(episode[owner], copy[owner]).apply(
@@ -102,9 +102,9 @@ class LiveSlots:
             perception.encoder.newest(slots[:, span], present[:, span]) for span in (slice(1), slice(1, None))
         )
         reference = perception.predicted_reference(images[firsts], frames.mask_logits[firsts], alone, queries.valid)
-        return Objects(perception.encoder.identity(queries, reference), ObjectState(*state), queries.valid)
+        return ObjectInputs(perception.encoder.identity(queries, reference), ObjectState(*state), queries.valid)
 
-    def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
+    def targets(self, copy: np.ndarray, frames: np.ndarray, action_mask: Tensor) -> Targets:
         stage, config, made = self.stage, self.stage.config, []
         for n, episode in enumerate(self.sampler.episode_of[frames[:, 0]]):
             annotation, rows = (
@@ -117,7 +117,7 @@ class LiveSlots:
             )
             made.append(slot_targets(annotation, rows, masks, draw, config.encoder, config.policy.mask_size))
         masks, geometry, labelled = (torch.stack(part).to(stage.device) for part in zip(*made, strict=True))
-        return Targets(masks, geometry, labelled & in_episode[..., None])
+        return Targets(masks, geometry, labelled & action_mask[..., None])
 
 
 def stock_policy(stage: Any) -> ObjDream:
@@ -126,7 +126,7 @@ def stock_policy(stage: Any) -> ObjDream:
     model = ObjDream(stage.config, stage.spec, vlm)
     reference, shared_loss = Reference(stage.config, stage.spec, model, vlm.to(stage.device)), model.expert.loss
 
-    def context(instruction: Instruction, seen: Observation) -> tuple[Context, Tensor | None]:
+    def context(instruction: TokenizedInstruction, seen: Observation) -> tuple[Context, Tensor | None]:
         state = model.state_token(fourier(seen.state, STATE_OCTAVES))[:, None]
         block = model.tokens(seen.objects, torch.cat([model.backbone.summary(instruction)[:, None], state], dim=1))
         inserted = torch.cat([state, block.tokens], dim=1)
@@ -134,11 +134,11 @@ def stock_policy(stage: Any) -> ObjDream:
         layers, keys, _ = reference.hidden_states(instruction, seen.images, inserted, valid, seen.objects)
         return Context(torch.stack(layers), keys), block.importance
 
-    def loss(context: Context, actions: Tensor, in_episode: Tensor, flow: Flow) -> Tensor:
+    def loss(context: Context, actions: Tensor, action_mask: Tensor, flow: FlowNoise) -> Tensor:
         draws = flow.time.shape[1]
-        mask, actions, in_episode = (each.repeat_interleave(draws, 0) for each in (context.mask, actions, in_episode))
+        mask, actions, action_mask = (each.repeat_interleave(draws, 0) for each in (context.mask, actions, action_mask))
         repeated = Context(context.layers.repeat_interleave(draws, 1), mask)
-        return shared_loss(repeated, actions, in_episode, Flow(*(each.flatten(0, 1)[:, None] for each in flow)))
+        return shared_loss(repeated, actions, action_mask, FlowNoise(*(each.flatten(0, 1)[:, None] for each in flow)))
 
     model.uncached_context, model.expert.loss = context, loss
     stage.sampler.views = Decoded(stage.dataset.episodes, stage.spec.views, stage.config.vlm.image_size)
@@ -150,7 +150,7 @@ def stock_policy(stage: Any) -> ObjDream:
 
 
 class ReferenceJointStage(JointStage):
-    def footprint(self) -> Footprint:
+    def footprint(self) -> MemoryFootprint:
         """It keeps more of each sample, and has no checkpointing."""
         sample = (own := super().footprint()).sample_bytes * 1.5
         return own._replace(sample_bytes=sample, checkpointed_bytes=sample)
@@ -171,7 +171,7 @@ class ReferenceExpertStage(ExpertStage):
     def losses(self, batch: Any, share: float) -> dict[str, Tensor]:
         samples, flow = batch
         context, _ = self.policy.uncached_context(samples.instruction, samples.observation)
-        return {"action": self.model.loss(context, samples.padded_actions(), samples.in_episode, flow)}
+        return {"action": self.model.loss(context, samples.padded_actions(), samples.action_mask, flow)}
 
 
 REFERENCE_STAGES = {1: ReferenceEncoderStage, 2: ReferenceJointStage, 3: ReferenceExpertStage}

@@ -17,11 +17,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from objdream.annotate.detector import Detector
 from objdream.annotate.tracker import Tracker
 from objdream.core import ObjDreamError, load_annotations, open_dataset
-from objdream.core.artifacts import read_header
-from objdream.core.nn.parser import PhraseParser
-from objdream.core.nn.pretrained import load_described
-from objdream.core.run import Run
-from objdream.core.settings import override, preset_config
+from objdream.core.config.overrides import override, preset_config
+from objdream.core.models.parser import PhraseParser
+from objdream.core.models.pretrained import load_model_config
+from objdream.core.storage.artifacts import read_header
+from objdream.core.storage.run import Run
 from objdream.encoder.training import EncoderStage
 from tests.support import (
     BLUE,
@@ -169,7 +169,7 @@ def detector(tmp_path_factory):
     config = transformers.GroundingDinoConfig(backbone_config=swin, text_config=bert, num_queries=30, **sizes)
     transformers.GroundingDinoForObjectDetection(config).save_pretrained(folder)
     images = transformers.GroundingDinoImageProcessor(size={"shortest_edge": 256, "longest_edge": 256})
-    transformers.GroundingDinoProcessor(images, load_described(transformers.AutoTokenizer, BERT)).save_pretrained(
+    transformers.GroundingDinoProcessor(images, load_model_config(transformers.AutoTokenizer, BERT)).save_pretrained(
         folder
     )
     return folder
@@ -199,7 +199,7 @@ def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, 
 
 
 def test_an_instruction_that_cannot_be_parsed_costs_only_its_own_objects(detector, tmp_path, monkeypatch):
-    from objdream.core.nn.parser import read_reply
+    from objdream.core.models.parser import read_reply
 
     replies = {"lift the cup": '["cup"]', "push the box": "Sure! I can help."}
     monkeypatch.setattr(PhraseParser, "__init__", lambda *_: None)

@@ -6,10 +6,10 @@ from hypothesis.extra.numpy import arrays
 from corruptions import corrupted
 from objdream.annotate.quality import _sample, assess, score_tracks
 from objdream.core import open_dataset
-from objdream.core.annotations import Annotation
-from objdream.core.masks import encode_mask
-from objdream.core.phrases import Phrase
-from objdream.core.verdicts import FLAG_SCORE
+from objdream.core.data.masks import encode_mask
+from objdream.core.data.phrases import Phrase
+from objdream.core.storage.annotation_status import FLAG_SCORE
+from objdream.core.storage.annotations import Annotation
 from tests.support import BLUE, GREEN, RED, drawn_scene
 
 

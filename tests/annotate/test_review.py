@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from objdream.annotate.review import Decision, Reviewer, ReviewServer
+from objdream.annotate.review import ReviewAction, Reviewer, ReviewServer
 from objdream.core import load_annotations
-from objdream.core.config import AugmentConfig
-from objdream.core.nn.augment import Augmentation
-from objdream.core.run import Run
+from objdream.core.config.schema import AugmentConfig
+from objdream.core.storage.run import Run
+from objdream.core.train.augmentation import Augmentation
 from objdream.encoder.targets import resized_masks, slot_targets
 from objdream.encoder.training import EncoderStage
 from tests.support import BLUE, RED, drawn_scene, iou, objdream, record_scenes, refusal
@@ -111,6 +111,6 @@ def test_without_a_detector_the_boxes_are_drawn(tmp_path):
     words = "annotate", tmp_path / "data", "--preset=tiny", "--phrases=red block", "--run", tmp_path / "run"
     assert "add --draw" in refusal(*words, "--set", f"annotate.detector={tmp_path / 'absent'}")
     assert objdream(*words, "--draw")["tracks_without_a_box"] == 4
-    Reviewer(Run.open(tmp_path / "run")).decide(Decision(action="draw", episode=1, track=0, box=(10, 10, 28, 28)))
+    Reviewer(Run.open(tmp_path / "run")).decide(ReviewAction(action="draw", episode=1, track=0, box=(10, 10, 28, 28)))
     assert objdream("annotate", "--run", tmp_path / "run")["frames_tracked"] == 8
     assert iou(load_annotations(tmp_path / "run")[1].masks[:, 0], TRUTH[:, 0]).min() > 0.8

@@ -11,9 +11,9 @@ from objdream.annotate.prompts import Prompt, read_boxes
 from objdream.annotate.sam2 import Sam2
 from objdream.annotate.tracker import Tracker
 from objdream.core import open_dataset
-from objdream.core.nn.images import imagenet_normalise, resize_each
-from objdream.core.nn.pretrained import load_model
-from objdream.core.settings import override, preset_config
+from objdream.core.config.overrides import override, preset_config
+from objdream.core.models.images import imagenet_normalise, resize_each
+from objdream.core.models.pretrained import load_model
 from tests.support import BLUE, GREEN, RED, drawn_scene, iou
 
 CONFIG = override(preset_config("tiny"), {"device": "cpu"})

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from objdream.core import open_dataset
 from objdream.core.data.alignment import Span, UnalignedError, frames_by_time
-from objdream.core.data.checks import checked
+from objdream.core.data.checks import check_dataset
 from tests.support import frame_number, numbered_frame, write_lerobot, write_video
 
 CAMERA = "observation.images.top"
@@ -111,9 +111,9 @@ def test_reordered_frames_are_found_in_any_container(tmp_path, container):
 
 def test_unexplained_spare_frames_cost_their_episode_unless_they_are_said_to_be_last(tmp_path):
     write_video(write_lerobot(tmp_path, "v2.1", {0: 40, 1: 5}) / VIDEO, range(45))
-    dataset = checked(open_dataset(tmp_path))
+    dataset = check_dataset(open_dataset(tmp_path))
     assert len(dataset) == 1 and "45 frames at 10 fps from 0 s on, for 40 rows at 10 Hz" in dataset.faults[0]
-    in_order = checked(open_dataset(tmp_path, video_timing="in_order", rotation_tags=False))
+    in_order = check_dataset(open_dataset(tmp_path, video_timing="in_order", rotation_tags=False))
     assert _numbers(in_order[0]) == list(range(40))
     assert in_order[1].fingerprint(CAMERA) == dataset[0].fingerprint(CAMERA)
 

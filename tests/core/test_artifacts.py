@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from objdream.core import ObjDreamError
-from objdream.core.artifacts import Header, read_header, read_tensors, save_artifact, verify
-from objdream.core.config import Config
-from objdream.core.files import atomic
-from objdream.core.nn.pretrained import load_weights
+from objdream.core.config.schema import Config
+from objdream.core.models.pretrained import load_weights
+from objdream.core.storage.artifacts import Header, read_header, read_tensors, save_artifact, verify
+from objdream.core.utils.files import atomic
 
 HEADER = Header(kind="encoder", config=Config(), parents={"annotations": "abc"})
 

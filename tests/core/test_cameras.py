@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from objdream.core import open_dataset
-from objdream.core.data.checks import checked
+from objdream.core.data.checks import check_dataset
 from objdream.sim.recorder import Demonstration, Robot, record
 from tests.support import refusal
 
@@ -39,10 +39,10 @@ def test_black_and_frozen_cameras_cost_their_episodes(tmp_path):
     episodes = [({"front": frames}, BOTH_ARMS) for frames in [*videos, MOVING, MOVING]]
     episodes.append(({"front": FROZEN}, 0 * BOTH_ARMS))  # the robot never moves
     dataset = open_dataset(_record(tmp_path, episodes))
-    faults = checked(dataset).faults
+    faults = check_dataset(dataset).faults
     assert sorted(faults) == [1, 2, 3, 4]
     assert "front is black in episode 4" in faults[4] and "front is frozen in episode 3" in faults[3]
-    assert not checked(dataset, pictures=False).faults
+    assert not check_dataset(dataset, pictures=False).faults
 
 
 def test_a_wrist_camera_may_be_still_while_its_own_arm_is(tmp_path):
@@ -50,13 +50,13 @@ def test_a_wrist_camera_may_be_still_while_its_own_arm_is(tmp_path):
     idle = ({"front": MOVING, "left_wrist": FROZEN}, BOTH_ARMS * np.float32([0, 1]))
     frozen = ({"front": MOVING, "left_wrist": FROZEN}, BOTH_ARMS)
     _record(tmp_path, [busy, busy, idle, busy, frozen])
-    assert list(checked(open_dataset(tmp_path)).faults) == [4]
-    assert not checked(open_dataset(tmp_path, cameras="front")).faults
+    assert list(check_dataset(open_dataset(tmp_path)).faults) == [4]
+    assert not check_dataset(open_dataset(tmp_path, cameras="front")).faults
 
 
 @pytest.mark.parametrize(("frames", "look"), [(FROZEN, "a still picture"), (BLACK, "black")])
 def test_pictures_that_never_change_are_only_noted(tmp_path, frames, look):
-    dataset = checked(checked(open_dataset(_record(tmp_path, [({"front": frames}, BOTH_ARMS)] * 2))))
+    dataset = check_dataset(check_dataset(open_dataset(_record(tmp_path, [({"front": frames}, BOTH_ARMS)] * 2))))
     assert len(dataset) == 2 and dataset.problems == [
         f"camera front is {look} in every episode, though the robot moves"
     ]
@@ -68,7 +68,7 @@ def test_pictures_that_never_change_are_only_noted(tmp_path, frames, look):
 def test_a_fault_in_an_unused_camera_costs_no_episode(tmp_path, damage):
     _record(tmp_path, [({"front": MOVING, "wrist": MOVING, "hand": MOVING}, BOTH_ARMS)] * 2)
     damage(tmp_path / "videos/hand/chunk-000/file-000.mp4")
-    dataset = checked(open_dataset(tmp_path, cameras="wrist"))
+    dataset = check_dataset(open_dataset(tmp_path, cameras="wrist"))
     assert (len(dataset), dataset.cameras) == (2, ["front", "wrist"]) and "camera hand" in dataset.problems[0]
 
 

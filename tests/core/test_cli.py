@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from objdream.core import ObjDreamError
-from objdream.core.nn.pretrained import load_model, locate, pin
+from objdream.core.models.pretrained import load_model, locate_model, pin_revision
 from objdream.core.plugins import load_plugin, plugin_names
 from tests.support import objdream, refusal
 
@@ -66,9 +66,9 @@ def test_inspect_describes_datasets_runs_and_artifacts(tabletop, trained_run):
 def test_a_model_is_pinned_and_never_made_up(tmp_path):
     from transformers import Dinov2Model
 
-    repo, revision = pin("facebook/dinov2-small").split("@")
+    repo, revision = pin_revision("facebook/dinov2-small").split("@")
     assert repo == "facebook/dinov2-small" and len(revision) == 40
     with pytest.raises(ObjDreamError, match="Dinov2Model"):
         load_model(Dinov2Model, "sentence-transformers/all-MiniLM-L6-v2")
     with pytest.raises(ObjDreamError, match="could not get model"):
-        locate(str(tmp_path / "absent"))
+        locate_model(str(tmp_path / "absent"))

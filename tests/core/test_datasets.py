@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.data.checks import checked
+from objdream.core.data.checks import check_dataset
 from tests.support import frame_number, objdream, refusal, write_lerobot, write_video
 
 LENGTHS = {0: 7, 3: 10, 4: 5}
@@ -108,7 +108,7 @@ def test_cameras_roll_over_at_different_episodes_whatever_codec_is_declared(tmp_
                     where = {"chunk_index": 0, "file_index": number, "from_timestamp": np.float32((start - first) / 10)}
                     place |= {f"videos/{camera}/{key}": value for key, value in where.items()}
     pq.write_table(pa.Table.from_pylist(places), tmp_path / "meta/episodes/chunk-000/file-000.parquet")
-    dataset = checked(open_dataset(tmp_path))
+    dataset = check_dataset(open_dataset(tmp_path))
     for camera in files:
         assert [frame_number(frame) for episode in dataset for frame in episode.stream(camera)] == list(range(22))
 
@@ -163,7 +163,7 @@ def test_a_setting_turns_the_pictures(tmp_path, orientation, axes):
 def test_recordings_give_their_measured_values(shared_data, name):
     facts = json.loads((shared_data / "facts.json").read_text())[name]
     columns = {} if facts["action_width"] else {"action": "action.joints", "state": "state.joints"}
-    dataset = checked(open_dataset(shared_data / name, **columns))
+    dataset = check_dataset(open_dataset(shared_data / name, **columns))
     assert {str(each.index): len(each) for each in dataset} == facts["rows_per_episode"]
     assert {str(each.index): each.instruction for each in dataset} == facts["instruction_per_episode"]
     assert sorted(dataset.cameras) == sorted(facts["cameras_on_disk"])

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from objdream.core.config import Config
+from objdream.core.config.overrides import override
+from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_augmentations, choose_horizon, choose_replan
 from objdream.core.data.disturbances import actuation_noise, disturbed_steps
 from objdream.core.data.motion import Motion
-from objdream.core.settings import override
 
 
 def recorded(carry_out, episodes=20, length=40, fps=10):

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.config import Gripper
-from objdream.core.data.checks import checked
+from objdream.core.config.schema import Gripper
+from objdream.core.data.checks import check_dataset
 from tests.support import frame_number, numbered_frame, objdream, refusal
 
 TASK = "KITCHEN_SCENE3_turn_on_the_stove_demo.hdf5"
@@ -180,7 +180,7 @@ def test_aloha_episodes_are_read_in_the_order_of_their_numbers(tmp_path, is_comp
     for number, length in {2: 3, 10: 4}.items():
         _write_aloha(tmp_path / f"episode_{number}.hdf5", length, is_compressed)
     assert "data.instruction" in refusal("inspect", tmp_path)
-    dataset = checked(open_dataset(tmp_path, instruction="pass the cube"))
+    dataset = check_dataset(open_dataset(tmp_path, instruction="pass the cube"))
     assert (dataset.fps, dataset.robot, dataset.external_camera()) == (50, "ALOHA", "cam_high")
     assert {episode.index: _numbers(episode, "cam_low") for episode in dataset} == {2: [0, 1, 2], 10: [0, 1, 2, 3]}
     assert dataset[0].actions[:, 0].tolist() == [0, 1, 2]
@@ -215,7 +215,7 @@ def test_robomimic_files_give_the_robot_s_state_and_never_the_objects(tmp_path, 
         for camera in ("agentview_image", "robot0_eye_in_hand_image"):
             demo[f"obs/{camera}"] = np.stack([numbered_frame(row) for row in range(4)])
         file["data/demo_8/actions"] = steps.repeat(7, 1)  # the recording stopped here
-    dataset = checked(open_dataset(tmp_path, skip_faulty=True))
+    dataset = check_dataset(open_dataset(tmp_path, skip_faulty=True))
     [episode] = dataset
     assert (episode.index, episode.instruction, dataset.fps, dataset.robot) == (7, "lift the cube", 10, "Panda")
     assert _numbers(episode, dataset.external_camera()) == episode.states[:, 0].tolist() == [0, 1, 2, 3]

@@ -6,11 +6,11 @@ import shutil
 import numpy as np
 import pytest
 
-from objdream.core.artifacts import Header, read_tensors, save_artifact
-from objdream.core.config import Config
-from objdream.core.run import Run
+from objdream.core.config.schema import Config
 from objdream.core.storage import history, layout
+from objdream.core.storage.artifacts import Header, read_tensors, save_artifact
 from objdream.core.storage.layout import STAGE_KINDS
+from objdream.core.storage.run import Run
 from tests.projects import killed
 
 

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Sam2VideoModel
 
-from objdream.core.config import AugmentConfig
-from objdream.core.masks import mask_geometry
-from objdream.core.nn.augment import Augmentation
-from objdream.core.nn.hiera import Hiera
-from objdream.core.nn.images import imagenet_normalise, resize
-from objdream.core.nn.pretrained import load_model
+from objdream.core.config.schema import AugmentConfig
+from objdream.core.data.masks import mask_geometry
+from objdream.core.models.hiera import Hiera
+from objdream.core.models.images import imagenet_normalise, resize
+from objdream.core.models.pretrained import load_model
+from objdream.core.train.augmentation import Augmentation
 
 
 @given(st.integers(32, 200), st.integers(32, 200))

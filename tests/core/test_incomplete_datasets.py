@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.data.checks import checked
-from objdream.core.hub import download
+from objdream.core.data.checks import check_dataset
+from objdream.core.utils.hub import download
 from tests.support import frame_number, numbered_frame, write_lerobot
 
 CAMERA = "observation.images.top"
@@ -83,7 +83,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_what_the_files_prove_is_read(tmp_path, damage):
     DAMAGE[damage](write_lerobot(tmp_path, damage[:4], LENGTHS))
-    dataset = checked(open_dataset(tmp_path))
+    dataset = check_dataset(open_dataset(tmp_path))
     assert _numbers(dataset) == list(range(15))
     assert [episode.instruction for episode in dataset] == INSTRUCTIONS
 
@@ -122,9 +122,9 @@ def test_pictures_are_read_by_their_paths_inside_the_dataset(tmp_path, name, ref
     _edit_rows(root, lambda rows: rows.drop_columns(CAMERA).append_column(CAMERA, cells))
     if refusal:
         with pytest.raises(ObjDreamError, match=refusal):
-            checked(open_dataset(root))
+            check_dataset(open_dataset(root))
     else:
-        assert _numbers(checked(open_dataset(root))) == [0, 1, 2]
+        assert _numbers(check_dataset(open_dataset(root))) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("task", "is_blank"), [(" | | ", True), ("N/A", True), ("叠毛巾", False), ("fold | ", False)])

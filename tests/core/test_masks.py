@@ -2,10 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from objdream.core.annotations import Annotation
-from objdream.core.config import Config
-from objdream.core.masks import decode_mask, encode_mask, mask_geometry
-from objdream.core.phrases import Phrase
+from objdream.core.config.schema import Config
+from objdream.core.data.masks import decode_mask, encode_mask, mask_geometry
+from objdream.core.data.phrases import Phrase
+from objdream.core.storage.annotations import Annotation
 
 masks = arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=12))
 

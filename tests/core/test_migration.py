@@ -1,6 +1,6 @@
-from objdream.core.config import Config
+from objdream.core.config.schema import Config
 from objdream.core.data.motion import Motion
-from objdream.core.migration.documents import migrated
+from objdream.core.storage.migration import migrated
 
 
 def test_an_earlier_policy_gets_a_description_of_its_robot():

@@ -12,9 +12,9 @@ from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.motion import Motion
 from objdream.core.data.motion_problems import motion_problems
 from objdream.core.data.pauses import idle_frames
-from objdream.core.nn.frames import FrameStore
-from objdream.core.nn.team import Team
-from objdream.core.run import Run
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.run import Run
+from objdream.core.train.frame_cache import FrameStore
 from tests.support import frame_number, objdream, write_lerobot
 
 WAVES = np.sin(np.arange(200)[:, None] / [9, 13, 17], dtype=np.float32)
@@ -99,7 +99,9 @@ def test_joint_targets_are_told_from_deltas_and_grippers():
 def test_cached_frames_are_read_in_any_order(tmp_path, cache_gb):
     episodes = open_dataset(write_lerobot(tmp_path / "data", "v3.0", {0: 7, 3: 10, 4: 5}))
     run = Run.open(tmp_path / "run", {"data.cache_gb": cache_gb}, "tiny", create=True)
-    store = FrameStore(run, "views", {each: len(each) for each in episodes}, episodes.cameras * 2, 64, Team())
+    store = FrameStore(
+        run, "views", {each: len(each) for each in episodes}, episodes.cameras * 2, 64, DistributedContext()
+    )
     rows = np.random.default_rng(0).permutation(22)
     for view in store[rows].unbind(1):
         pictures = view.permute(0, 2, 3, 1).numpy()[:, np.arange(48) * 4 // 3]

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from objdream.core import ObjDreamError
-from objdream.core.files import new_folder
+from objdream.core.utils.files import new_folder
 
 RESULT = {"boxes.json": "ours", "data/rows": "ours", "meta/info": "ours"}
 

@@ -1,8 +1,8 @@
 import pytest
 
 from objdream.core import ObjDreamError
-from objdream.core.nn.parser import read_reply
-from objdream.core.phrases import Phrase, PhraseBook, mention_order, slot_indices
+from objdream.core.data.phrases import Phrase, PhraseBook, mention_order, slot_indices
+from objdream.core.models.parser import read_reply
 
 GRIPPER = Phrase(text="robot gripper", role="robot")
 

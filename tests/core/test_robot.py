@@ -13,13 +13,13 @@ from scipy.spatial.transform import Rotation
 from objdream.client import Driver
 from objdream.client.limits import StepLimits
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.config import DataConfig
+from objdream.core.config.overrides import preset_config
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.joining import joined
 from objdream.core.data.motion import Motion
-from objdream.core.settings import preset_config
-from objdream.vla.measuring import measure_robot
-from objdream.vla.spec import PolicySpec
+from objdream.vla.spec.policy_spec import PolicySpec
+from objdream.vla.train.robot_statistics import measure_robot
 
 NAMES = ["x", "y", "z", "yaw", "qx", "qy", "qz", "qw", "gripper"]
 TURN, HORIZON, LENGTH = 2 * np.pi, 8, 60

@@ -4,10 +4,10 @@ import pytest
 
 from objdream.core import ObjDreamError
 from objdream.core.cli import PRESETS
-from objdream.core.config import Config
-from objdream.core.run import Run
-from objdream.core.settings import PRESET_FOLDER, override, preset_config, read_overrides
-from objdream.core.settings_yaml import dump, parse
+from objdream.core.config.overrides import PRESET_FOLDER, override, preset_config, read_overrides
+from objdream.core.config.schema import Config
+from objdream.core.config.yaml_format import dump, parse
+from objdream.core.storage.run import Run
 
 
 @pytest.mark.parametrize("name", PRESETS)

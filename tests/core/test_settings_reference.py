@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 from objdream.core import ObjDreamError
 from objdream.core.cli import PRESETS, main
-from objdream.core.config import Config
-from objdream.core.settings import override, preset_config, read_overrides
-from objdream.core.settings_reference import REGENERATE, all_settings, description, find_settings
+from objdream.core.commands.settings_reference import REGENERATE, all_settings, description, find_settings
+from objdream.core.config.overrides import override, preset_config, read_overrides
+from objdream.core.config.schema import Config
 
 PAGE = Path(__file__).parents[2] / "docs/settings-reference.md"
 

@@ -7,7 +7,7 @@ import pytest
 
 from objdream.core import ObjDreamError
 from objdream.core.data.conventions import Conventions
-from objdream.deploy.dialects import Dialects
+from objdream.deploy.serve.adapters import RequestAdapter
 
 EXTERIOR = "observation.images.exterior_1_left"
 WRIST = "observation.images.wrist_left"
@@ -26,7 +26,7 @@ def dialects(**changes):
         "conventions": Conventions(),
         "is_libero": False,
     }
-    return Dialects(SimpleNamespace(**spec | changes))
+    return RequestAdapter(SimpleNamespace(**spec | changes))
 
 
 def padded(brightness):

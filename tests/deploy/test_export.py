@@ -70,7 +70,7 @@ OVERWRITING = """
 import pathlib, sys
 import numpy as np
 from objdream.vla import Policy
-from objdream.vla.observations import made_up_observation
+from objdream.vla.storage.calibration_samples import made_up_observation
 
 policy = Policy.load(sys.argv[1], "onnx")
 instruction, *seen = made_up_observation(policy.spec)

@@ -21,12 +21,12 @@ from websockets.sync.client import connect
 from objdream.client import Client, Driver, ServerError
 from objdream.client.wire import pack
 from objdream.core import open_dataset
-from objdream.core.config import Gripper
+from objdream.core.config.schema import Gripper
 from objdream.core.data.conventions import Conventions
-from objdream.deploy import server as server_module
-from objdream.deploy.dialects import Dialects
+from objdream.deploy.serve import server as server_module
+from objdream.deploy.serve.adapters import RequestAdapter
 from objdream.vla import Policy
-from objdream.vla.spec import Range
+from objdream.vla.spec.policy_spec import NormStats
 from tests.support import PROGRAM, UNGUARDED, objdream, peer, refusal, served
 
 FRONT, WRIST = "observation.images.front", "observation.images.wrist"
@@ -125,7 +125,7 @@ def test_flat_keys_short_names_and_channels_first_all_mean_the_same(client, requ
 
 def with_robot(spec, cameras, actions, states, **more):
     ranges = {
-        name: Range.measure(np.array([[-0.04] * n, [0.04] * n]))
+        name: NormStats.measure(np.array([[-0.04] * n, [0.04] * n]))
         for name, n in {"actions": actions, "states": states}.items()
     }
     return spec.model_copy(update={"cameras": cameras, "external_camera": next(iter(cameras)), **ranges, **more})
@@ -133,7 +133,7 @@ def with_robot(spec, cameras, actions, states, **more):
 
 def test_liberos_turned_frames_and_gripper_are_mapped(policy):
     conventions = Conventions(gripper=Gripper(open=1, closed=0))
-    dialects = Dialects(
+    dialects = RequestAdapter(
         with_robot(
             policy.spec, dict.fromkeys(["agentview_rgb", "eye_in_hand_rgb"], (128, 128)), 7, 8, conventions=conventions
         ).model_copy(update={"is_libero": True})
@@ -150,7 +150,7 @@ def test_liberos_turned_frames_and_gripper_are_mapped(policy):
     ]
     assert dialects.committed([[0.5] * 6 + [-1]], seen)[0, -1] == 1
 
-    arm = Dialects(dialects.spec.model_copy(update={"is_libero": False}))
+    arm = RequestAdapter(dialects.spec.model_copy(update={"is_libero": False}))
     borrowed = {"observation/image": upright[0], "observation/wrist_image": upright[1], "state": np.zeros(8)}
     assert np.array_equal(list(arm.read(borrowed).images.values()), upright)
 
@@ -158,13 +158,13 @@ def test_liberos_turned_frames_and_gripper_are_mapped(policy):
 def test_frames_as_the_dataset_stored_them_are_put_right(policy, requests):
     spec = policy.spec.model_copy(update={"conventions": Conventions(orientation="rotated", bgr=True)})
     stored = {camera: frame[::-1, ::-1, ::-1] for camera, frame in requests[0]["images"].items()}
-    seen = Dialects(spec).read(requests[0] | {"images": stored}, as_recorded=True)
+    seen = RequestAdapter(spec).read(requests[0] | {"images": stored}, as_recorded=True)
     assert np.array_equal(seen.images[FRONT], requests[0]["images"][FRONT])
 
 
 def test_alohas_padded_frames_are_cut_back_to_the_camera(policy):
     names = {"head_camera": "cam_high", "left_camera": "cam_left_wrist", "right_camera": "cam_right_wrist"}
-    dialects = Dialects(with_robot(policy.spec, dict.fromkeys(names, (480, 640)), 14, 14))
+    dialects = RequestAdapter(with_robot(policy.spec, dict.fromkeys(names, (480, 640)), 14, 14))
     frames = np.random.default_rng(0).integers(1, 256, (3, 168, 224, 3), np.uint8)
     padded = np.pad(frames, [(0, 0), (28, 28), (0, 0), (0, 0)]).transpose(0, 3, 1, 2)
     seen = dialects.read(

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from objdream.deploy.backends import checked_error
-from objdream.deploy.exporting import write_engine
-from objdream.deploy.graphs import Graph
-from objdream.deploy.onnx_format import OnnxSession, write_onnx
+from objdream.deploy.export.backends import checked_error
+from objdream.deploy.export.graphs import Graph
+from objdream.deploy.export.onnx_format import OnnxSession, write_onnx
+from objdream.deploy.export.pipeline import write_engine
 from objdream.encoder.perception import Perception
-from objdream.vla.expert import ActionExpert
+from objdream.vla.model.expert import ActionExpert
 from random_models import random_config
 
 LAYERS, TOKENS, WIDTH = 36, 213, 2560

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from objdream.core.masks import mask_geometry
-from objdream.core.phrases import Phrase
-from objdream.core.settings import override, preset_config
+from objdream.core.config.overrides import override, preset_config
+from objdream.core.data.masks import mask_geometry
+from objdream.core.data.phrases import Phrase
 from objdream.encoder import losses
 from objdream.encoder.frozen import PhraseEmbedder
 from objdream.encoder.model import FrozenWidths, ObjectEncoder, Queries

@@ -9,10 +9,10 @@ from scipy import ndimage
 
 import check_interlocks
 from objdream.core import open_dataset
+from objdream.sim.environment import Selection
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
 from objdream.sim.tabletop.demonstrator import demonstrate
 from objdream.sim.tabletop.world import EXTERNAL_CAMERA, OBJECTS, Tabletop
-from objdream.sim.world import Selection
 from objdream.vla import Policy
 from tests.support import objdream
 
@@ -86,7 +86,7 @@ def test_a_reversed_sentence_with_other_nouns_gives_the_same_actions(policy, wor
 
 
 def test_the_encoder_knows_what_is_there(policy, world):
-    def sees(phrase, frame):
+    def attention_mask(phrase, frame):
         rollout = policy.start(world.task.instruction(phrase), [phrase, world.task.destination])
         rollout.act(world.images() | {EXTERNAL_CAMERA: frame}, world.state())
         return rollout.objects[0].visibility > 0.5
@@ -97,11 +97,13 @@ def test_the_encoder_knows_what_is_there(policy, world):
         frame, target = world.render(EXTERNAL_CAMERA), world.task.target
         mask = world.masks()[target]
         erased = np.where(ndimage.binary_dilation(mask, iterations=2)[..., None], frame[-1, 0], frame)
-        right["in view"] += [sees(target, frame)] if mask.sum() > 100 else []
-        right["black"].append(not sees(target, 0 * frame))
-        right["erased"].append(not sees(target, erased))
-        right["not on the table"].append(not sees(next(name for name in OBJECTS if name not in world.places), frame))
-        right["unknown"].append(not sees(ABSENT[seed % len(ABSENT)], frame))
+        right["in view"] += [attention_mask(target, frame)] if mask.sum() > 100 else []
+        right["black"].append(not attention_mask(target, 0 * frame))
+        right["erased"].append(not attention_mask(target, erased))
+        right["not on the table"].append(
+            not attention_mask(next(name for name in OBJECTS if name not in world.places), frame)
+        )
+        right["unknown"].append(not attention_mask(ABSENT[seed % len(ABSENT)], frame))
     assert {name: np.mean(each) for name, each in right.items() if not np.mean(each) >= 0.95} == {}
 
 

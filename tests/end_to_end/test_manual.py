@@ -12,9 +12,9 @@ import pytest
 
 from objdream.core import open_dataset
 from objdream.core.cli import main
-from objdream.core.config import Config
-from objdream.core.run import Run
-from objdream.core.settings import override, read_overrides
+from objdream.core.config.overrides import override, read_overrides
+from objdream.core.config.schema import Config
+from objdream.core.storage.run import Run
 from objdream.vla import Policy
 from tests.support import FAST, objdream, served
 

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.run import Run
-from objdream.core.settings import preset_config
+from objdream.core.config.overrides import preset_config
+from objdream.core.storage.run import Run
 from objdream.vla import Policy
 from tests.support import FAST, objdream, refusal
 
@@ -25,7 +25,7 @@ def test_the_demo_hands_on_the_users_settings_and_no_others(tmp_path, tabletop, 
         raise ObjDreamError("that will do")
 
     shutil.copytree(tabletop, tmp_path / "dataset")
-    monkeypatch.setattr("objdream.core.chain.objdream", annotating_only)
+    monkeypatch.setattr("objdream.core.commands.subcommands.objdream", annotating_only)
     assert "that will do" in refusal("demo", "--run", tmp_path, *FAST, "--set=stage3.learning_rate=0.00001")
     config = Run.open(tmp_path).config
     assert (config.policy.horizon, config.stage3.learning_rate) == (4, 1e-5)
@@ -36,8 +36,10 @@ def test_an_ablation_differs_from_the_full_model_only_in_its_switch(run_copy, mo
     def in_process(*words, processes=1):
         return objdream(*words)
 
-    monkeypatch.setattr("objdream.core.reproducing.objdream", in_process)
-    monkeypatch.setattr("objdream.core.reproducing.Reproduction.write_recipe", lambda *_: run_copy / "nothing.yaml")
+    monkeypatch.setattr("objdream.core.commands.reproduction.objdream", in_process)
+    monkeypatch.setattr(
+        "objdream.core.commands.reproduction.Reproduction.write_recipe", lambda *_: run_copy / "nothing.yaml"
+    )
     monkeypatch.setattr(Policy, "parser", lambda *_: ["thing"])
     (run_copy / "nothing.yaml").write_text("stage3: {steps: 20}")
     dataset = Run.open(run_copy).datasets[0]

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from objdream.annotate.review import Decision, Reviewer
+from objdream.annotate.review import ReviewAction, Reviewer
 from objdream.core import load_annotations
 from objdream.core.cli import main
-from objdream.core.config import Config
-from objdream.core.nn import loop
-from objdream.core.run import Run
+from objdream.core.config.provenance import differences
+from objdream.core.config.schema import Config
+from objdream.core.storage.annotation_status import Quality, Review
 from objdream.core.storage.history import earlier_policies
-from objdream.core.storage.provenance import differences
-from objdream.core.verdicts import Quality, Review
+from objdream.core.storage.run import Run
+from objdream.core.train import loop
 from tests.projects import BLOCK, Project, killed, row_of
 
 STEPS = 24
@@ -51,7 +51,11 @@ class Walk:
             with self.rates.open("a") as file:
                 print(
                     json.dumps(
-                        [trainer.tally.begun, trainer.tally.steps, trainer.peaks[-1] / trainer.stage.rate_scale]
+                        [
+                            trainer.train_state.begun,
+                            trainer.train_state.steps,
+                            trainer.peaks[-1] / trainer.stage.rate_scale,
+                        ]
                     ),
                     file=file,
                 )
@@ -113,7 +117,7 @@ class Walk:
         tracks = [track.phrase for track in Quality.load(self.project.run).episodes[episode]]
         if Quality.load(self.project.run).finished and all(own != episode for own, _ in self.drawn):
             box = 12, row_of(episode), 28, row_of(episode) + 16
-            decision = Decision(action="draw", episode=episode, track=tracks.index(BLOCK), frame=1, box=box)
+            decision = ReviewAction(action="draw", episode=episode, track=tracks.index(BLOCK), frame=1, box=box)
             Reviewer(Run.open(self.project.run)).decide(decision)
             self.drawn.add((episode, 1))
             self.annotate()

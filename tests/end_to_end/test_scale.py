@@ -16,21 +16,21 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from drawn_runs import annotated_run as drawn_run
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.artifacts import Header, read_header, read_tensors
-from objdream.core.config import Config
-from objdream.core.nn import stage as stage_module
-from objdream.core.nn.checkpoint import load_checkpoint, save_checkpoint
-from objdream.core.nn.loop import Tally, Trainer
-from objdream.core.nn.optimisers import make_optimisers
-from objdream.core.nn.team import Team
-from objdream.core.run import Run
-from objdream.core.settings import override, preset_config, read_overrides
-from objdream.core.train.decisions import Decision
+from objdream.core.config.overrides import override, preset_config, read_overrides
+from objdream.core.config.schema import Config
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.artifacts import Header, read_header, read_tensors
+from objdream.core.storage.run import Run
+from objdream.core.train import stage as stage_module
+from objdream.core.train.checkpoint import load_checkpoint, save_checkpoint
+from objdream.core.train.decisions import StageDecision
 from objdream.core.train.journal import starting_weights
+from objdream.core.train.loop import Trainer, TrainState
+from objdream.core.train.optimisers import make_optimisers
 from objdream.vla import Policy
-from objdream.vla.footprints import joint_footprint
-from objdream.vla.store import load_stage2
-from objdream.vla.training import JointStage
+from objdream.vla.storage.loading import load_stage2
+from objdream.vla.train.memory import joint_footprint
+from objdream.vla.train.stages import JointStage
 from random_models import ARCHITECTURES, random_spec
 from tests.support import TORCHRUN, objdream, refusal
 
@@ -41,7 +41,7 @@ def weights(run, kind):
     return read_tensors(run / f"{kind}.safetensors", "pt")
 
 
-def tally(path):
+def train_state(path):
     return read_header(path).info["training"]
 
 
@@ -52,7 +52,7 @@ def assert_alike(run, other, kinds=KINDS):
             torch.cat([each.flatten() for each in weights(folder, kind).values()]) for folder in (run, other)
         )
         assert ((ours - theirs).abs() > 1e-4).float().mean() < 1e-3, kind
-        losses = (tally(folder / f"{kind}.safetensors")["last_losses"] for folder in (run, other))
+        losses = (train_state(folder / f"{kind}.safetensors")["last_losses"] for folder in (run, other))
         assert next(losses) == pytest.approx(next(losses), rel=1e-3)
 
 
@@ -66,7 +66,7 @@ def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, t
     run, rng = shutil.copytree(annotated_run, tmp_path / "run"), np.random.default_rng(0)
     context = multiprocessing.get_context("forkserver")  # so that the imports are paid for once
     context.set_forkserver_preload(
-        ["objdream.vla.training", "objdream.encoder.training", "objdream.core.train.session"]
+        ["objdream.vla.train.stages", "objdream.encoder.training", "objdream.core.train.session"]
     )
     words, in_a_save = ("train", "--steps", 20, "--run", run, "--set=training.checkpoint_s=0"), 0
 
@@ -75,7 +75,7 @@ def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, t
 
     def steps_done():
         with suppress(FileNotFoundError):
-            return sum(tally(each)["steps"] for each in checkpoints("stage*"))
+            return sum(train_state(each)["steps"] for each in checkpoints("stage*"))
         return 0
 
     def wait_for(condition):
@@ -159,8 +159,8 @@ def test_lora_trains_over_another_policy_and_merges_into_a_plain_one(annotated_r
         assert torch.linalg.matrix_rank(change[name], rtol=1e-2) == 2
     assert not any("embed_tokens" in name for name in read_tensors(run / "checkpoints/stage2.safetensors"))
 
-    resumed = Decision("resume", origin=starting_weights(Run.open(run), 2))
-    trainer = Trainer(stage := JointStage(Run.open(run), decision=resumed), Tally(steps=3))
+    resumed = StageDecision("resume", origin=starting_weights(Run.open(run), 2))
+    trainer = Trainer(stage := JointStage(Run.open(run), decision=resumed), TrainState(steps=3))
     [batch], (_, _, merged) = trainer.draw(0), load_stage2(Run.open(run))
     torch.testing.assert_close(merged(*batch), stage.model(*batch), atol=1e-4, rtol=1e-4)
     assert np.isfinite(first_actions(run, tabletop)).all()
@@ -236,10 +236,10 @@ def test_the_paper_preset_finds_a_way_onto_each_machine(trained_run, monkeypatch
     footprint = joint_footprint(
         config, random_spec(config, 1280), stage.instructions, stage.dataset, torch.bfloat16, rank
     )
-    stage.device, stage.dtype, stage.team, stage.batch_size = (
+    stage.device, stage.dtype, stage.distributed, stage.batch_size = (
         torch.device("cuda"),
         torch.bfloat16,
-        Team(0, processes),
+        DistributedContext(0, processes),
         16 * processes,
     )
     stage.run = Run(trained_run, config)
@@ -258,7 +258,7 @@ def test_the_length_follows_the_dataset_and_the_recipes_are_the_papers(trained_r
         config = override(Config(), read_overrides(Path(name)))
         assert (config.policy.horizon, config.stage2.steps, config.stage2.batch_size) == expected
     with pytest.raises(ObjDreamError, match="cannot share"):
-        JointStage(Run.open(trained_run), Team(0, 4))
+        JointStage(Run.open(trained_run), DistributedContext(0, 4))
 
 
 def test_8_bit_state_resumes_exactly_and_converts_both_ways(tmp_path):
@@ -277,7 +277,7 @@ def test_8_bit_state_resumes_exactly_and_converts_both_ways(tmp_path):
             Header(kind="checkpoint", config=Config()),
             model,
             optimisers,
-            Team(),
+            DistributedContext(),
         )
         return model.weight, path
 

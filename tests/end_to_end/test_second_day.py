@@ -12,13 +12,13 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 from objdream.core import ObjDreamError, load_annotations
-from objdream.core.artifacts import read_header, read_tensors
 from objdream.core.cli import main
-from objdream.core.run import Run
-from objdream.core.train import choosing
+from objdream.core.storage.artifacts import read_header, read_tensors
+from objdream.core.storage.run import Run
+from objdream.core.train import settings
 from objdream.vla import Policy
-from objdream.vla.slots import SlotCache
-from objdream.vla.training import JointStage
+from objdream.vla.train.slot_cache import SlotCache
+from objdream.vla.train.stages import JointStage
 from tests.projects import BLOCK, Project
 from tests.support import objdream, refusal
 
@@ -151,11 +151,11 @@ def test_a_project_can_be_copied_and_a_dataset_moved(project, small_project):
 def test_the_machine_that_trains_chooses_the_preset(project, monkeypatch):
     run = project.folder / "laptop"
     objdream("annotate", project.dataset, "--draw", "--phrases", BLOCK, "--set=stage2.batch_size=32", "--run", run)
-    monkeypatch.setattr(choosing, "default_preset", lambda: "paper")
-    chosen = choosing.with_machines_preset(Run.open(run)).config
+    monkeypatch.setattr(settings, "default_preset", lambda: "paper")
+    chosen = settings.with_machines_preset(Run.open(run)).config
     assert (chosen.preset, chosen.vlm.layers, chosen.stage2.batch_size) == ("paper", None, 32)
     assert chosen.annotate == Run.open(run).config.annotate
-    assert choosing.with_machines_preset(Run.open(project.run)).config.preset == "tiny"
+    assert settings.with_machines_preset(Run.open(project.run)).config.preset == "tiny"
 
 
 def test_annotating_again_keeps_every_box_and_needs_no_detector(project):

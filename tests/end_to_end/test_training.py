@@ -7,10 +7,10 @@ import torch
 
 from drawn_runs import STAGES, annotate_boxes, drawn_dataset, in_memory
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.artifacts import read_header, read_tensors
-from objdream.core.nn.loop import Tally, Trainer
-from objdream.core.run import Run
+from objdream.core.storage.artifacts import read_header, read_tensors
+from objdream.core.storage.run import Run
 from objdream.core.train.data import TrainingData
+from objdream.core.train.loop import Trainer, TrainState
 from objdream.core.train.timing import Budget
 from objdream.vla import Policy
 from tests.support import objdream, refusal
@@ -49,7 +49,7 @@ def test_a_stage_trains_all_of_its_weights_and_no_other(run_copy, monkeypatch, n
 def test_losses_fall(run_copy):
     for number, terms in {1: ["mask", "geometry", "visibility"], 2: ["action", "current", "future"]}.items():
         stage = STAGES[number](Run.open(run_copy, {f"stage{number}.batch_size": 16}))
-        trainer = Trainer(stage, Tally())
+        trainer = Trainer(stage, TrainState())
         before = trainer.losses(batches := trainer.draw(0))
         stage.model.load_state_dict(read_tensors(stage.run.artifact(number), "pt"))
         after = trainer.losses(batches)  # of the same samples and noise
@@ -135,11 +135,13 @@ def test_the_weights_that_did_best_on_held_out_actions_are_kept(trained_run, tmp
         run, remaining, seen = shutil.copytree(trained_run, tmp_path / name), iter(errors), {}
 
         def scripted(trainer, _):
-            seen[trainer.tally.steps] = {key: each.clone() for key, each in trainer.stage.model.state_dict().items()}
+            seen[trainer.train_state.steps] = {
+                key: each.clone() for key, each in trainer.stage.model.state_dict().items()
+            }
             return next(remaining)
 
         monkeypatch.setattr(Trainer, "action_error", scripted)
-        monkeypatch.setattr("objdream.core.nn.loop.STEPS_BETWEEN_VALIDATIONS", 2)
+        monkeypatch.setattr("objdream.core.train.loop.STEPS_BETWEEN_VALIDATIONS", 2)
         words = "train", "--stage", 2, "--set=training.held_out=0.5", "--run", run
         for steps, *restart in lengths:
             result = objdream(*words, "--steps", steps, *restart)["stage2"]

@@ -10,12 +10,12 @@ import pytest
 
 from objdream.core import ObjDreamError, open_dataset
 from objdream.sim.cli import WORLDS
+from objdream.sim.environment import Selection
 from objdream.sim.episode import Protocol
 from objdream.sim.evaluation import evaluate
 from objdream.sim.libero.compatibility import require_fit_mujoco
 from objdream.sim.libero.names import unshifted_instruction
 from objdream.sim.worker import Hosting
-from objdream.sim.world import Selection
 from tests.support import objdream
 
 # What the usual evaluation script would show a policy, and where the same actions would take the arm.

@@ -9,10 +9,10 @@ import pytest
 
 from objdream.core import ObjDreamError
 from objdream.sim.cli import WORLDS
+from objdream.sim.environment import Selection
 from objdream.sim.episode import Protocol
 from objdream.sim.evaluation import evaluate
 from objdream.sim.worker import Hosting
-from objdream.sim.world import Selection
 
 TASK = """
 import os, pathlib, time, types

@@ -6,10 +6,10 @@ import pytest
 
 from objdream.core import open_dataset
 from objdream.core.data.pauses import idle_frames
+from objdream.sim.environment import SHIFTS, Case, Selection
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
-from objdream.sim.tabletop.demonstrator import TabletopTeacher, demonstrate
+from objdream.sim.tabletop.demonstrator import TabletopExpert, demonstrate
 from objdream.sim.tabletop.world import ABSOLUTE_ACTION_NAMES, ACTION_NAMES, CAMERAS, MAX_STEPS, Tabletop, Task
-from objdream.sim.world import SHIFTS, Case, Selection
 from tests.support import objdream, refusal
 
 
@@ -39,7 +39,7 @@ def test_the_demonstrator_succeeds_and_only_on_the_task_it_was_given(world):
 
 
 def test_some_demonstrations_miss_their_grasp_and_try_again():
-    teacher = TabletopTeacher()
+    teacher = TabletopExpert()
     shown = [
         each.demonstration for each in filter(None, (teacher.attempt(0, np.random.default_rng(n)) for n in range(12)))
     ]

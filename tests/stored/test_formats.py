@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from objdream.core import load_annotations, open_dataset
-from objdream.core.artifacts import FORMAT_VERSION
-from objdream.core.run import Run
+from objdream.core.storage.artifacts import FORMAT_VERSION
+from objdream.core.storage.run import Run
 from objdream.vla import Policy
 from tests.support import objdream
 

@@ -6,9 +6,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.run import Run
+from objdream.core.storage.run import Run
 from objdream.vla import Policy, quantising
-from objdream.vla.observations import load_observations
+from objdream.vla.storage.calibration_samples import load_calibration_samples
 from tests.support import UNGUARDED, refusal
 
 
@@ -88,7 +88,7 @@ def test_int8_is_accepted_only_while_it_keeps_the_actions(run_copy, calls, monke
         return policy
 
     exact = load(run_copy, "auto")
-    observations = load_observations(Run.open(run_copy), exact.spec)
+    observations = load_calibration_samples(Run.open(run_copy), exact.spec)
     policy = quantised()
     assert policy.model.backbone.layers[0].self_attn.fused.weight.qdata.dtype == torch.int8
     ours, theirs = (each.start("go", ["cube"], seed=0).act(*calls[1][2]) for each in (policy, exact))

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.motion import Motion
-from objdream.vla.smoothing import measure_stiffness, smooth
-from objdream.vla.spec import Relative
-from objdream.vla.splicing import splice
+from objdream.vla.spec.policy_spec import RelativeActions
+from objdream.vla.spec.smoothing import measure_stiffness, smooth
+from objdream.vla.spec.splicing import splice
 
 SEEDS = st.integers(0, 10**6)
 # A delta of at most 1, and a gripper.
@@ -30,7 +30,7 @@ def test_offsets_of_targets_and_deltas_come_back_as_the_actions(seed, horizon):
     actions = np.column_stack([states[:, 0] + moves[:, 0], moves[:, 1], rng.random(40) < 0.5]).astype(np.float32)
     dataset = Dataset(Path("drawn"), "drawn", 10, [Episode(0, "go", actions, states, {})])
     motion = Motion(kinds=["target", "delta", "target"], largest_change=[1, 2, 1], leads=[(0, 0, -1, 1)])
-    relative = Relative.measure(motion.rows(dataset), horizon, motion)
+    relative = RelativeActions.measure(motion.rows(dataset), horizon, motion)
     chunk = actions[5 : 5 + horizon]
     assert (relative.joints, relative.deltas) == ({0: 0}, [1])
     np.testing.assert_allclose(relative.restore(relative.normalise(chunk, states[5]), states[5]), chunk, atol=1e-4)

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from objdream.core.annotations import Annotation
+from objdream.core.config.overrides import preset_config
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.phrases import GRIPPER, Phrase
-from objdream.core.settings import preset_config
-from objdream.vla.displacing import Displacer
-from objdream.vla.measuring import measure_robot
+from objdream.core.data.phrases import GRIPPER, Phrase
+from objdream.core.storage.annotations import Annotation
+from objdream.vla.train.displacement import Displacer
+from objdream.vla.train.robot_statistics import measure_robot
 from random_models import random_spec
 
 LENGTH, GRASP, HORIZON, SIDE = 30, 20, 10, 64
@@ -55,9 +55,9 @@ def test_without_a_draw_nothing_changes(robot):
     _, dataset, displacer = robot
     chunks = np.stack([dataset[0].actions[start : start + HORIZON] for start in (0, GRASP - 2, GRASP)])
     counted = np.arange(HORIZON) < np.array([[10], [5], [2]])
-    actions, in_episode, shifts = displacer(chunks, counted, dataset[0].states[:3], np.zeros((3, 2)))
+    actions, action_mask, shifts = displacer(chunks, counted, dataset[0].states[:3], np.zeros((3, 2)))
     np.testing.assert_allclose(actions, chunks, atol=1e-5)
-    assert np.array_equal(in_episode, counted) and not shifts.any()
+    assert np.array_equal(action_mask, counted) and not shifts.any()
 
 
 def test_a_gripper_whose_place_does_not_follow_from_the_state_is_never_displaced():

@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.config import InterlocksConfig
+from objdream.core.config.overrides import preset_config
+from objdream.core.config.schema import InterlocksConfig
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.settings import preset_config
 from objdream.vla import Policy
-from objdream.vla.interlocks.calibration import calibrate
-from objdream.vla.interlocks.cameras import sample
-from objdream.vla.interlocks.monitor import Checks, Monitor
-from objdream.vla.measuring import measure_robot
-from objdream.vla.spec import PolicySpec
+from objdream.vla.inference.interlocks.calibration import calibrate
+from objdream.vla.inference.interlocks.cameras import sample
+from objdream.vla.inference.interlocks.monitor import InterlockMonitor, ObservationValidator
+from objdream.vla.spec.policy_spec import PolicySpec
+from objdream.vla.train.robot_statistics import measure_robot
 from tests.support import objdream
 
 LENGTH, HORIZON, NO_ACTIONS = 80, 8, np.zeros((0, 3))
@@ -52,14 +52,14 @@ def robot(request):
     grids = [(n, sample(np.array([pictures(state) for state in own.states]))) for n, own in enumerate(dataset)]
     grids[0][1][0] = 0  # the cameras were still starting
     hidden = [np.array([[False], [True], [True], [False]])]
-    return request.param, Checks(spec, calibrate(spec, spec.motion.rows(dataset), grids, hidden))
+    return request.param, ObservationValidator(spec, calibrate(spec, spec.motion.rows(dataset), grids, hidden))
 
 
 def watched(robot, number, stride, spoil=None, begins=0, tells=False):
     """Returns the step and the interlock of the first hold, and the monitor. The robot runs `stride` of each chunk."""
     is_delta, checks = robot
     actions, states = demonstration(number, is_delta)
-    monitor = Monitor(checks, InterlocksConfig())
+    monitor = InterlockMonitor(checks, InterlocksConfig())
     for t in range(0, LENGTH - HORIZON, stride):
         seen = [*pictures(states[t]), states[t].astype(float)]
         if spoil and t >= begins:
@@ -114,7 +114,7 @@ def test_a_state_that_jumps_or_sticks_is_not_following(robot, spoil):
 
 @given(st.lists(st.floats(0, 6), min_size=2, max_size=4))
 def test_a_client_that_starts_new_episodes_without_saying_so_is_not_held(robot, numbers):
-    monitor = Monitor(robot[1], InterlocksConfig(wiring=False))
+    monitor = InterlockMonitor(robot[1], InterlocksConfig(wiring=False))
     monitor.spans_episodes = True
     for actions, states in (demonstration(number, robot[0]) for number in numbers):
         for t in range(0, 8, 2):
@@ -147,7 +147,9 @@ def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):
     np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [expected] * HORIZON, atol=1e-6)
     for row, grip in (0, 0), (50, 1):  # in a first call, only the state can tell
         state = demonstration(0.5, is_delta)[1][row].astype(float)
-        fault = (monitor := Monitor(robot[1], InterlocksConfig())).observe([0 * WALL.astype(np.uint8)] * 2, state, None)
+        fault = (monitor := InterlockMonitor(robot[1], InterlocksConfig())).observe(
+            [0 * WALL.astype(np.uint8)] * 2, state, None
+        )
         expected = [*(not is_delta) * state[:2], grip]
         np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [expected] * HORIZON, atol=1e-6)
 
@@ -175,7 +177,7 @@ def test_radians_are_refused_where_training_had_degrees():
     fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
     spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
     grids = [(0, sample(np.array([pictures(np.zeros(3))] * LENGTH)))]
-    checks = Checks(spec, calibrate(spec, spec.motion.rows(dataset), grids)).states
+    checks = ObservationValidator(spec, calibrate(spec, spec.motion.rows(dataset), grids)).states
     assert checks.out_of_range(1.3 * rows[0][1][0]) is None
     assert "radians where training had degrees" in checks.out_of_range(np.radians(rows[0][1][0])).message
 
@@ -183,7 +185,7 @@ def test_radians_are_refused_where_training_had_degrees():
 def test_an_object_may_be_hidden_for_as_long_as_in_training_and_a_little_more(robot):
     monitor = watched(robot, 0.5, 2, tells=True)[2]
     shown = [False] * 3 + [True] + [False] * 20
-    faults = [monitor.sight(["cup"], np.array([is_visible])) for is_visible in shown]
+    faults = [monitor.vision_features(["cup"], np.array([is_visible])) for is_visible in shown]
     limit = 1.25 * 2 * robot[1].spec.replan + 5
     assert [bool(fault) for fault in faults] == [False] * 4 + [2 * calls > limit for calls in range(1, 21)]
     assert faults[-1].reason == "object_out_of_sight" and "'cup'" in faults[-1].message

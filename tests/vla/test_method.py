@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from objdream.core.nn.pretrained import load_described
-from objdream.core.settings import override, preset_config
-from objdream.vla.expert import Flow
-from objdream.vla.model import ObjDream
-from objdream.vla.vlm import architecture, initial_vlm, new_vlm
+from objdream.core.config.overrides import override, preset_config
+from objdream.core.models.pretrained import load_model_config
+from objdream.vla.model.backbones.pretrained import architecture, initial_vlm, new_vlm
+from objdream.vla.model.expert import FlowNoise
+from objdream.vla.model.network import ObjDream
 from random_models import ARCHITECTURES, random_batch, random_spec
 from reference import Reference, sample_of
 
@@ -65,7 +65,7 @@ def build(vlm="qwen3_vl", off=(), pretrained=False):
             for name, parameter in model.named_parameters():
                 parameter += (3 if "routers" in name and "bias" in name else 0) + 0.1 * torch.randn_like(parameter)
     batch = random_batch(config, spec, 4)
-    return model, Reference(config, spec, model, stock), batch, Flow.draw(batch.actions.shape, 3, 0.5, seed=0)
+    return model, Reference(config, spec, model, stock), batch, FlowNoise.draw(batch.actions.shape, 3, 0.5, seed=0)
 
 
 def reference_context(reference, batch, n):
@@ -124,7 +124,7 @@ def test_contexts_and_actions_equal_the_reference(vlm):
     model, reference, batch, flow = build(vlm)
     context, _ = model.uncached_context(batch.instruction, batch.observation)
     noise = flow.noise[:, 0]
-    actions = model.expert(*context, noise, noise, torch.zeros_like(batch.in_episode))
+    actions = model.expert(*context, noise, noise, torch.zeros_like(batch.action_mask))
     for n in range(len(noise)):
         expected = reference_context(reference, batch, n)
         layers = torch.stack(expected["layers"])[:, expected["keys"]]
@@ -137,7 +137,7 @@ def test_routing_moves_only_the_rows_from_the_object_block_on():
     model, _, batch, _ = build()
     routed, _ = model.uncached_context(batch.instruction, batch.observation)
     images, *rest, _ = batch.observation
-    plain, _ = model.context(batch.instruction, model.backbone.see(images), *rest, None)
+    plain, _ = model.context(batch.instruction, model.backbone.encode_images(images), *rest, None)
     start = batch.instruction.ids.shape[1] + model.backbone.block_start
     torch.testing.assert_close(routed.layers[:, :, :start], plain.layers[:, :, :start], atol=1e-4, rtol=1e-4)
     assert ((routed.layers - plain.layers)[-1, :, start:].abs().amax(-1) > 1e-3)[routed.mask[:, start:]].all()
@@ -151,7 +151,7 @@ def test_invalid_slots_padding_and_steps_past_the_end_change_nothing():
     for part in (objects.identity, *objects.state):
         part[~objects.valid] = torch.nan
     batch.instruction.ids[~batch.instruction.mask] = 777
-    batch.actions[~batch.in_episode] = torch.nan
+    batch.actions[~batch.action_mask] = torch.nan
     ignored = ~(batch.targets.labelled & objects.valid[:, None])
     ignored[:, 1:, -2:] = True  # the robot's future
     batch.targets.masks[ignored], batch.targets.geometry[ignored] = 0.5, 0.5
@@ -192,7 +192,7 @@ def test_a_prefilled_instruction_and_fused_projections_change_nothing(vlm):
     expected = model.expert(*whole, noise, noise, flow.committed[:, 0])
     model.freeze(torch.device("cpu"), torch.float32)
     prefix, addresses = model.backbone.prefill(batch.instruction), model.addresses(objects.identity, objects.valid)
-    context, _ = model.context(prefix, model.backbone.see(images, features), state, objects, addresses)
+    context, _ = model.context(prefix, model.backbone.encode_images(images, features), state, objects, addresses)
     torch.testing.assert_close(context, whole, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
         model.expert(*context, noise, noise, flow.committed[:, 0]), expected, atol=1e-4, rtol=1e-4
@@ -220,7 +220,7 @@ def test_the_true_size_shapes_are_the_published_ones():
     assert count(ARCHITECTURES[preset_config("paper").vlm.model]) == 4_437_815_808
     small = preset_config("small").vlm
     assert count(ARCHITECTURES[small.model]) == count(architecture(small.model_copy(update={"layers": None})))
-    described = functools.partial(load_described, transformers.AutoConfig)
+    described = functools.partial(load_model_config, transformers.AutoConfig)
     for encoder in (preset_config(name).encoder for name in ("small", "paper")):
         published = described(encoder.backbone).vision_config.backbone_config, described(encoder.reference)
         for source, config in zip((encoder.backbone, encoder.reference), published, strict=True):

@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from objdream.core import ObjDreamError, load_annotations, open_dataset
-from objdream.core.nn.layers import attend
-from objdream.core.nn.team import Team
-from objdream.core.run import Run
-from objdream.core.settings import preset_config
+from objdream.core.config.overrides import preset_config
+from objdream.core.models.layers import attend
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.run import Run
 from objdream.vla import Policy
-from objdream.vla.model import Observation
+from objdream.vla.model.backbones.pretrained import Tokenizer
+from objdream.vla.model.network import Observation
 from objdream.vla.replay.episodes import PLAIN
-from objdream.vla.slots import SlotCache
-from objdream.vla.spec import Range
-from objdream.vla.vlm import Tokenizer
+from objdream.vla.spec.policy_spec import NormStats
+from objdream.vla.train.slot_cache import SlotCache
 from tests.support import UNGUARDED
 
 FRONT, WRIST = "observation.images.front", "observation.images.wrist"
@@ -39,13 +39,13 @@ def seen(episode, t=0):
 
 @torch.no_grad()
 def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episode, run_copy):
-    from objdream.vla.samples import Sampler
+    from objdream.vla.train.sampler import Sampler
 
     run = Run.open(run_copy, {"stage2.augment": PLAIN.model_dump()})
     dataset, rng, zero = run.open_dataset(), np.random.default_rng(0), np.zeros(1, int)
-    slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, "unaugmented", Team())
+    slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, "unaugmented", DistributedContext())
     instruction = policy.tokenizer([episode.instruction])
-    sampler = Sampler(run, dataset, policy.spec, instruction, slots, Team())
+    sampler = Sampler(run, dataset, policy.spec, instruction, slots, DistributedContext())
     rollout = policy.start(episode.instruction)
     for t in range(0, 12, 2):
         noise = rng.standard_normal((4, 4)).astype(np.float32)
@@ -89,7 +89,7 @@ def test_phrases_are_given_looked_up_or_parsed(policy, episode, trained_run):
 
 def test_no_call_runs_while_the_parser_is_built(trained_run, monkeypatch):
     policy = Policy.load(trained_run)
-    monkeypatch.setattr("objdream.core.nn.parser.PhraseParser", lambda _: policy._turn.locked())
+    monkeypatch.setattr("objdream.core.models.parser.PhraseParser", lambda _: policy._turn.locked())
     assert policy.parser is True and not policy._turn.locked()
 
 
@@ -160,7 +160,7 @@ def test_markup_in_an_instruction_stays_text():
 
 @given(arrays(np.float32, (300, 3), elements=st.floats(-1000, 1000, width=32)))
 def test_normalising_loses_no_training_value(values):
-    scale = Range.measure(values)
+    scale = NormStats.measure(values)
     np.testing.assert_allclose(scale.restore(scale.normalise(values)), values, atol=1e-3)
     for wild in (-1e9, 1e9):
         restored = scale.restore(np.full(3, wild))
@@ -179,7 +179,9 @@ def test_a_state_past_trainings_range_acts_as_its_nearest_within_it(policy, epis
 def test_self_labels_fill_only_what_annotation_left(policy, run_copy):
     def cache(labelling):
         run = Run.open(run_copy, {"stage2": {"augmentations": 1}})
-        slots = SlotCache(run, run.open_dataset(), load_annotations(run_copy), policy.perception, 0, Team(), labelling)
+        slots = SlotCache(
+            run, run.open_dataset(), load_annotations(run_copy), policy.perception, 0, DistributedContext(), labelling
+        )
         frames = np.arange(len(slots.has_reference))[None]
         return slots, slots.targets(np.zeros(1, int), frames, torch.ones(frames.shape, dtype=torch.bool))
 
@@ -203,7 +205,7 @@ def test_details_hold_the_attention_that_the_call_used_and_change_no_action(trai
         return attend(query, key, value, mask)
 
     with monkeypatch.context() as patch:
-        patch.setattr("objdream.vla.layers.attend", spy)
+        patch.setattr("objdream.vla.model.backbones.layers.attend", spy)
         plain = policy.start(episode.instruction, seed=0).act(*seen)
     rollout = policy.start(episode.instruction, seed=0)
     rollout.detail = True

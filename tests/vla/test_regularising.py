@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from objdream.core.config import RegulariseConfig
-from objdream.core.masks import mask_geometry
-from objdream.core.settings import preset_config
+from objdream.core.config.overrides import preset_config
+from objdream.core.config.schema import RegulariseConfig
+from objdream.core.data.masks import mask_geometry
 from objdream.encoder.targets import Targets
-from objdream.vla.importance import gate_loss, handled_objects
-from objdream.vla.regularising import Perturbation, Regulariser
+from objdream.vla.model.importance import gate_loss, handled_objects
+from objdream.vla.train.regularisation import Perturbation, Regulariser
 from random_models import random_batch, random_spec
 
 OFF = dict.fromkeys(RegulariseConfig.model_fields, 0)

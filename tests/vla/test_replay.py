@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from objdream.core import load_annotations, open_dataset
-from objdream.core.run import Run
+from objdream.core.storage.run import Run
 from objdream.vla import Policy
-from objdream.vla.backbone import Backbone
+from objdream.vla.model.backbones.routed import Backbone
 from objdream.vla.replay import analysis
-from objdream.vla.replay.episodes import Origins
+from objdream.vla.replay.episodes import ReplaySamples
 from objdream.vla.replay.forecasts import box_iou, distance, mask_iou, mismatched
 from tests.support import objdream, refusal
 
@@ -46,7 +46,7 @@ def test_forecasts_are_scored_on_the_papers_subsets(run_copy, tabletop):
 
 def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypatch):
     tabletop = shutil.copytree(tabletop, run_copy.with_name("unannotated"))
-    see, objects = Backbone.see, Origins.batch
+    encode_images, objects = Backbone.encode_images, ReplaySamples.batch
     judge, judged = analysis.judge, []
     monkeypatch.setattr(analysis, "judge", lambda findings: judged.append(findings) or judge(findings))
     seeing = objdream("replay", tabletop, "--run", run_copy)
@@ -66,14 +66,14 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
             part.zero_()
         return batch
 
-    monkeypatch.setattr(Backbone, "see", lambda self, images, features: see(self, 0 * images))
-    monkeypatch.setattr(Origins, "batch", blind)
+    monkeypatch.setattr(Backbone, "see", lambda self, images, features: encode_images(self, 0 * images))
+    monkeypatch.setattr(ReplaySamples, "batch", blind)
     result = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
     assert result["action_error"]["shuffled_images"] == result["action_error"]["policy"]
     assert "ignores its cameras" in result["warnings"][0]
     assert result["verdict"] == "no-go" and any("ignores its cameras" in reason for reason in result["reasons"])
 
-    monkeypatch.setattr(Backbone, "see", lambda self, images, features: see(self, np.nan * images))
+    monkeypatch.setattr(Backbone, "see", lambda self, images, features: encode_images(self, np.nan * images))
     broken = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
     assert broken["verdict"] == "no-go" and "NaN" in broken["reasons"][0]
 
@@ -87,7 +87,7 @@ def test_replay_shows_a_policy_what_a_rollout_would(trained_run, tabletop, tmp_p
         acted = rollout.act(
             {camera: episode.frame(camera, t) for camera in policy.cameras}, episode.states[t], noise=noise[0]
         )
-    batch = Origins(policy, dataset, [episode.instruction], load_annotations(trained_run), tmp_path).batch(
+    batch = ReplaySamples(policy, dataset, [episode.instruction], load_annotations(trained_run), tmp_path).batch(
         np.array([10])
     )
     context, _ = policy.model.uncached_context(batch.instruction, batch.observation)

@@ -1,7 +1,7 @@
 import pytest
 
-from objdream.core.phrases import Phrase, PhraseBook
-from objdream.vla.rewording import Vocabulary
+from objdream.core.data.phrases import Phrase, PhraseBook
+from objdream.vla.inference.vocabulary import Vocabulary
 
 TASKS = [("red cube", "white plate"), ("blue ball", "teal tray"), ("big box", "small box"), ("small box", "big box")]
 

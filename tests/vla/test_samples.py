@@ -6,20 +6,20 @@ import numpy as np
 import torch
 
 from drawn_runs import Pictures
-from objdream.core.annotations import Annotation, annotation_path
+from objdream.core.config.overrides import preset_config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.motion import Motion
-from objdream.core.nn.team import Team
-from objdream.core.phrases import Phrase
-from objdream.core.run import Run
-from objdream.core.settings import preset_config
-from objdream.core.train.decisions import Request
+from objdream.core.data.phrases import Phrase
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.annotations import Annotation, annotation_path
+from objdream.core.storage.run import Run
+from objdream.core.train.decisions import TrainRequest
 from objdream.core.train.session import TrainingSession
+from objdream.vla.model.backbones.pretrained import Tokenizer
 from objdream.vla.replay.episodes import PLAIN
-from objdream.vla.samples import Sampler
-from objdream.vla.spec import Range, Relative
-from objdream.vla.training import JointStage
-from objdream.vla.vlm import Tokenizer
+from objdream.vla.spec.policy_spec import NormStats, RelativeActions
+from objdream.vla.train.sampler import Sampler
+from objdream.vla.train.stages import JointStage
 from random_models import INSTRUCTION, random_spec
 from tests.support import write_lerobot
 
@@ -41,7 +41,7 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
         annotation.save(
             annotation_path(run.folder, episode.index), run.config, {"episode": episode.fingerprint(camera)}
         )
-    TrainingSession(run, Request([1])).train()
+    TrainingSession(run, TrainRequest([1])).train()
     (stage := JointStage(run)).prepare()
     objects, asked = stage.sampler.slots.objects, []
     monkeypatch.setattr(stage.sampler.slots, "objects", lambda *given: asked.extend(given) or objects(*given))
@@ -53,7 +53,7 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     assert np.array_equal(shown, row[:, 0])
 
     chunk = row + np.arange(4)
-    assert np.array_equal(batch.in_episode, chunk < ENDS[row])
+    assert np.array_equal(batch.action_mask, chunk < ENDS[row])
     actions = stage.spec.actions.restore(batch.padded_actions().numpy())[..., 0]
     np.testing.assert_allclose(actions, np.minimum(chunk + 1, ENDS[row] - 1), atol=1e-3)  # they copy the state
     assert np.array_equal(batch.done, (ENDS[row] - row)[:, 0] <= 2)
@@ -80,16 +80,18 @@ def test_idle_frames_are_not_drawn_and_relative_actions_come_back_absolute(tmp_p
     dataset, config = Dataset(Path("drawn"), "drawn", 10, episodes), preset_config("tiny")
     motion = Motion.measure(dataset)
     rows = motion.rows(dataset)
-    relative = Relative.measure(rows, 4, motion)
+    relative = RelativeActions.measure(rows, 4, motion)
     spec = random_spec(config, 8, views=1, horizon=4).model_copy(
         update={
             "relative": relative,
-            "actions": Range.measure(rows.actions),
+            "actions": NormStats.measure(rows.actions),
             "motion": motion,
-            "states": Range.measure(rows.states),
+            "states": NormStats.measure(rows.states),
         }
     )
-    sampler = Sampler(Run(tmp_path, config), dataset, spec, Tokenizer(config.vlm)([INSTRUCTION] * 3), None, Team())
+    sampler = Sampler(
+        Run(tmp_path, config), dataset, spec, Tokenizer(config.vlm)([INSTRUCTION] * 3), None, DistributedContext()
+    )
     batch = sampler.batch(choice := sampler.choose(200, rng))
     assert (choice.frame % 29).min() == 9 and max(relative.offsets.maximum) <= 4
     restored = spec.restore_actions(batch.actions.numpy(), sampler.states[choice.frame])
@@ -101,11 +103,11 @@ def test_a_chunk_passes_over_a_pause(tmp_path):
     dataset = Dataset(
         Path("drawn"), "drawn", 10, [Episode(0, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(39)})]
     )
-    config, scale = preset_config("tiny"), Range.measure(joints)
+    config, scale = preset_config("tiny"), NormStats.measure(joints)
     robot = {"actions": scale, "states": scale, "motion": Motion.measure(dataset)}
     spec = random_spec(config, 8, views=1, horizon=4).model_copy(update=robot)
     told = Tokenizer(config.vlm)([INSTRUCTION])
-    sampler = Sampler(Run(tmp_path, config), dataset, spec, told, None, Team())
+    sampler = Sampler(Run(tmp_path, config), dataset, spec, told, None, DistributedContext())
     batch = sampler.batch(choice := sampler.choose(200, np.random.default_rng(0)))
     expected = np.minimum(sampler.states[choice.frame] + [1, 2, 3, 4], 19)
     np.testing.assert_allclose(scale.restore(batch.actions.numpy())[..., 0], expected, atol=1e-3)

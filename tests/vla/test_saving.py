@@ -5,10 +5,10 @@ import pytest
 from huggingface_hub import ModelCard
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.core.artifacts import read_header, read_tensors, save_artifact
-from objdream.core.run import Run
+from objdream.core.storage.artifacts import read_header, read_tensors, save_artifact
+from objdream.core.storage.run import Run
 from objdream.vla import Policy
-from objdream.vla.saving import write_lerobot_file
+from objdream.vla.storage.saving import write_lerobot_file
 from tests.support import objdream, refusal
 
 

@@ -4,11 +4,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from objdream.core import ObjDreamError
-from objdream.core.nn.pretrained import load_described
-from objdream.core.phrases import Phrase
-from objdream.core.settings import preset_config
+from objdream.core.config.overrides import preset_config
+from objdream.core.data.phrases import Phrase
+from objdream.core.models.pretrained import load_model_config
 from objdream.encoder.frozen import PhraseEmbedder
-from objdream.vla.vlm import Tokenizer
+from objdream.vla.model.backbones.pretrained import Tokenizer
 
 TINY = preset_config("tiny")
 SMALL = preset_config("small")
@@ -21,7 +21,7 @@ def tokens(config, instruction, **changes):
 
 @pytest.fixture(scope="module")
 def smol():
-    return load_described(AutoTokenizer, SMALL.vlm.model)
+    return load_model_config(AutoTokenizer, SMALL.vlm.model)
 
 
 def test_the_opening_and_the_instruction_get_the_tokens_of_one_text(smol):

@@ -36,7 +36,7 @@ def annotate(
       objdream annotate my_dataset --boxes boxes.json --preset small
       torchrun --nproc-per-node 8 --no-python objdream annotate libero_object libero_goal
     """
-    from objdream.core.phrases import MAX_PHRASE_CHARS, canonical
+    from objdream.core.data.phrases import MAX_PHRASE_CHARS, canonical
 
     if draw and detect:
         raise click.UsageError("give --draw or --detect, not both")
@@ -67,8 +67,8 @@ def review(options: Options, port: int, browser: bool) -> Result:
       objdream review --port 8080 --no-browser
     """
     from objdream.annotate.review import ReviewServer
-    from objdream.core.progress import say
-    from objdream.core.verdicts import Review
+    from objdream.core.storage.annotation_status import Review
+    from objdream.core.utils.progress import say
 
     run = options.open_run()
     with ReviewServer(run, port) as server, contextlib.suppress(KeyboardInterrupt):

@@ -9,15 +9,15 @@ from torch import Tensor
 from torchvision.ops import box_convert
 from transformers import AutoProcessor, GroundingDinoForObjectDetection
 
-from objdream.core.config import Config
-from objdream.core.nn.device import autocast, pick_device
-from objdream.core.nn.pretrained import load_described, load_model
+from objdream.core.config.schema import Config
+from objdream.core.models.pretrained import load_model, load_model_config
+from objdream.core.runtime.device import autocast, pick_device
 
 
 class Detector:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.processor = load_described(AutoProcessor, config.annotate.detector)
+        self.processor = load_model_config(AutoProcessor, config.annotate.detector)
         self.model = load_model(GroundingDinoForObjectDetection, config.annotate.detector).to(pick_device(config))
 
     @torch.inference_mode()

@@ -7,12 +7,12 @@ from typing import Any
 
 from objdream.annotate.jobs import Jobs
 from objdream.annotate.prompts import Prompt, in_slot_order, with_grippers
-from objdream.core.config import Config
+from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.phrases import GRIPPER, PhraseBook, canonical, slot_indices, split_side
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.pretrained import locate
-from objdream.core.phrases import GRIPPER, PhraseBook, canonical, slot_indices, split_side
-from objdream.core.progress import say
+from objdream.core.models.pretrained import locate_model
+from objdream.core.utils.progress import say
 
 
 def complete_prompts(
@@ -29,7 +29,7 @@ def complete_prompts(
     named = {each.index: texts for each in rest if (texts := list(phrases) or book.settled(each.instruction))}
     if detect := detect and bool(rest):
         try:
-            locate(config.annotate.detector)  # fail now, not after an hour of parsing
+            locate_model(config.annotate.detector)  # fail now, not after an hour of parsing
         except ObjDreamError as error:
             raise ObjDreamError(f"{error}. Or do without it: add --draw, and draw the boxes yourself") from error
     if unnamed := [episode for episode in rest if episode.index not in named]:
@@ -61,7 +61,7 @@ def parse_phrases(
     jobs: Jobs, episodes: Sequence[Episode], camera: str, config: Config, needed: bool
 ) -> dict[int, list[str]]:
     """An instruction that cannot be parsed gets no objects. It is an error if none can, and some are `needed`."""
-    from objdream.core.nn.parser import PhraseParser
+    from objdream.core.models.parser import PhraseParser
 
     def parse(parser: PhraseParser, episode: Episode) -> dict[str, Any]:
         frame = episode.frame(camera, 0)

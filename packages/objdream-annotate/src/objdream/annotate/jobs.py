@@ -13,30 +13,30 @@ from typing import Any
 import torch
 
 from objdream.core.data.dataset import Episode
-from objdream.core.errors import ObjDreamError, WriteError
-from objdream.core.files import digest, write_text
-from objdream.core.nn.team import Team
-from objdream.core.progress import progress, say
+from objdream.core.errors import ErrorCode, ObjDreamError
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.utils.files import digest, write_text
+from objdream.core.utils.progress import progress, say
 
 
 @dataclass
 class Jobs:
     folder: Path
-    team: Team
+    distributed: DistributedContext
     faults: dict[int, str] = field(default_factory=dict)
     """Why each episode that failed did. It gets no further jobs."""
     stopping: threading.Event = field(default_factory=threading.Event)
     """Set after Ctrl-C or an error, for long jobs to end early."""
 
     def run(self, episodes: Sequence[Episode], job: Callable[[Episode], None], threads: int = 1) -> None:
-        """`episodes` are this process's own. A job's `ObjDreamError` costs its episode, unless it is a `WriteError`."""
+        """`episodes` are this process's own. A job's `ObjDreamError` costs its episode, unless a write failed."""
 
         def attempt(episode: Episode) -> None:
             try:
                 job(episode)
-            except WriteError:
-                raise
             except ObjDreamError as error:
+                if error.code == ErrorCode.WRITE_FAILED:
+                    raise
                 self.faults[episode.index] = str(error)
                 say(f"Episode {episode.index} is left out: {error}")
 
@@ -46,7 +46,7 @@ class Jobs:
             except BaseException:
                 self.stopping.set()
                 raise
-        for faults in self.team.gather(self.faults):
+        for faults in self.distributed.gather(self.faults):
             self.faults |= faults
 
     def remembered(
@@ -63,7 +63,9 @@ class Jobs:
             for episode, key in keys.items()
             if episode.index not in self.faults
         }
-        pending = self.team.share(self.team.gather([each.index for each in paths if not paths[each].exists()])[0])
+        pending = self.distributed.shard(
+            self.distributed.gather([each.index for each in paths if not paths[each].exists()])[0]
+        )
 
         def store(worker: Any, episode: Episode) -> None:
             result = job(worker, episode)

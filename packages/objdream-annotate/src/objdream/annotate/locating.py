@@ -8,10 +8,10 @@ from torch import Tensor
 from torchvision.ops import box_iou, nms
 
 from objdream.annotate.prompts import Prompt
-from objdream.core.config import ROBOT_SLOTS
+from objdream.core.config.schema import ROBOT_SLOTS
 from objdream.core.data.dataset import Episode
-from objdream.core.phrases import GRIPPER, gripper_phrases, split_side
-from objdream.core.verdicts import Box
+from objdream.core.data.phrases import GRIPPER, gripper_phrases, split_side
+from objdream.core.storage.annotation_status import Box
 
 SAME_OBJECT_IOU = 0.5
 LATER_LOOKS = 8  # frames, spread over the episode, in which what the first lacks is sought

@@ -13,9 +13,9 @@ from PIL import Image
 
 from objdream.annotate.prompts import Prompt
 from objdream.annotate.tracker import separate
-from objdream.core.config import Config
+from objdream.core.config.schema import Config
 from objdream.core.errors import ObjDreamError, first_line
-from objdream.core.nn.device import autocast, pick_device
+from objdream.core.runtime.device import autocast, pick_device
 
 SIZES = {"tiny": "t", "small": "s", "base_plus": "b+", "large": "l"}
 

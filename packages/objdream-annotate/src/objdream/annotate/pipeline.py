@@ -9,23 +9,23 @@ from typing import Any
 from objdream.annotate.grounding import check_room, complete_prompts
 from objdream.annotate.jobs import Jobs
 from objdream.annotate.original_sam2 import is_original
-from objdream.annotate.prompts import Selection
-from objdream.annotate.propagation import Plan, make_plans, propagate, select
+from objdream.annotate.prompts import MaskedEpisodes
+from objdream.annotate.propagation import TrackingPlan, make_plans, propagate, select
 from objdream.annotate.quality import Assessment, assess, score_tracks
 from objdream.annotate.sources import SourceOptions, Sources
-from objdream.core.annotations import Annotation, Annotations, annotation_path
-from objdream.core.artifacts import read_header
-from objdream.core.data.checks import checked
+from objdream.core.data.checks import check_dataset
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.joining import DATASET_STRIDE
 from objdream.core.data.motion_problems import motion_problems
 from objdream.core.errors import ObjDreamError
-from objdream.core.migration.runs import upgrade
-from objdream.core.nn.pretrained import pin
-from objdream.core.nn.team import working_on
-from objdream.core.progress import say
-from objdream.core.run import Run
-from objdream.core.verdicts import Quality, Review, TrackQuality, Verdicts
+from objdream.core.models.pretrained import pin_revision
+from objdream.core.runtime.distributed import distributed_context
+from objdream.core.storage.annotation_status import AnnotationStatus, Quality, Review, TrackQuality
+from objdream.core.storage.annotations import Annotation, Annotations, annotation_path
+from objdream.core.storage.artifacts import read_header
+from objdream.core.storage.run import Run
+from objdream.core.storage.run_migration import upgrade
+from objdream.core.utils.progress import say
 
 SCORING_THREADS = 4
 
@@ -40,40 +40,42 @@ def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Pa
     _require_same_recordings(run, dataset, earlier_datasets)
     sources = Sources(run, dataset, options)
     camera = dataset.external_camera(run.config.data.camera or sources.camera)
-    dataset = checked(dataset)
+    dataset = check_dataset(dataset)
     given = sources.given(dataset, camera)
     check_room(given, run.config)
     tracker = run.config.annotate.tracker
-    tracker = str(Path(tracker).expanduser().resolve(strict=True)) if is_original(tracker) else pin(tracker)
+    tracker = str(Path(tracker).expanduser().resolve(strict=True)) if is_original(tracker) else pin_revision(tracker)
     run = run.with_settings({"data.camera": camera, "annotate.tracker": tracker})
     for note in (*dataset.problems, *motion_problems(dataset, run.config.data.pause_s)):
         say(f"Note: {note}.")
     for why in dataset.faults.values():
         say(f"Left out: {why}.")
 
-    with working_on(run) as team:
-        jobs = Jobs(run.folder, team)
+    with distributed_context(run) as distributed:
+        jobs = Jobs(run.folder, distributed)
         prompts = complete_prompts(jobs, dataset, run.config, given, sources.phrases, sources.detects)
         dataset, review = dataset.with_faults(jobs.faults), Review.load(run.folder)
-        selection = select(dataset, prompts, run.config, sources.earlier.selection if sources.earlier else Selection())
+        selection = select(
+            dataset, prompts, run.config, sources.earlier.selection if sources.earlier else MaskedEpisodes()
+        )
         plans = make_plans(dataset, prompts, review, selection)
         is_boxed = any(plan.length for plan in plans.values())
         if not is_boxed and sources.detects:
             raise ObjDreamError(
                 "no object was found in any episode: lower annotate.detector_threshold, or give --boxes or --draw"
             )
-        if team.leads:
+        if distributed.is_main:
             Quality.load(run.folder).model_copy(update={"finished": False}).save(run.folder)
             sources.store(dataset, camera, prompts, selection)
             run.save()
-        team.wait()
+        distributed.barrier()
         frames = propagate(jobs, plans, camera, run.config)
         scores = _score(jobs, plans, camera)
         dataset = dataset.with_faults(jobs.faults)
-        if team.leads:
+        if distributed.is_main:
             _finish(run, dataset, scores)
-    verdicts = Verdicts(run.folder)
-    flagged = sum(len(verdicts.flagged(episode.index)) for episode in dataset)
+    status = AnnotationStatus(run.folder)
+    flagged = sum(len(status.flagged(episode.index)) for episode in dataset)
     if not is_boxed:
         say(f"Draw each object's box in a few episodes with `objdream review --run {run.folder}`, then annotate again.")
     elif flagged:
@@ -114,7 +116,7 @@ def _require_same_recordings(run: Run, dataset: Dataset, earlier: Sequence[Path]
             )
 
 
-def _score(jobs: Jobs, plans: dict[Episode, Plan], camera: str) -> dict[int, list[TrackQuality]]:
+def _score(jobs: Jobs, plans: dict[Episode, TrackingPlan], camera: str) -> dict[int, list[TrackQuality]]:
     paths = {each: annotation_path(jobs.folder, each.index) for each in plans if each.index not in jobs.faults}
 
     def measure(_: None, episode: Episode) -> list[dict[str, Any]]:

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, StringConstraints
 
-from objdream.core.config import Strict
+from objdream.core.config.overrides import validate
+from objdream.core.config.schema import Strict
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
 from objdream.core.errors import ObjDreamError
-from objdream.core.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
-from objdream.core.progress import say
-from objdream.core.settings import validate
-from objdream.core.verdicts import Box
+from objdream.core.storage.annotation_status import Box
+from objdream.core.utils.progress import say
 
 MAX_FILE_BYTES = 100 << 20
 EDGE_TOLERANCE = 0.05  # how far past the picture a drawn box may reach, as a share of the side
@@ -35,7 +35,7 @@ class Prompt(Strict):
         return Phrase(text=self.phrase, role=self.role)
 
 
-class Selection(Strict):
+class MaskedEpisodes(Strict):
     """The episodes that get masks: in all frames, or only where they have a box."""
 
     tracked: list[NonNegativeInt] = Field(default_factory=list)
@@ -53,7 +53,7 @@ class BoxesFile(Strict):
     """In a run's own copy: the boxes of episodes that have left the dataset, in case they come back."""
     file: tuple[str, str] | None = None
     """In a run's own copy: the path from the run to the file of `--boxes`, and a hash of what that held."""
-    selection: Selection = Selection()
+    selection: MaskedEpisodes = MaskedEpisodes()
     """In a run's own copy: where their number is limited, these episodes keep their masks when others are added."""
     phrases: list[str] = Field(default_factory=list)
     """In a run's own copy: those of `--phrases`."""

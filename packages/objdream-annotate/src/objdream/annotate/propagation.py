@@ -10,22 +10,22 @@ import numpy as np
 
 from objdream.annotate.jobs import Jobs, fresh
 from objdream.annotate.original_sam2 import OriginalTracker, is_original
-from objdream.annotate.prompts import Prompt, Selection
-from objdream.core.annotations import Annotation, annotation_path
-from objdream.core.artifacts import read_header, verify
-from objdream.core.config import Config
+from objdream.annotate.prompts import MaskedEpisodes, Prompt
+from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest
-from objdream.core.nn.device import sharing_cores
-from objdream.core.progress import progress
-from objdream.core.streams import read_ahead
-from objdream.core.verdicts import Review
+from objdream.core.runtime.device import share_cpu_threads
+from objdream.core.storage.annotation_status import Review
+from objdream.core.storage.annotations import Annotation, annotation_path
+from objdream.core.storage.artifacts import read_header, verify
+from objdream.core.utils.files import digest
+from objdream.core.utils.progress import progress
+from objdream.core.utils.streams import read_ahead
 
 FRAMES_AHEAD = 4
 
 
-class Plan(NamedTuple):
+class TrackingPlan(NamedTuple):
     """What one episode is tracked from."""
 
     prompts: list[list[Prompt]]  # each object's, by frame
@@ -48,19 +48,21 @@ class Plan(NamedTuple):
         return digest((prompts, camera, self.length), recipe)
 
 
-def select(dataset: Dataset, prompts: dict[int, list[Prompt]], config: Config, earlier: Selection) -> Selection:
+def select(
+    dataset: Dataset, prompts: dict[int, list[Prompt]], config: Config, earlier: MaskedEpisodes
+) -> MaskedEpisodes:
     """Chooses the episodes that get masks, as many as the settings allow, and first those chosen `earlier`."""
     boxed = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
     tracked = _choose(boxed, config.annotate.tracked_episodes, set(earlier.tracked))
     rest = [index for index in boxed if index not in tracked]
-    return Selection(
+    return MaskedEpisodes(
         tracked=sorted(tracked), masked=sorted(_choose(rest, config.annotate.masked_episodes, set(earlier.masked)))
     )
 
 
 def make_plans(
-    dataset: Dataset, prompts: dict[int, list[Prompt]], review: Review, selection: Selection
-) -> dict[Episode, Plan]:
+    dataset: Dataset, prompts: dict[int, list[Prompt]], review: Review, selection: MaskedEpisodes
+) -> dict[Episode, TrackingPlan]:
     """With the boxes drawn in review, each of which takes the place of its object's from that frame on."""
     tracked = set(selection.tracked)
     masked = set(selection.masked)
@@ -77,7 +79,7 @@ def make_plans(
     for episode in dataset:
         needed = max((prompt.frame + 1 for prompt in prompts[episode.index] if prompt.box), default=0)
         needed *= episode.index in masked
-        plans[episode] = Plan(chains[episode.index], len(episode) if episode.index in tracked else needed)
+        plans[episode] = TrackingPlan(chains[episode.index], len(episode) if episode.index in tracked else needed)
     return plans
 
 
@@ -108,7 +110,7 @@ def _is_current(path: Path, parents: dict[str, str]) -> bool:
         return False
 
 
-def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Config) -> int:
+def propagate(jobs: Jobs, plans: dict[Episode, TrackingPlan], camera: str, config: Config) -> int:
     """Returns the number of frames that went through the tracker."""
     parents = {
         each: {"episode": each.fingerprint(camera), "prompts": plans[each].hash(camera, config)} for each in plans
@@ -116,10 +118,10 @@ def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Confi
     paths = {episode: annotation_path(jobs.folder, episode.index) for episode in plans}
     changed = [each.index for each, path in paths.items() if not _is_current(path, parents[each])]
     # All take the leader's list, which it made before any began to write. Longest first shares them out evenly.
-    changed = jobs.team.gather(changed)[0]
+    changed = jobs.distributed.gather(changed)[0]
     by_index = {episode.index: episode for episode in plans}
     pending = sorted(map(by_index.__getitem__, changed), key=lambda each: -plans[each].length)
-    own = jobs.team.share(pending)
+    own = jobs.distributed.shard(pending)
     frames = sum(plans[episode].length for episode in own)
 
     def masks(episode: Episode, prompts: Sequence[Sequence[Prompt]], length: int) -> Iterator[np.ndarray]:
@@ -138,6 +140,6 @@ def propagate(jobs: Jobs, plans: dict[Episode, Plan], camera: str, config: Confi
 
     tracker: Any = fresh(lambda: _load_tracker(config)) if frames else None
     at_once = min(tracker.episodes_at_once, len(own)) if tracker else 1
-    with progress("Tracking masks", frames, estimates=True) as advance, sharing_cores(at_once):
+    with progress("Tracking masks", frames, estimates=True) as advance, share_cpu_threads(at_once):
         jobs.run(own, annotate, at_once)
     return sum(plans[episode].length for episode in pending)

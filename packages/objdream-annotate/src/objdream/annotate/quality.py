@@ -12,10 +12,10 @@ import numpy as np
 from scipy import ndimage
 
 from objdream.annotate.colours import LEVELS, cells, changed, palette, shares
-from objdream.core.annotations import Annotation
-from objdream.core.config import Strict
-from objdream.core.phrases import split_side
-from objdream.core.verdicts import TrackQuality
+from objdream.core.config.schema import Strict
+from objdream.core.data.phrases import split_side
+from objdream.core.storage.annotation_status import TrackQuality
+from objdream.core.storage.annotations import Annotation
 
 SAMPLES = 256  # pixels taken from each mask
 LASTING = 0.1  # the share of an episode for which a fault must hold, since a moment's does little harm

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from objdream.annotate.prompts import fits
-from objdream.core.annotations import load_annotations
-from objdream.core.config import Strict
+from objdream.core.config.overrides import validate
+from objdream.core.config.schema import Strict
 from objdream.core.data.video import video_writer
 from objdream.core.errors import ObjDreamError
-from objdream.core.run import Run
-from objdream.core.settings import validate
-from objdream.core.verdicts import Box, DrawnBox, Quality, Review, Verdicts
+from objdream.core.storage.annotation_status import AnnotationStatus, Box, DrawnBox, Quality, Review
+from objdream.core.storage.annotations import load_annotations
+from objdream.core.storage.run import Run
 
 PAGE_FILES = {"": "text/html", "review.js": "text/javascript", "review.css": "text/css"}
 POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
 MAX_REQUEST_BYTES = 4096
 
 
-class Decision(Strict):
+class ReviewAction(Strict):
     action: Literal["accept", "doubt", "exclude", "include", "draw", "erase"]
     episode: int
     track: int
@@ -46,21 +46,21 @@ class Reviewer:
 
     def tracks(self) -> dict[str, Any]:
         """Worst first."""
-        verdicts, rows = Verdicts(self.run.folder), []
-        accepted, excluded = set(verdicts.review.accepted), set(verdicts.review.excluded)
-        for index in verdicts.quality.episodes.keys() & self.episodes.keys():
-            drawn = [each for each in verdicts.review.boxes if each.episode == index]
-            for n, track in enumerate(verdicts.quality.episodes[index]):
+        status, rows = AnnotationStatus(self.run.folder), []
+        accepted, excluded = set(status.review.accepted), set(status.review.excluded)
+        for index in status.quality.episodes.keys() & self.episodes.keys():
+            drawn = [each for each in status.review.boxes if each.episode == index]
+            for n, track in enumerate(status.quality.episodes[index]):
                 state = {
                     "accepted": track.key in accepted,
                     "excluded": index in excluded,
-                    "flagged": n in verdicts.flagged(index),
+                    "flagged": n in status.flagged(index),
                 }
                 boxes = [each.model_dump(include={"frame", "box"}) for each in drawn if each.track == n]
                 place = {"episode": index, "track": n, "instruction": self.episodes[index].instruction}
                 rows.append(track.model_dump() | place | state | {"boxes": boxes})
         rows.sort(key=lambda row: (row["score"], row["episode"], row["track"]))
-        return {"tracks": rows, "fps": self.fps, "faults": list(verdicts.quality.faults.values())}
+        return {"tracks": rows, "fps": self.fps, "faults": list(status.quality.faults.values())}
 
     def masks(self, index: int) -> dict[str, Any]:
         annotation = self.annotations[index]
@@ -76,10 +76,10 @@ class Reviewer:
                     write(frame)
             return path.read_bytes()
 
-    def decide(self, decision: Decision) -> None:
+    def decide(self, decision: ReviewAction) -> None:
         with self.lock:
-            verdicts, index = Verdicts(self.run.folder), decision.episode
-            review, tracks = verdicts.review, verdicts.quality.episodes.get(index, [])
+            status, index = AnnotationStatus(self.run.folder), decision.episode
+            review, tracks = status.review, status.quality.episodes.get(index, [])
             if not 0 <= decision.track < len(tracks):
                 raise ObjDreamError(f"episode {index} has no track {decision.track}: reload the page")
             track = tracks[decision.track]
@@ -99,7 +99,7 @@ class Reviewer:
                     boxes += [self._drawn(decision, track.phrase)] if decision.action == "draw" else []
             Review(accepted=sorted(accepted), excluded=sorted(excluded), boxes=boxes).save(self.run.folder)
 
-    def _drawn(self, decision: Decision, phrase: str) -> DrawnBox:
+    def _drawn(self, decision: ReviewAction, phrase: str) -> DrawnBox:
         annotation = self.annotations[decision.episode]
         if not (
             decision.box and fits(decision.box, annotation.size) and 0 <= decision.frame < len(annotation.labelled)
@@ -160,14 +160,14 @@ class _Handler(BaseHTTPRequestHandler):
             return "application/json", json.dumps(reviewer.masks(int(match[1]))).encode()
         return PAGE_FILES[name], (Path(__file__).parent / "page" / (name or "review.html")).read_bytes()
 
-    def _decision(self) -> Decision:
+    def _decision(self) -> ReviewAction:
         try:
             if not 0 <= (length := int(self.headers["Content-Length"] or 0)) <= MAX_REQUEST_BYTES:
                 raise ValueError(f"it is over {MAX_REQUEST_BYTES} bytes")
             values = json.loads(self.rfile.read(length))
         except (ValueError, RecursionError) as error:
             raise ObjDreamError(f"the request is no decision: {error}") from None
-        return validate(Decision, values, "the request")
+        return validate(ReviewAction, values, "the request")
 
     def log_message(self, *_: Any, **__: Any) -> None:
         """The page shows its own errors."""

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from transformers import Sam2VideoConfig, Sam2VideoModel
 from transformers.models.sam2_video.modeling_sam2_video import get_1d_sine_pe
 
-from objdream.core.config import AnnotateConfig
-from objdream.core.nn.hiera import Hiera
-from objdream.core.nn.pretrained import load_described, load_model
+from objdream.core.config.schema import AnnotateConfig
+from objdream.core.models.hiera import Hiera
+from objdream.core.models.pretrained import load_model, load_model_config
 
 PROMPT_ZOOM = 2  # every later mask descends from the first, so its crop has this many times the resolution
 PROMPT_AGE = 8  # how long ago the prompted frame is said to be
 
 
-class Memory(NamedTuple):
+class TrackerMemory(NamedTuple):
     """What is known of each of B objects. A crop has P cells at stride 16."""
 
     frames: Tensor  # [B, 1 + memory_frames, P, 64]: the prompted crop, then the latest ones
@@ -27,11 +27,11 @@ class Memory(NamedTuple):
     candidates: Tensor  # [B, 3, 256]: a pointer for each candidate mask
 
 
-class Sighting(NamedTuple):
+class MaskPrediction(NamedTuple):
     logits: Tensor  # float32 [B, 3, S / 4, S / 4]
     quality: Tensor  # float32 [B, 3]: SAM2's estimate of each candidate's IoU
     present: Tensor  # bool [B]
-    memory: Memory
+    memory: TrackerMemory
 
 
 class _Encoder(nn.Module):
@@ -71,7 +71,7 @@ class Sam2(nn.Module):
     def __init__(self, config: AnnotateConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.memory_frames, self.dtype = config.memory_frames, dtype
-        stock = load_described(Sam2VideoConfig, config.tracker)
+        stock = load_model_config(Sam2VideoConfig, config.tracker)
         stock.memory_attention_rope_feat_sizes = [config.tracker_size // 16] * 2
         self.model = model = load_model(Sam2VideoModel, config.tracker, config=stock).requires_grad_(False)
         self.encoder = _Encoder(model, config.tracker_size)
@@ -99,7 +99,7 @@ class Sam2(nn.Module):
         for module in (*heavy, attention.layers, attention.layer_norm):
             module.to(dtype)
 
-    def prompt(self, crops: Tensor, large_crops: Tensor, boxes: Tensor) -> Sighting:
+    def prompt(self, crops: Tensor, large_crops: Tensor, boxes: Tensor) -> MaskPrediction:
         """One window at the size of each encoder, uint8 [B, 3, S, S], and a box [B, 4] in shares of its sides."""
         model, large, count = self.model, self.prompt_encoder, len(crops)
         labels = torch.tensor([2, 3], device=crops.device).repeat(count, 1, 1)  # the two corners
@@ -111,9 +111,11 @@ class Sam2(nn.Module):
         frames = features.new_zeros(count, 1 + self.memory_frames, features.shape[1], model.mem_dim)
         pointers = features.new_zeros(count, model.config.max_object_pointers_in_encoder, model.hidden_dim)
         candidates = pointer.expand(-1, model.mask_decoder.num_multimask_outputs, -1)
-        return Sighting(logits, quality, present, Memory(frames, pointers, features, candidates))
+        return MaskPrediction(logits, quality, present, TrackerMemory(frames, pointers, features, candidates))
 
-    def forward(self, crops: Tensor, last_masks: Tensor, choices: Tensor, first: Tensor, memory: Memory) -> Sighting:
+    def forward(
+        self, crops: Tensor, last_masks: Tensor, choices: Tensor, first: Tensor, memory: TrackerMemory
+    ) -> MaskPrediction:
         """Find each object in its new crop, uint8 [B, 3, S, S].
 
         `last_masks`, bool [B, 1, S, S], are those of the crops in `memory`, and came from the candidates `choices` [B].
@@ -137,7 +139,7 @@ class Sam2(nn.Module):
         ).reshape(features.shape)
         prompts = self.no_prompt.expand(len(crops), -1, -1, -1)
         logits, quality, present, candidates = self._decode(self.encoder, conditioned, detail, prompts, several=True)
-        return Sighting(logits, quality, present, Memory(frames, pointers, features, candidates))
+        return MaskPrediction(logits, quality, present, TrackerMemory(frames, pointers, features, candidates))
 
     def _decode(
         self, encoder: _Encoder, features: Tensor, detail: list[Tensor], prompts: Tensor, several: bool

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from objdream.annotate.prompts import BoxesFile, Prompt, Selection, check_boxes, in_slot_order, read_boxes
+from objdream.annotate.prompts import BoxesFile, MaskedEpisodes, Prompt, check_boxes, in_slot_order, read_boxes
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest, write_text
-from objdream.core.progress import say
-from objdream.core.run import Run
-from objdream.core.verdicts import Review
+from objdream.core.storage.annotation_status import Review
+from objdream.core.storage.run import Run
+from objdream.core.utils.files import digest, write_text
+from objdream.core.utils.progress import say
 
 PROMPTS_FILE = "prompts.json"  # what the run was annotated from, itself a boxes file
 
@@ -72,7 +72,7 @@ class Sources:
                     say(f"Note: {phrase!r} stays, since it has boxes. To drop it, take it out of {self.path}.")
         return given
 
-    def store(self, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]], selection: Selection) -> None:
+    def store(self, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]], selection: MaskedEpisodes) -> None:
         for index, phrase in sorted(self.drawn):
             if index in prompts and all(prompt.phrase != phrase for prompt in prompts[index]):
                 say(f"Note: episode {index} no longer has {phrase!r}, so the box drawn for it is kept and not used.")

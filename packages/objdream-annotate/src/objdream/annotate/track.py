@@ -11,9 +11,9 @@ from scipy import ndimage
 from torch import Tensor
 
 from objdream.annotate.colours import changed
-from objdream.annotate.sam2 import Memory, Sighting
-from objdream.core.config import AnnotateConfig
-from objdream.core.verdicts import Box
+from objdream.annotate.sam2 import MaskPrediction, TrackerMemory
+from objdream.core.config.schema import AnnotateConfig
+from objdream.core.storage.annotation_status import Box
 
 CONTEXT, MARGIN = 1.5, 0.1  # a window's side is this many times the object's, plus this share of the frame's
 SMALLEST_WINDOW = 48
@@ -55,14 +55,14 @@ class Window(NamedTuple):
         return F.interpolate(pixels, size, mode="bicubic", antialias=True)[0]
 
 
-class Look(NamedTuple):
+class TrackerInput(NamedTuple):
     """One row of `Sam2`'s inputs."""
 
     crop: Tensor
     last_mask: Tensor
     choice: Tensor
     first: Tensor
-    memory: Memory
+    memory: TrackerMemory
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Proposal:
     window: Window
     logits: np.ndarray  # of the window's shape
     choice: int
-    memory: Memory
+    memory: TrackerMemory
 
 
 class Track:
@@ -98,8 +98,8 @@ class Track:
         widenings = int(np.ceil(np.log2(max(self.frame.shape) / max(self.window().shape))))
         return self.window(2 ** (self.missed % (widenings + 1)))
 
-    def look(self, frame: np.ndarray, window: Window) -> Look:
-        return Look(window.crop(frame, self.config.tracker_size), *self.past)
+    def look(self, frame: np.ndarray, window: Window) -> TrackerInput:
+        return TrackerInput(window.crop(frame, self.config.tracker_size), *self.past)
 
     def is_still(self, frame: np.ndarray) -> bool:
         """Whether the last mask holds, as nothing about it has changed. Counts the frames for which it has."""
@@ -108,7 +108,9 @@ class Track:
         self.kept = self.kept + 1 if still and self.kept < STILL_FRAMES else 0
         return self.kept > 0
 
-    def propose(self, frame: np.ndarray, window: Window, sighting: Sighting, others: Sequence[Self]) -> Proposal | None:
+    def propose(
+        self, frame: np.ndarray, window: Window, sighting: MaskPrediction, others: Sequence[Self]
+    ) -> Proposal | None:
         """The best of SAM2's candidates, from one row of its answer. None if the object is not in the window."""
         if self.sightings and not sighting.present:
             return None
@@ -123,7 +125,7 @@ class Track:
                 return Proposal(window, logits, choice, sighting.memory)
         return None
 
-    def _ranked(self, window: Window, sighting: Sighting) -> list[int]:
+    def _ranked(self, window: Window, sighting: MaskPrediction) -> list[int]:
         """Once SAM2 has taken the arm for the gripper it remembers the arm, so sudden growth counts against a mask."""
         areas = np.maximum((sighting.logits.numpy() > 0).mean((1, 2)) * np.prod(window.shape), 1)
         growth = np.log(areas / (FREE_GROWTH * self.areas.max())).clip(0)

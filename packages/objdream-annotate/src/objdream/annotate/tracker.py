@@ -8,11 +8,11 @@ import torch
 
 from objdream.annotate.batching import Batcher
 from objdream.annotate.prompts import Prompt
-from objdream.annotate.sam2 import Memory, Sam2, Sighting
-from objdream.annotate.track import Look, Proposal, Track
-from objdream.core.config import Config
-from objdream.core.nn.device import pick_device, pick_dtype
-from objdream.core.nn.speed import CudaGraph, compile_parts, is_compiled
+from objdream.annotate.sam2 import MaskPrediction, Sam2, TrackerMemory
+from objdream.annotate.track import Proposal, Track, TrackerInput
+from objdream.core.config.schema import Config
+from objdream.core.runtime.compilation import CudaGraph, compile_parts, is_compiled
+from objdream.core.runtime.device import pick_device, pick_dtype
 
 GPU_BATCH, GPU_EPISODES = 32, 32
 CPU_EPISODES = 4  # the most at once. Crops are too small for one episode to keep several cores busy
@@ -29,11 +29,11 @@ class Tracker:
         self.on_gpu = self.device.type == "cuda"
         if is_compiled(config):
             compile_parts(self.model, Sam2)
-        self.step: Callable[..., Sighting] = CudaGraph(self.model, self.device) if self.on_gpu else self.model
+        self.step: Callable[..., MaskPrediction] = CudaGraph(self.model, self.device) if self.on_gpu else self.model
         # Rounding depends on a batch's size. So that no episode's masks depend on its company, a GPU's batches are
         # padded to one size, and a CPU, which gains little from large ones, gives each episode batches of its own.
         self.episodes_at_once = GPU_EPISODES if self.on_gpu else min(CPU_EPISODES, torch.get_num_threads())
-        self.look: Callable[[Sequence[Look]], list[Sighting]] = self._look
+        self.look: Callable[[Sequence[TrackerInput]], list[MaskPrediction]] = self._look
         if self.on_gpu:
             self.look = Batcher(self._look, GPU_BATCH)
         elif is_compiled(config):  # compiling is not safe from several threads
@@ -89,19 +89,19 @@ class Tracker:
         return proposals
 
     @torch.inference_mode()
-    def _look(self, looks: Sequence[Look]) -> list[Sighting]:
+    def _look(self, looks: Sequence[TrackerInput]) -> list[MaskPrediction]:
         if not looks:
             return []
         *inputs, memories = zip(*looks, *[looks[0]] * (GPU_BATCH - len(looks) if self.on_gpu else 0), strict=True)
-        memory = Memory(*map(torch.stack, zip(*memories, strict=True)))
+        memory = TrackerMemory(*map(torch.stack, zip(*memories, strict=True)))
         return _rows(self.step(*map(torch.stack, inputs), memory))[: len(looks)]
 
 
-def _rows(sighting: Sighting) -> list[Sighting]:
+def _rows(sighting: MaskPrediction) -> list[MaskPrediction]:
     """Each object's own, on the host but for its memory."""
     *answers, memory = sighting
-    memories = itertools.starmap(Memory, zip(*(each.clone() for each in memory), strict=True))
-    return list(itertools.starmap(Sighting, zip(*(each.cpu() for each in answers), memories, strict=True)))
+    memories = itertools.starmap(TrackerMemory, zip(*(each.clone() for each in memory), strict=True))
+    return list(itertools.starmap(MaskPrediction, zip(*(each.cpu() for each in answers), memories, strict=True)))
 
 
 def separate(masks: np.ndarray) -> None:

@@ -1,16 +1,22 @@
-"""Datasets, annotations, configuration and the run folder. Only `objdream.core.nn` needs torch."""
+"""Datasets, annotations, configuration and the run folder. Only `runtime`, `models` and `train` need torch."""
 
 from typing import TYPE_CHECKING
 
 from objdream.core.plugins import lazily
 
 if TYPE_CHECKING:
-    from objdream.core.annotations import load_annotations
     from objdream.core.data.opening import open_dataset
-    from objdream.core.errors import ObjDreamError
+    from objdream.core.errors import ErrorCode, ObjDreamError
+    from objdream.core.storage.annotations import load_annotations
 
-__all__ = ["ObjDreamError", "load_annotations", "open_dataset"]
+__all__ = ["ErrorCode", "ObjDreamError", "load_annotations", "open_dataset"]
 
 __getattr__ = lazily(
-    __name__, {"ObjDreamError": "errors", "load_annotations": "annotations", "open_dataset": "data.opening"}
+    __name__,
+    {
+        "ErrorCode": "errors",
+        "ObjDreamError": "errors",
+        "load_annotations": "storage.annotations",
+        "open_dataset": "data.opening",
+    },
 )

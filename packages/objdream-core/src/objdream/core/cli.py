@@ -20,8 +20,8 @@ from objdream.core.errors import ObjDreamError
 from objdream.core.plugins import load_plugin, plugin_names
 
 if TYPE_CHECKING:
-    from objdream.core.config import Config
-    from objdream.core.run import Run
+    from objdream.core.config.schema import Config
+    from objdream.core.storage.run import Run
 
 Result = dict[str, Any]
 PRESETS = ("tiny", "small", "paper")
@@ -87,8 +87,8 @@ class Options:
     assignments: tuple[str, ...]
 
     def open_run(self, preset: str | None = None, create: bool = False, annotating: bool = False) -> "Run":
-        from objdream.core.config import QUANTISED
-        from objdream.core.run import Run
+        from objdream.core.config.schema import QUANTISED
+        from objdream.core.storage.run import Run
 
         run = Run.open(self.folder, self.overrides(), preset, create, annotating)
         if run.config.precision in QUANTISED:
@@ -102,10 +102,10 @@ class Options:
 
         One that `only_reads` takes a Hugging Face id too.
         """
-        from objdream.core.config import LOCAL_SETTINGS
-        from objdream.core.hub import locate_policy
-        from objdream.core.progress import say
-        from objdream.core.run import Run
+        from objdream.core.config.schema import LOCAL_SETTINGS
+        from objdream.core.storage.run import Run
+        from objdream.core.utils.hub import locate_policy
+        from objdream.core.utils.progress import say
 
         local = [name for name in LOCAL_SETTINGS if name != "annotate"] + ["annotate.parser"]
         if fixed := [key for key in _dotted(self.overrides()) if not {key, key.partition(".")[0]} & set(local)]:
@@ -117,13 +117,13 @@ class Options:
 
     def check_settings(self) -> "Config":
         """For a command that needs no run: the given settings over the defaults."""
-        from objdream.core.config import Config
-        from objdream.core.settings import override
+        from objdream.core.config.overrides import override
+        from objdream.core.config.schema import Config
 
         return override(Config(), self.overrides())
 
     def overrides(self) -> dict[str, Any]:
-        from objdream.core.settings import read_overrides
+        from objdream.core.config.overrides import read_overrides
 
         return read_overrides(self.config_file, self.assignments)
 
@@ -158,7 +158,7 @@ def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]],
 
 
 def _keys(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
-    from objdream.core.config import Config
+    from objdream.core.config.schema import Config
 
     return [key for key in _dotted(Config().model_dump()) if key.startswith(typed)]
 

@@ -38,7 +38,7 @@ def plugin_names(group: str) -> list[str]:
 def load_plugin(group: str, name: str) -> Any:
     for entry in entry_points(group=f"objdream.{group}", name=name):
         return entry.load()
-    if package := PROVIDERS[group].get(name):
+    if package := PROVIDERS.get(group, {}).get(name):
         raise ObjDreamError(
             f"this needs objdream-{package}: run `{install_command(package, 'cpu' * (package == 'deploy'))}`"
         )

@@ -17,14 +17,14 @@ def export(options: Options, onnx: bool, trt: bool, whole: bool) -> Result:
       objdream export --onnx --trt
       objdream export --trt --all
     """
-    from objdream.core.config import QUANTISED
+    from objdream.core.config.schema import QUANTISED
 
     run = options.open_trained_run()
     run.require(2)
     if run.config.precision in QUANTISED:
         raise click.UsageError("an export has its format's own precision: quantise when the policy is loaded")
-    from objdream.deploy.exporting import export_onnx, export_trt
-    from objdream.deploy.graphs import GRAPHS, USUAL
+    from objdream.deploy.export.graphs import GRAPHS, USUAL
+    from objdream.deploy.export.pipeline import export_onnx, export_trt
 
     results, names = {}, list(GRAPHS if whole else USUAL)
     with run.locked():
@@ -69,8 +69,8 @@ def serve(
 
     run = options.open_trained_run(only_reads=True)
     run.require(2)
-    from objdream.deploy.server import Server
-    from objdream.deploy.sessions import Service
+    from objdream.deploy.serve.server import Server
+    from objdream.deploy.serve.sessions import Service
     from objdream.vla import Policy
 
     def load() -> Service:

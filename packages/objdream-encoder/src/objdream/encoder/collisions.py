@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from objdream.core.phrases import canonical
+from objdream.core.data.phrases import canonical
 
 
 def find_collision(tokens: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:

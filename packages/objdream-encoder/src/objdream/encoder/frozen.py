@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, Dinov2Model, Sam2VideoConfig, Sam2VideoModel
 
-from objdream.core.config import EncoderConfig
+from objdream.core.config.schema import EncoderConfig
+from objdream.core.data.phrases import Phrase, canonical, slot_indices
 from objdream.core.errors import ObjDreamError, first_line
-from objdream.core.nn.hiera import Hiera
-from objdream.core.nn.images import imagenet_normalise
-from objdream.core.nn.layers import masked_mean
-from objdream.core.nn.pretrained import load_described, load_model, locate
-from objdream.core.phrases import Phrase, canonical, slot_indices
+from objdream.core.models.hiera import Hiera
+from objdream.core.models.images import imagenet_normalise
+from objdream.core.models.layers import masked_mean
+from objdream.core.models.pretrained import load_model, load_model_config, locate_model
 from objdream.encoder.collisions import find_collision
 from objdream.encoder.model import Queries
 
@@ -42,7 +42,7 @@ def backbone_channels(config: EncoderConfig) -> list[int]:
 
 @lru_cache(1)
 def _stage_widths(source: str) -> Sequence[int]:
-    return load_described(Sam2VideoConfig, source).vision_config.backbone_config.embed_dim_per_stage
+    return load_model_config(Sam2VideoConfig, source).vision_config.backbone_config.embed_dim_per_stage
 
 
 class Patches(nn.Module):
@@ -80,7 +80,7 @@ class PhraseEmbedder:
     def __init__(self, config: EncoderConfig) -> None:
         self.slots = config.slots
         self.source = config.text.partition("@")[0]
-        is_clip = (locate(config.text) / "open_clip_config.json").exists()
+        is_clip = (locate_model(config.text) / "open_clip_config.json").exists()
         self._embed = _ClipText(config.text) if is_clip else _SentenceText(config.text)
         self.width = len(self.embed("object"))
 
@@ -124,8 +124,8 @@ class _ClipText:
     def __init__(self, source: str) -> None:
         import open_clip
 
-        name = f"local-dir:{locate(source)}"
-        if not any(locate(source).glob("*.safetensors")):  # open_clip would go on with random weights
+        name = f"local-dir:{locate_model(source)}"
+        if not any(locate_model(source).glob("*.safetensors")):  # open_clip would go on with random weights
             raise ObjDreamError(f"{source} has no safetensors weights")
         try:
             self.model: Any = open_clip.create_model(name, require_pretrained=True).eval()
@@ -143,7 +143,7 @@ class _ClipText:
 
 class _SentenceText:
     def __init__(self, source: str) -> None:
-        self.model, self.tokenizer = load_model(AutoModel, source), load_described(AutoTokenizer, source)
+        self.model, self.tokenizer = load_model(AutoModel, source), load_model_config(AutoTokenizer, source)
 
     def __call__(self, phrases: list[str]) -> Tensor:
         tokens = self.tokenizer(phrases, return_tensors="pt", padding=True, truncation=True, split_special_tokens=True)

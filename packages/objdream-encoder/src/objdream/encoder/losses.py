@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from objdream.core.masks import AREA, BOX, CENTRE
-from objdream.core.nn.layers import masked_mean
+from objdream.core.data.masks import AREA, BOX, CENTRE
+from objdream.core.models.layers import masked_mean
 from objdream.encoder.targets import Targets
 
 TEMPERATURE = 0.07

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from objdream.core.config import ROBOT_SLOTS, EncoderConfig, Strict
-from objdream.core.masks import GEOMETRY_WIDTH
-from objdream.core.nn.layers import attend, fourier, fourier_width, merge_heads, mlp, split_heads
+from objdream.core.config.schema import ROBOT_SLOTS, EncoderConfig, Strict
+from objdream.core.data.masks import GEOMETRY_WIDTH
+from objdream.core.models.layers import attend, fourier, fourier_width, merge_heads, mlp, split_heads
 
 HEAD_WIDTH = 32
 OCTAVES = 4
@@ -34,7 +34,7 @@ class Queries(NamedTuple):
     valid: Tensor  # bool [B, N]: nu_i
 
 
-class Frame(NamedTuple):
+class FrameOutputs(NamedTuple):
     """The spatial stage's output."""
 
     slots: Tensor  # float32 [B, N, D + 7]: features, then the geometry of the mask's moments
@@ -94,7 +94,7 @@ class ObjectEncoder(nn.Module):
         role = self.e_type(self.types).expand(len(reference), -1, -1)
         return torch.cat([_unit_variance(self.semantic_identity(queries)), _unit_variance(reference), role], dim=-1)
 
-    def spatial(self, stages: Sequence[Tensor], queries: Queries) -> Frame:
+    def spatial(self, stages: Sequence[Tensor], queries: Queries) -> FrameOutputs:
         """One frame, from the frozen backbone's stages [B, H, W, C]."""
         levels: list[Tensor] = []
         for projection, stage in reversed(list(zip(self.projections, stages, strict=True))):
@@ -107,9 +107,11 @@ class ObjectEncoder(nn.Module):
         text = self.p_text(_unit_variance(queries.text)) * (self.types == 0)[:, None]
         slots = self.p_id(_unit_variance(self.semantic_identity(queries))) + text + self.e_type(self.types)
         slots = torch.where(queries.valid[..., None], slots, 0)
-        sees = queries.valid[:, None, None] | torch.eye(len(self.types), dtype=torch.bool, device=slots.device)
+        attention_mask = queries.valid[:, None, None] | torch.eye(
+            len(self.types), dtype=torch.bool, device=slots.device
+        )
         for layer in self.spatial_layers:
-            slots = layer(slots, sees, memory)
+            slots = layer(slots, attention_mask, memory)
         slots = F.layer_norm(slots, slots.shape[-1:])
 
         pixels = self.pixel_head(levels[-1] + position)
@@ -120,7 +122,7 @@ class ObjectEncoder(nn.Module):
             confidence = (mask_logits.detach().amax(-1, keepdim=True) / 2).clamp(-4, 4)
             slots = slots + self.mask_feedback(F.layer_norm(under_mask, under_mask.shape[-1:]), confidence)
         slots = torch.cat([slots.float(), self._moments(mask_logits)], dim=-1)
-        return Frame(slots, mask_logits.unflatten(2, pixels.shape[1:3]), levels[-1])
+        return FrameOutputs(slots, mask_logits.unflatten(2, pixels.shape[1:3]), levels[-1])
 
     def _moments(self, mask_logits: Tensor) -> Tensor:
         """Geometry [B, N, 7] from logits [B, N, M * M]. Written without matrix products, which autocast would round."""
@@ -133,7 +135,7 @@ class ObjectEncoder(nn.Module):
         return torch.cat([centre, centre - half, centre + half, mask_logits.sigmoid().mean(-1, keepdim=True)], dim=-1)
 
     def temporal(self, slots: Tensor, present: Tensor) -> ObjectState:
-        """States [B, T, N, ...] from `Frame.slots` [B, T, N, D + 7], oldest first; `present` is bool [B, T]."""
+        """States [B, T, N, ...] from `FrameOutputs.slots` [B, T, N, D + 7], oldest first; `present` is bool [B, T]."""
         batch, window, count, _ = slots.shape
         slots = torch.where(present[..., None, None], slots, 0)
         features, moments = slots.split([self.config.width, GEOMETRY_WIDTH], dim=-1)
@@ -142,11 +144,11 @@ class ObjectEncoder(nn.Module):
         x = features + self.moment_embedding(fourier(moments.detach(), OCTAVES)) + self.rank_embedding(rank)
 
         rows, columns = steps[:window, None], steps[:window]
-        sees = (present[:, None] & (columns <= rows)) | (columns == rows)
-        sees = sees[:, None].expand(-1, count, -1, -1).reshape(batch * count, 1, window, window)
+        attention_mask = (present[:, None] & (columns <= rows)) | (columns == rows)
+        attention_mask = attention_mask[:, None].expand(-1, count, -1, -1).reshape(batch * count, 1, window, window)
         x = x.transpose(1, 2).flatten(0, 1)
         for layer in self.temporal_layers:
-            x = layer(x, sees)
+            x = layer(x, attention_mask)
         x = F.layer_norm(x, x.shape[-1:]).unflatten(0, (batch, count)).transpose(1, 2).float()
         residual, visibility = self.state_head(x).float().split([GEOMETRY_WIDTH, 1], dim=-1)
         return ObjectState(x, moments + RESIDUAL_SCALE * residual, visibility[..., 0], rank)
@@ -187,10 +189,10 @@ class _Attention(nn.Module):
         self.query, self.out = nn.Linear(width, width), nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
 
-    def forward(self, x: Tensor, memory: Tensor | None = None, sees: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None = None, attention_mask: Tensor | None = None) -> Tensor:
         x = F.layer_norm(x, x.shape[-1:])
         key, value = split_heads(self.key_value(x if memory is None else memory), 2 * self.heads).chunk(2, dim=1)
-        attended = attend(split_heads(self.query(x), self.heads), key, value, sees)
+        attended = attend(split_heads(self.query(x), self.heads), key, value, attention_mask)
         return self.out(merge_heads(attended))
 
 
@@ -201,8 +203,8 @@ class _Layer(nn.Module):
         self.cross_attention = _Attention(width) if cross else None
         self.mlp = mlp(width, 4 * width, width)
 
-    def forward(self, x: Tensor, sees: Tensor, memory: Tensor | None = None) -> Tensor:
-        x = x + self.self_attention(x, sees=sees)
+    def forward(self, x: Tensor, attention_mask: Tensor, memory: Tensor | None = None) -> Tensor:
+        x = x + self.self_attention(x, attention_mask=attention_mask)
         if self.cross_attention is not None:
             x = x + self.cross_attention(x, memory)
         return x + self.mlp(F.layer_norm(x, x.shape[-1:]))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from objdream.core.phrases import canonical, split_side
+from objdream.core.data.phrases import canonical, split_side
 
 
 def are_distinct(first: str, second: str) -> bool:

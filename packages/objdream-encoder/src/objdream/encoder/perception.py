@@ -6,13 +6,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from objdream.core.artifacts import read_header, read_tensors
-from objdream.core.config import EncoderConfig
-from objdream.core.masks import GEOMETRY_WIDTH
-from objdream.core.nn.hiera import Hiera
-from objdream.core.nn.pretrained import load_weights
+from objdream.core.config.schema import EncoderConfig
+from objdream.core.data.masks import GEOMETRY_WIDTH
+from objdream.core.models.hiera import Hiera
+from objdream.core.models.pretrained import load_weights
+from objdream.core.storage.artifacts import read_header, read_tensors
 from objdream.encoder.frozen import PhraseEmbedder, VisualReference, load_backbone
-from objdream.encoder.model import Frame, FrozenWidths, ObjectEncoder, ObjectState, Queries
+from objdream.encoder.model import FrameOutputs, FrozenWidths, ObjectEncoder, ObjectState, Queries
 
 
 class History(NamedTuple):
@@ -32,7 +32,7 @@ class EncoderStep(nn.Module):
         super().__init__()
         self.backbone, self.encoder = backbone, encoder
 
-    def frame(self, images: Tensor, queries: Queries) -> Frame:
+    def frame(self, images: Tensor, queries: Queries) -> FrameOutputs:
         """From [B, 3, S, S] in 0..1."""
         return self.encoder.spatial([stage.float() for stage in self.backbone(images)], queries)
 

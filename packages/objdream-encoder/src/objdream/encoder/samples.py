@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from objdream.core.annotations import Annotation
-from objdream.core.config import ROBOT_SLOTS
+from objdream.core.config.schema import ROBOT_SLOTS
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_horizon
+from objdream.core.data.phrases import slot_indices
 from objdream.core.errors import ObjDreamError
-from objdream.core.nn.augment import Augmentation, draw_seeds
-from objdream.core.nn.cache import CachedArrays, CacheFiles
-from objdream.core.nn.frames import FrameStore, frame_files
-from objdream.core.nn.team import Team
-from objdream.core.phrases import slot_indices
-from objdream.core.run import Run
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.annotations import Annotation
+from objdream.core.storage.run import Run
+from objdream.core.train.augmentation import Augmentation, draw_seeds
+from objdream.core.train.cache import CachedArrays, CacheFiles
+from objdream.core.train.frame_cache import FrameStore, frame_files
 from objdream.encoder.absence import absent_phrases, blank_like, erase, mixed_phrase
 from objdream.encoder.model import Queries
 from objdream.encoder.pasting import are_distinct, paste
@@ -36,7 +36,7 @@ MOST_BORROWED = 4  # phrases of other episodes, in one window
 PASTED_SHARE = 0.7  # of those. The others are absent
 
 
-class Batch(NamedTuple):
+class EncoderBatch(NamedTuple):
     """F frames, which make up B windows."""
 
     stages: list[Tensor]  # each [F, H, W, C]
@@ -86,7 +86,7 @@ class WindowSampler:
         dataset: Dataset,
         annotations: Mapping[int, Annotation],
         perception: Perception,
-        team: Team,
+        distributed: DistributedContext,
         held_out: Collection[int] = (),
     ) -> None:
         self.config, self.perception = run.config, perception
@@ -115,12 +115,12 @@ class WindowSampler:
         self.lengths = np.array(list(lengths.values()))
         self.starts = np.cumsum(self.lengths) - self.lengths
         size = perception.config.image_size
-        self.frames = FrameStore(run, FRAME_CACHE, lengths, [annotation.camera], size, team, self.stride)
+        self.frames = FrameStore(run, FRAME_CACHE, lengths, [annotation.camera], size, distributed, self.stride)
         self.queries = perception.embedder.queries(phrases)
         known = {phrase.text for own in phrases for phrase in own if phrase.role == "object"}
         self.absent = absent_phrases(perception.embedder.embed_all, sorted(known))
         files = CacheFiles(run, "annotated references", reference_keys, dict.fromkeys(lengths, 1))
-        files.fill(team, lambda episode: [{"d": self._reference(self.episodes.index(episode.index))}])
+        files.fill(distributed, lambda episode: [{"d": self._reference(self.episodes.index(episode.index))}])
         zeros = np.zeros(len(lengths), int)
         self.references = torch.from_numpy(CachedArrays(files).read("d", np.arange(len(lengths)), zeros, zeros))
         self.caches = [self.frames.files, files]
@@ -131,7 +131,9 @@ class WindowSampler:
         self.depth = window_depth(self.reuse)
         self._renewed = functools.lru_cache((self.depth + 1) * self.reuse + 4)(self._renew)
 
-    def batch(self, step: int, size: int, rng: np.random.Generator, rows: np.ndarray, held_out: bool = False) -> Batch:
+    def batch(
+        self, step: int, size: int, rng: np.random.Generator, rows: np.ndarray, held_out: bool = False
+    ) -> EncoderBatch:
         """These `rows` of a batch of `size`."""
         if held_out:
             return self._joined(self._windows([[2, step, row] for row in rows], held_out))
@@ -147,9 +149,9 @@ class WindowSampler:
         due = [row for row in rows if (at + row) % self.reuse == 0]
         return dict(zip(due, self._windows([[0, at, row] for row in due], False) if due else (), strict=True))
 
-    def _joined(self, windows: Sequence[_Window]) -> Batch:
+    def _joined(self, windows: Sequence[_Window]) -> EncoderBatch:
         episodes = [each.episode for each in windows for _ in each.targets.labelled]
-        return Batch(
+        return EncoderBatch(
             [torch.cat(stage) for stage in zip(*(each.stages for each in windows), strict=True)],
             Queries(*(torch.cat(part).to(self.device) for part in zip(*(w.queries for w in windows), strict=True))),
             self.references[episodes].to(self.device),

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from objdream.core.annotations import Annotation
-from objdream.core.config import EncoderConfig
-from objdream.core.masks import mask_geometry
-from objdream.core.nn.augment import Augmentation
-from objdream.core.nn.images import resize
-from objdream.core.phrases import slot_indices
+from objdream.core.config.schema import EncoderConfig
+from objdream.core.data.masks import mask_geometry
+from objdream.core.data.phrases import slot_indices
+from objdream.core.models.images import resize
+from objdream.core.storage.annotations import Annotation
+from objdream.core.train.augmentation import Augmentation
 
 SHORT_WINDOW_SHARE = 0.2
 

@@ -11,8 +11,8 @@ import click
 from objdream.core.cli import PATH, Options, Result, command
 
 TEACHERS = {
-    "tabletop": "objdream.sim.tabletop.demonstrator:TabletopTeacher",
-    "libero": "objdream.sim.libero.demonstrator:LiberoTeacher",
+    "tabletop": "objdream.sim.tabletop.demonstrator:TabletopExpert",
+    "libero": "objdream.sim.libero.demonstrator:LiberoExpert",
 }
 WORLDS = {
     "tabletop": "objdream.sim.tabletop.benchmark:TabletopBenchmark",
@@ -120,9 +120,9 @@ def evaluate(
     from objdream.client import Client
     from objdream.core.plugins import load_plugin
     from objdream.sim import evaluation
+    from objdream.sim.environment import SHIFTS, Selection
     from objdream.sim.episode import Protocol
     from objdream.sim.worker import Hosting
-    from objdream.sim.world import SHIFTS, Selection
 
     shifts = tuple(each for name in shifts for each in (SHIFTS if name == "all" else [name]))
     selection = Selection(episodes, seed, shifts, suites, tasks, str(robotwin.resolve()) if robotwin else "")

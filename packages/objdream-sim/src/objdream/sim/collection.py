@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from objdream.core.data.masks import BOX, mask_geometry
+from objdream.core.data.phrases import GRIPPER
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, digest, new_folder, remove, require_new
-from objdream.core.masks import BOX, mask_geometry
-from objdream.core.phrases import GRIPPER
-from objdream.core.progress import progress
+from objdream.core.utils.files import atomic, digest, new_folder, remove, require_new
+from objdream.core.utils.progress import progress
+from objdream.sim.environment import COLLECTING, Attempt
 from objdream.sim.recorder import Demonstration, Robot, record
 from objdream.sim.worker import Hosting, simulators
-from objdream.sim.world import COLLECTING, Attempt
 
 BOXES_FILE = "boxes.json"
 MOST_ATTEMPTS = 50

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from objdream.client import Driver, ServerError
-from objdream.core.config import Gripper
+from objdream.core.config.schema import Gripper
 from objdream.core.data.conventions import Conventions
+from objdream.core.data.phrases import UNPARSED
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest
-from objdream.core.phrases import UNPARSED
+from objdream.core.utils.files import digest
+from objdream.sim.environment import Case, EnvObservation, Scene
 from objdream.sim.overlay import full_mask, write_film
-from objdream.sim.world import Case, Look, Scene
 
 LINGERING_S = 1.0  # after a success, in which a policy should say that it has finished
 
@@ -56,7 +56,7 @@ class Outcome:
 class _Eyes(Mapping[str, np.ndarray]):
     """The present pictures, which are rendered if and when they are read."""
 
-    def __init__(self, world: Any, looks: list[Look], blank: bool) -> None:
+    def __init__(self, world: Any, looks: list[EnvObservation], blank: bool) -> None:
         self.world, self.looks, self.blank = world, looks, blank
 
     @cached_property
@@ -118,7 +118,7 @@ def play(
     told = scene.wrong_instruction if protocol.control == "wrong-instruction" else scene.instruction
     if told is None:
         raise ObjDreamError("--control wrong-instruction is for the tabletop, whose scenes have another object to name")
-    looks, conventions = list[Look](), Conventions(gripper=policy.description["gripper"])
+    looks, conventions = list[EnvObservation](), Conventions(gripper=policy.description["gripper"])
     # With no phrases: those would be the truth.
     rollout = policy.start(told, seed=int(digest(protocol.seed, case), 16))
     watched = _Watched(policy, rollout, is_sample)
@@ -185,7 +185,7 @@ def play(
     )
 
 
-def _iou(seen: list[tuple[Look, list[dict[str, Any]]]]) -> float | None:
+def _iou(seen: list[tuple[EnvObservation, list[dict[str, Any]]]]) -> float | None:
     """The mean over looks and over the objects in view. One that the parser did not name counts as 0."""
     scores = []
     for look, details in seen:

@@ -9,15 +9,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from objdream.core.config import QUANTISED
+from objdream.core.config.schema import QUANTISED
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest, locked, write_text
-from objdream.core.progress import progress
+from objdream.core.utils.files import digest, locked, write_text
+from objdream.core.utils.progress import progress
+from objdream.sim.environment import SHIFTS, Case, Selection
 from objdream.sim.episode import Outcome, Protocol, play
 from objdream.sim.report import write_report
 from objdream.sim.scores import score, scores_by
 from objdream.sim.worker import Hosting, simulators
-from objdream.sim.world import SHIFTS, Case, Selection
 
 SAMPLES = 50  # episodes that are filmed however they end. Every failure is filmed too
 

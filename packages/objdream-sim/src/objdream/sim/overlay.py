@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from objdream.core.data.masks import SLOT_COLOURS
 from objdream.core.data.video import video_writer
-from objdream.core.files import atomic
-from objdream.core.masks import SLOT_COLOURS
+from objdream.core.utils.files import atomic
 
 HEIGHT, ROW, BAR, TINT = 256, 18, 70, 0.25
 PAPER, INK, TRACK = (24, 27, 32), (235, 235, 235), (62, 66, 74)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from objdream.core.pages import write_page
+from objdream.core.utils.pages import write_page
 from objdream.sim.episode import Outcome
 from objdream.sim.scores import scores_by
 

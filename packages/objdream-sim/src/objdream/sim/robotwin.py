@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import yaml
 
-from objdream.core.config import Gripper
+from objdream.core.config.schema import Gripper
 from objdream.core.errors import ObjDreamError, first_line
-from objdream.sim.world import Case, Look, Scene, Selection, World, chosen, require_fit
+from objdream.sim.environment import BenchmarkEnv, Case, EnvObservation, Scene, Selection, chosen, require_fit
 
 TASKS = (
     "adjust_bottle",
@@ -32,7 +32,7 @@ TRIALS, SEED_STRIDE = 100, 100_000
 MOST_SKIPPED = 100  # scenes in a row, after which the expert itself is broken
 
 
-class RoboTwin(World):
+class RoboTwin(BenchmarkEnv):
     gripper = Gripper(open=1, closed=0)
     libraries = ("sapien", "mplib", "nvidia-curobo")
 
@@ -86,9 +86,9 @@ class RoboTwin(World):
                 return seed, info
         raise ObjDreamError(f"RoboTwin's expert solved none of {MOST_SKIPPED} scenes: {cause}")
 
-    def look(self) -> Look:
+    def look(self) -> EnvObservation:
         views = self.env.get_obs()["observation"]
-        return Look({name: views[camera]["rgb"] for name, camera in self.cameras.items()}, {})
+        return EnvObservation({name: views[camera]["rgb"] for name, camera in self.cameras.items()}, {})
 
     def state(self) -> np.ndarray:
         robot = self.env.robot

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from objdream.core.plugins import lazily
 
 if TYPE_CHECKING:
-    from objdream.vla.policy import Policy
-    from objdream.vla.rollout import Rollout
+    from objdream.vla.inference.policy import Policy
+    from objdream.vla.inference.rollout import Rollout
 
 __all__ = ["Policy", "Rollout"]
 
-__getattr__ = lazily(__name__, {"Policy": "policy", "Rollout": "rollout"})
+__getattr__ = lazily(__name__, {"Policy": "inference.policy", "Rollout": "inference.rollout"})

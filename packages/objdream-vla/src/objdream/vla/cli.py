@@ -41,6 +41,6 @@ def save(options: Options, folder: Path, with_observations: bool) -> Result:
       objdream save shared && hf upload OWNER/NAME shared
     """
     run = options.open_trained_run()
-    from objdream.vla.saving import save_policy
+    from objdream.vla.storage.saving import save_policy
 
     return {"folder": folder, "files": save_policy(run, folder, with_observations)}

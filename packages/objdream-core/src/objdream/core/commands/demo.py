@@ -20,8 +20,8 @@ def demo(options: Options, demonstrations: int, episodes: int) -> Result:
     Example:
       objdream demo --run first_try
     """
-    from objdream.core.chain import objdream
-    from objdream.core.progress import say
+    from objdream.core.commands.subcommands import objdream
+    from objdream.core.utils.progress import say
 
     options.check_settings()
     started, folder = time.monotonic(), options.folder

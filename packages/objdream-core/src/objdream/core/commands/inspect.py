@@ -22,7 +22,7 @@ def inspect(options: Options, paths: tuple[Path, ...], sheet: Path | None) -> Re
       objdream inspect run/policy.safetensors
       objdream inspect run run/history/1
     """
-    from objdream.core.describe import describe
+    from objdream.core.commands.descriptions import describe
 
     if sheet and sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
         raise click.UsageError(f"--sheet must name a .jpg or .png file, and is {sheet}")

@@ -32,8 +32,8 @@ def reproduce(options: Options, table: str, plan: bool, tabletop: bool, **rest: 
     """
     if tabletop and table != "ablations":
         raise click.UsageError("--tabletop is for the ablations")
-    from objdream.core.reproducing import Reproduction
-    from objdream.core.tables import TABLES
+    from objdream.core.commands.paper_tables import TABLES
+    from objdream.core.commands.reproduction import Reproduction
 
     reproduction = Reproduction(TABLES["tabletop" if tabletop else table], options, **rest)  # type: ignore[arg-type]
     return reproduction.plan() if plan else reproduction.run()

@@ -21,7 +21,7 @@ def settings(pattern: str, as_json: bool, markdown: bool) -> None:
       objdream settings learning_rate
       objdream settings 'stage2.*_share' --json
     """
-    from objdream.core import settings_reference as reference
+    from objdream.core.commands import settings_reference as reference
 
     if as_json and markdown:
         raise click.UsageError("give --json or --markdown, not both")

@@ -7,8 +7,8 @@ import click
 
 from objdream.core.cli import PATH, PRESETS, Options, Result, command
 from objdream.core.errors import ObjDreamError
-from objdream.core.hub import locate_policy
 from objdream.core.plugins import load_plugin
+from objdream.core.utils.hub import locate_policy
 
 
 @command("train")
@@ -53,13 +53,13 @@ def train(
     numbers = [1, 2, 3] if stage == "all" else [int(stage)]
     for number in numbers:
         load_plugin("stages", str(number))  # their packages bring torch
-    from objdream.core.nn.team import working_on
-    from objdream.core.progress import say
-    from objdream.core.run import Run
-    from objdream.core.storage.provenance import LENGTHS
-    from objdream.core.train.choosing import with_machines_preset, with_model_of
-    from objdream.core.train.decisions import Request
+    from objdream.core.config.provenance import LENGTHS
+    from objdream.core.runtime.distributed import distributed_context
+    from objdream.core.storage.run import Run
+    from objdream.core.train.decisions import TrainRequest
     from objdream.core.train.session import TrainingSession
+    from objdream.core.train.settings import with_machines_preset, with_model_of
+    from objdream.core.utils.progress import say
 
     if not source and run.config.training.start_from and not run.has_begun:
         source = Path(run.config.training.start_from)
@@ -75,9 +75,9 @@ def train(
         run = run.with_choices({f"stage{number}": {"steps": steps, "hours": None} for number in numbers})
     given = options.overrides()
     with_length = [n for n in numbers if steps or hours or given.get(f"stage{n}", {}).keys() & set(LENGTHS)]
-    with working_on(run) as team:
-        request = Request(numbers, restart, origin, hours, with_length, team.gather(started)[0])
-        return TrainingSession(run, request, team).train()
+    with distributed_context(run) as distributed:
+        request = TrainRequest(numbers, restart, origin, hours, with_length, distributed.gather(started)[0])
+        return TrainingSession(run, request, distributed).train()
 
 
 def _discard(options: Options) -> Result:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from objdream.core.data.dataset import Dataset, Episode, is_named, used_cameras
 from objdream.core.data.dead_cameras import Glimpse, dead_camera, glimpse
 from objdream.core.errors import ObjDreamError
-from objdream.core.progress import progress
+from objdream.core.utils.progress import progress
 
 ASPECT_TOLERANCE = 0.03
 
@@ -16,7 +16,7 @@ def has_proportions(size: tuple[int, ...], of: tuple[int, ...]) -> bool:
     return abs(size[1] * of[0] / (size[0] * of[1]) - 1) <= ASPECT_TOLERANCE
 
 
-def checked(dataset: Dataset, pictures: bool = True) -> Dataset:
+def check_dataset(dataset: Dataset, pictures: bool = True) -> Dataset:
     """Moves every episode that cannot be trained on to `faults`, and drops an unused camera that has a fault.
 
     It opens every video. With `pictures` it also decodes a few frames of each, to find black and frozen cameras.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from objdream.core.config import Gripper, Orientation, Strict
+from objdream.core.config.schema import Gripper, Orientation, Strict
 
 LIBERO_FINGER_M = 0.05
 LIBERO_GRIPPER = Gripper(open=-1, closed=1)

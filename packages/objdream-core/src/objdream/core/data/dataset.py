@@ -10,10 +10,10 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from objdream.core.config import DataConfig
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.conventions import Conventions
 from objdream.core.errors import ObjDreamError, suggest
-from objdream.core.files import digest
+from objdream.core.utils.files import digest
 
 _WRIST = re.compile(r"wrist|hand|gripper", re.IGNORECASE)
 

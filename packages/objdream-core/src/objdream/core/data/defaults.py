@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from objdream.core.config import Config
+from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.motion import Motion
 from objdream.core.data.pauses import idle_frames

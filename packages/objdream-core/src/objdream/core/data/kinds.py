@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from objdream.core.config import Kind
+from objdream.core.config.schema import Kind
 from objdream.core.data.conventions import is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.names import POSITION_WORDS, named_kind, words_of

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from pydantic import Field
 
-from objdream.core.config import Kind, Strict
+from objdream.core.config.schema import Kind, Strict
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.kinds import carried_out, copied_states, followed_states, measure_kinds
 from objdream.core.data.rows import Rows

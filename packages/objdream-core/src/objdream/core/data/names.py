@@ -2,7 +2,7 @@
 
 import re
 
-from objdream.core.config import Kind
+from objdream.core.config.schema import Kind
 
 AXES = {"x", "y", "z"}
 TURN_WORDS = {"roll", "pitch", "yaw", "theta", "heading", "euler", "rpy", "rx", "ry", "rz"}

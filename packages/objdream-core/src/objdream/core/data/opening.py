@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from objdream.core.config import DataConfig
+from objdream.core.config.overrides import validate
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.formats.lerobot import read_lerobot
 from objdream.core.data.formats.libero_robot import robot_name
 from objdream.core.data.joining import joined
 from objdream.core.errors import ObjDreamError
-from objdream.core.hub import LEROBOT_INFO, download, is_hub_id
-from objdream.core.settings import validate
+from objdream.core.utils.hub import LEROBOT_INFO, download, is_hub_id
 
 HDF5_PATTERNS = ("[!.]*.hdf5", "[!.]*.h5")
 # RoboTwin's are <task>/<config>/data/episode0.hdf5, and in its current layout one folder deeper.

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from objdream.core.config import DimensionSetting, Strict
+from objdream.core.config.schema import DimensionSetting, Strict
 from objdream.core.data.names import ANGLE_WORDS, LENGTH_WORDS, QUATERNION_WORDS, named_kind, words_of
 from objdream.core.data.topology import TURNS, find_quaternions, find_rotation_vectors, period_of, shortest_arc
 from objdream.core.errors import ObjDreamError, suggest

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-from objdream.core.config import DataConfig
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.alignment import (
     SPARE_FRACTION,
     SPARE_FRAMES,

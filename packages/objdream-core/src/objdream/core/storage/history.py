@@ -4,10 +4,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from objdream.core.artifacts import verify
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic, new_folder, require_new
-from objdream.core.run import Run
+from objdream.core.storage.artifacts import verify
 from objdream.core.storage.layout import (
     ANNOTATED,
     CACHE,
@@ -27,6 +25,8 @@ from objdream.core.storage.layout import (
     finish_takeover,
     put_in_place,
 )
+from objdream.core.storage.run import Run
+from objdream.core.utils.files import atomic, new_folder, require_new
 
 # Training always logs to the run's own `logs`, so the present policy's are kept here meanwhile.
 PRESENT = "present_policy"

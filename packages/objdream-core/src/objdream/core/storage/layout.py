@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from objdream.core.files import atomic, remove
+from objdream.core.utils.files import atomic, remove
 
 RUN_FILE = "run.json"
 OBSERVATIONS_FILE = "observations.safetensors"

@@ -9,12 +9,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from objdream.core.annotations import Annotation
-from objdream.core.artifacts import Document, Header
-from objdream.core.config import Strict
+from objdream.core.config.schema import Strict
 from objdream.core.data.dataset import Dataset
-from objdream.core.files import digest
+from objdream.core.storage.annotations import Annotation
+from objdream.core.storage.artifacts import Document, Header
 from objdream.core.storage.layout import RECORDS
+from objdream.core.utils.files import digest
 
 HELD_OUT_FRACTION = 0.1
 MOST_HELD_OUT = 50

@@ -8,14 +8,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from objdream.core.annotations import Annotations
-from objdream.core.artifacts import read_header, verify
+from objdream.core.config.provenance import flatten
 from objdream.core.errors import ObjDreamError
-from objdream.core.run import Run
+from objdream.core.storage.annotations import Annotations
+from objdream.core.storage.artifacts import read_header, verify
 from objdream.core.storage.history import earlier_policies
 from objdream.core.storage.layout import STAGE_KINDS
-from objdream.core.storage.provenance import flatten
 from objdream.core.storage.records import EpisodeRecord
+from objdream.core.storage.run import Run
 
 
 def summarise_run(run: Run) -> dict[str, Any]:
@@ -28,8 +28,8 @@ def summarise_run(run: Run) -> dict[str, Any]:
         "other_datasets": run.datasets[1:],
         "preset": run.as_trained().config.preset,
         "annotated_episodes": len(annotations),
-        "flagged_tracks": sum(len(annotations.verdicts.flagged(index)) for index in annotations),
-        "excluded_episodes": sorted(annotations.verdicts.review.excluded),
+        "flagged_tracks": sum(len(annotations.status.flagged(index)) for index in annotations),
+        "excluded_episodes": sorted(annotations.status.review.excluded),
         **{f"stage{number}": _stage(run, number) for number in STAGE_KINDS},
         "held_out_episodes": sorted(_record(run).held_out),
         "exports": sorted(folder.name for folder in run.folder.glob("export/[!.]*")),

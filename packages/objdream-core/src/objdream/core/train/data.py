@@ -8,14 +8,14 @@ from typing import Self
 
 import numpy as np
 
-from objdream.core.annotations import Annotation, load_annotations
-from objdream.core.artifacts import read_header
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ObjDreamError
-from objdream.core.migration.runs import upgrade
-from objdream.core.run import Run
+from objdream.core.storage.annotations import Annotation, load_annotations
+from objdream.core.storage.artifacts import read_header
 from objdream.core.storage.layout import STAGE_KINDS
 from objdream.core.storage.records import EpisodeRecord
+from objdream.core.storage.run import Run
+from objdream.core.storage.run_migration import upgrade
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class TrainingData:
     @classmethod
     def load(cls, run: Run, origin: Run | None = None) -> Self:
         """Episodes that the run or its `origin` has held out stay held out."""
-        verdicts = load_annotations(run.folder).verdicts
-        if not verdicts.quality.finished:
+        status = load_annotations(run.folder).status
+        if not status.quality.finished:
             raise ObjDreamError(f"the annotation of {run.folder} was interrupted: run `objdream annotate` to finish it")
         dataset = run.open_dataset()
         upgrade(run, dataset)
-        dataset = dataset.without({*verdicts.quality.faults, *verdicts.review.excluded})
-        if new := [why for key, why in dataset.faults.items() if key in verdicts.quality.episodes]:
+        dataset = dataset.without({*status.quality.faults, *status.review.excluded})
+        if new := [why for key, why in dataset.faults.items() if key in status.quality.episodes]:
             raise ObjDreamError(f"{new[0]}, or run `objdream annotate` to go on without it")
         annotations = load_annotations(run.folder)
         camera = dataset.external_camera(run.config.data.camera)

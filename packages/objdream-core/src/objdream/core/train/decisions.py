@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from objdream.core.artifacts import Header, read_header
-from objdream.core.config import StageConfig
+from objdream.core.config.provenance import READING, SHARED, differences, is_length, last_name, used_settings
+from objdream.core.config.schema import StageConfig
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import digest
-from objdream.core.run import Run
+from objdream.core.storage.artifacts import Header, read_header
 from objdream.core.storage.layout import STAGE_KINDS
-from objdream.core.storage.provenance import READING, SHARED, differences, is_length, last_name, used_settings
 from objdream.core.storage.records import Changes, EpisodeEntry, EpisodeRecord
+from objdream.core.storage.run import Run
 from objdream.core.train.journal import Journal, Start, starting_weights
+from objdream.core.utils.files import digest
 
 # Training on takes this multiple of the changed frames' part of the default length, and no less than the least.
 CATCHING_UP = 1.5
@@ -27,7 +27,7 @@ Differences = dict[str, tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainRequest:
     """What `objdream train` was asked to do."""
 
     stages: Sequence[int]
@@ -41,7 +41,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Decision:
+class StageDecision:
     action: Literal["keep", "resume", "begin"] = "begin"
     why: str = ""
     """A sentence for the user."""
@@ -69,7 +69,7 @@ def seconds_spent(header: Header) -> float:
 
 
 class Decider:
-    def __init__(self, run: Run, record: EpisodeRecord, request: Request) -> None:
+    def __init__(self, run: Run, record: EpisodeRecord, request: TrainRequest) -> None:
         self.run = run.latest
         self.record = record
         self.request = request
@@ -81,11 +81,11 @@ class Decider:
             settings = [own for number in request.stages for own in used_settings(run.config, number).items()]
             self.restart_hash = digest(asked, [own for own in settings if not is_length(own[0])], record.name)
 
-    def decide(self) -> dict[int, Decision]:
+    def decide(self) -> dict[int, StageDecision]:
         """Returns a decision for each stage that was asked for, and for each later one that it puts out of date."""
         stages = self.request.stages
         has_encoder = self.run.config.components.object_interface
-        decisions: dict[int, Decision] = {}
+        decisions: dict[int, StageDecision] = {}
         for number in STAGE_KINDS:
             previous = decisions.get(number - 1) if has_encoder or number == 3 else None
             upstream = previous if previous and previous.trains else None
@@ -100,14 +100,14 @@ class Decider:
                 decisions[number] = replace(decision, start=start, follows_training=bool(upstream))
         return decisions
 
-    def _decide(self, number: int, upstream: Decision | None) -> Decision:
+    def _decide(self, number: int, upstream: StageDecision | None) -> StageDecision:
         if number in self.request.stages and self.restart_hash not in (None, self.journal.restart):
             if self.is_from_itself and number < 3:
                 return self._train_on(number, self.run.present, "from the run's present weights", 1)
             return self._begin(number, "")
         if number == 3 and upstream:
             fraction = upstream.start.fraction
-            return Decision(
+            return StageDecision(
                 start=Start(fraction=fraction, is_shortened=fraction < 1, new_episodes=upstream.start.new_episodes)
             )
         result = self._stored(number, finished=True)
@@ -124,7 +124,9 @@ class Decider:
             return self._resume(number, checkpoint)
         return self._not_yet_saved(number, upstream)
 
-    def _finished(self, number: int, result: Header, checkpoint: Header | None, upstream: Decision | None) -> Decision:
+    def _finished(
+        self, number: int, result: Header, checkpoint: Header | None, upstream: StageDecision | None
+    ) -> StageDecision:
         if changed := self._changed_settings(number, result):
             return self._begin(number, _describe(changed))
         changes = self._changed_episodes(number, result)
@@ -151,7 +153,9 @@ class Decider:
         has_new_object = any(set(entry.objects) - known for entry in changes.added)
         return bool(changes.changed) or has_new_object or 2 * len(changes.added) > len(self._learnt_from(1))
 
-    def _keep_or_lengthen(self, number: int, result: Header, checkpoint: Header | None, changes: Changes) -> Decision:
+    def _keep_or_lengthen(
+        self, number: int, result: Header, checkpoint: Header | None, changes: Changes
+    ) -> StageDecision:
         start = self.journal.starts.get(number) or self._begin(number, "", result).start
         steps = result.info["training"]["steps"]
         why = f"Stage {number} is already trained, for {steps} steps."
@@ -162,12 +166,12 @@ class Decider:
         lengths = [f"{key}={new}" for key, (_, new) in found.items() if is_length(key) and new is not None]
         is_asked = any(map(is_length, found)) or (start.is_shortened and number in self.request.with_length)
         if number not in self.request.stages or not is_asked:
-            return Decision("keep", why, start, result)
+            return StageDecision("keep", why, start, result)
         if not self._is_longer(number, result, start):
-            return Decision("keep", why + f" That covers {', '.join(lengths)}." * bool(lengths), start, result)
+            return StageDecision("keep", why + f" That covers {', '.join(lengths)}." * bool(lengths), start, result)
         if number == 1 and len(self.request.stages) > 1 and (self._stored(2, True) or self._stored(2, False)):
             why += f" Stage 2 has started from it, so {', '.join(lengths) or 'its new length'} needs `--stage 1`."
-            return Decision("keep", why, start, result)
+            return StageDecision("keep", why, start, result)
         if not checkpoint:
             raise ObjDreamError(
                 f"stage {number} has no checkpoint to go on from: train on from its weights with --from "
@@ -186,7 +190,7 @@ class Decider:
         steps = wanted.steps or default_steps(wanted, _frames(self.record.trained.values()), trained.batch_size or 1)
         return start.steps_of(steps) > result.info["training"]["steps"]
 
-    def _resume(self, number: int, checkpoint: Header) -> Decision:
+    def _resume(self, number: int, checkpoint: Header) -> StageDecision:
         changed = self._changed_settings(number, checkpoint)
         if fixed := {key: values for key, values in changed.items() if _shapes_the_result(key, number)}:
             raise self._unfinished(number, checkpoint, _describe(fixed))
@@ -201,44 +205,44 @@ class Decider:
             notes.append(f"from step {step} on, {described}")
         why = f"Stage {number} resumes with changes, which its result will record: {'; '.join(notes)}." * bool(notes)
         start = self.journal.starts.get(number) or self._begin(number, "", checkpoint).start
-        return Decision("resume", why, start, checkpoint, self._origin(number, start), notes)
+        return StageDecision("resume", why, start, checkpoint, self._origin(number, start), notes)
 
-    def _not_yet_saved(self, number: int, upstream: Decision | None) -> Decision:
+    def _not_yet_saved(self, number: int, upstream: StageDecision | None) -> StageDecision:
         """The stage has not been begun, or was stopped before its first checkpoint."""
         start = self.journal.starts.get(number)
         if number == 3 and start:
-            return Decision(start=start)
+            return StageDecision(start=start)
         if start and start.weights == "earlier" and (not upstream or upstream.start.weights == "earlier"):
             origin = starting_weights(self.run, number)
             header = origin.require(number)
             changes = self._changed_episodes(number, header)
             is_fit = not any(_shapes_the_result(key, number) for key in self._changed_settings(number, header))
             if start.fraction == 1 or (is_fit and changes and not changes.lost):
-                return Decision("begin", "", start, header, origin)
+                return StageDecision("begin", "", start, header, origin)
         fresh = self._begin(number, "")
         return replace(fresh, start=fresh.start.model_copy(update={"training": start and start.training}))
 
-    def _begin(self, number: int, why: str, begun: Header | None = None) -> Decision:
+    def _begin(self, number: int, why: str, begun: Header | None = None) -> StageDecision:
         """With `begun`, it only describes how that stage started."""
         why = why and f"Stage {number} is trained again from the start, since {why}."
         if number == 3 or not (folder := self.run.config.training.start_from):
-            return Decision(why=why)
+            return StageDecision(why=why)
         if begun:
             parents = {name: own for name, own in begun.parents.items() if name == "starting weights"}
-            return Decision(start=Start(weights="other run", parents=parents))
+            return StageDecision(start=Start(weights="other run", parents=parents))
         own = starting_weights(self.run, number)
         start = self.journal.starts.get(number)
         if start and start.run == folder and own.folder.is_dir() and not self.request.origin:
-            return Decision("begin", why, Start(weights="other run", parents=start.parents, run=folder), None, own)
+            return StageDecision("begin", why, Start(weights="other run", parents=start.parents, run=folder), None, own)
         if not Path(folder).is_dir():
             raise ObjDreamError(f"stage {number} starts from {folder}, which is gone: name its new place with --from")
         origin = Run.open(folder)
         start = Start(weights="other run", parents={"starting weights": _weights_hash(origin, number)}, run=folder)
-        return Decision("begin", why, start, None, origin)
+        return StageDecision("begin", why, start, None, origin)
 
     def _train_on(
         self, number: int, origin: Run, why: str, fraction: float, added: Sequence[EpisodeEntry] = ()
-    ) -> Decision:
+    ) -> StageDecision:
         header = origin.require(number)
         parents = {name: own for name, own in header.parents.items() if name == "starting weights"}
         indices = {entry.index for entry in added}
@@ -250,7 +254,7 @@ class Decider:
             new_episodes=[name for name, entry in self.record.trained.items() if entry.index in indices],
             earlier_steps=header.info["training"].get("earlier_steps", 0) + header.info["training"]["steps"],
         )
-        return Decision("begin", f"Stage {number} trains on {why}.", start, header, origin)
+        return StageDecision("begin", f"Stage {number} trains on {why}.", start, header, origin)
 
     def _origin(self, number: int, start: Start) -> Run | None:
         if start.weights == "initial":

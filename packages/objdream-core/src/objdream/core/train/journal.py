@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from objdream.core.artifacts import Document
-from objdream.core.config import Strict
-from objdream.core.run import Run
+from objdream.core.config.schema import Strict
+from objdream.core.storage.artifacts import Document
 from objdream.core.storage.layout import CHECKPOINTS
+from objdream.core.storage.run import Run
 
 # No stage is shortened to less than these.
 LEAST_STEPS = 100

@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from objdream.core.data.checks import checked
+from objdream.core.data.checks import check_dataset
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import require_room
-from objdream.core.nn.monitor import require_loggers
-from objdream.core.nn.stage import Stage
-from objdream.core.progress import say
 from objdream.core.storage.layout import HISTORY
+from objdream.core.train.logger import require_loggers
+from objdream.core.train.stage import Stage
+from objdream.core.utils.files import require_room
+from objdream.core.utils.progress import say
 
 
 def check_inputs(stages: Sequence[Stage]) -> None:
     """Checks the loggers, the videos, and that each stage fits into memory."""
     first = stages[0]
     require_loggers(first.config)
-    for index, why in checked(first.dataset, pictures=False).faults.items():
+    for index, why in check_dataset(first.dataset, pictures=False).faults.items():
         if index not in first.dataset.faults:
             raise ObjDreamError(f"{why}, or run `objdream annotate` to go on without it")
     for stage in stages:
         plan = stage.plan
-        size = stage.team.size
+        size = stage.distributed.world_size
         length = f"{stage.hours:.3g} hours" if stage.hours else f"{stage.steps} steps"
         memory = plan.memory(stage.footprint(), size, stage.dtype) / 1e9
         lora = f"LoRA of rank {rank}, " if (rank := getattr(stage.schedule, "lora_rank", 0)) else ""
@@ -51,7 +51,7 @@ def check_disk(stages: Sequence[Stage]) -> None:
     advice = "make room, or lower data.cache_gb or stage2.augmentations, or set stage2.lora_rank=32"
     if (history := first.run.folder / HISTORY).exists():
         advice += f", or delete earlier policies from {history}"
-    if first.team.leads:
+    if first.distributed.is_main:
         require_room(first.run.folder, needed, advice)
     held_out = len(first.data.record.held_out)
     say(f"{held_out} of {len(first.dataset)} episodes are held out. Disk: {needed / 1e9:.1f} GB more.")

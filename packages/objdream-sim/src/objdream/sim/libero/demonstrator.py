@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from objdream.core.phrases import GRIPPER
+from objdream.core.data.phrases import GRIPPER
+from objdream.sim.environment import Attempt, ScriptedExpert
 from objdream.sim.libero.simulator import AGENT_VIEW, FPS, HAND, WRIST_VIEW, Simulator
 from objdream.sim.libero.world import LIMITS, OBJECT_SUITE
 from objdream.sim.recorder import Demonstration, Robot
-from objdream.sim.world import Attempt, Teacher
 
 HOLD = 4  # steps that an action lasts. Rendering takes most of a CPU's time, and this quarters it
 SIZE, MIN_VISIBLE_PIXELS = 128, 12
@@ -22,7 +22,7 @@ OPEN, CLOSE = -1, 1
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 
-class LiberoTeacher(Teacher):
+class LiberoExpert(ScriptedExpert):
     robot = Robot(
         "libero_panda",
         FPS // HOLD,

@@ -12,10 +12,10 @@ from libero.libero.envs import env_wrapper
 from PIL import Image
 
 from objdream.core.errors import ObjDreamError
+from objdream.sim.environment import SHIFTS, Case, Scene, Selection, chosen
 from objdream.sim.libero.names import CATEGORIES, unshifted_instruction
 from objdream.sim.libero.simulator import AGENT_VIEW
 from objdream.sim.libero.world import LIMITS, Libero
-from objdream.sim.world import SHIFTS, Case, Scene, Selection, chosen
 
 SIZE = 256  # its blurs are measured in pixels
 NOISES = ("motion_blur", "gaussian_blur", "zoom_blur", "fog", "glass_blur")  # each of ten severities

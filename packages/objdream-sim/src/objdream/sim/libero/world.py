@@ -8,8 +8,18 @@ import numpy as np
 
 from objdream.core.data.conventions import LIBERO_GRIPPER
 from objdream.core.errors import ObjDreamError
+from objdream.sim.environment import (
+    EVALUATING,
+    UNSHIFTED,
+    BenchmarkEnv,
+    Case,
+    EnvObservation,
+    Scene,
+    Selection,
+    chosen,
+    require_fit,
+)
 from objdream.sim.libero.simulator import AGENT_VIEW, FPS, WRIST_VIEW, Simulator
-from objdream.sim.world import EVALUATING, UNSHIFTED, Case, Look, Scene, Selection, World, chosen, require_fit
 
 OBJECT_SUITE = "libero_object"
 LIMITS = {"libero_spatial": 220, OBJECT_SUITE: 280, "libero_goal": 300, "libero_10": 520}  # steps
@@ -18,7 +28,7 @@ MISLABELLED_FPS = 10  # openpi's conversion says so, and has every step
 REVISION = 2  # raised when this adapter changes what a policy meets, so that kept episodes are not mixed in
 
 
-class Libero(World):
+class Libero(BenchmarkEnv):
     gripper = LIBERO_GRIPPER
     libraries = ("hf-libero", "libero", "robosuite", "mujoco")
 
@@ -65,8 +75,8 @@ class Libero(World):
         self.simulator.reset(case.suite, int(case.task), SEED + case.trial)
         self.simulator.wrapper.set_init_state(self.initial_states(case.suite, int(case.task))[case.trial])
 
-    def look(self) -> Look:
-        return Look({name: self.render(camera) for name, camera in self.cameras.items()}, {})
+    def look(self) -> EnvObservation:
+        return EnvObservation({name: self.render(camera) for name, camera in self.cameras.items()}, {})
 
     def render(self, camera: str) -> np.ndarray:
         return self.simulator.render(camera)

@@ -5,16 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from objdream.core.config import Gripper
+from objdream.core.config.schema import Gripper
 from objdream.core.errors import ObjDreamError
+from objdream.sim.environment import (
+    EVALUATING,
+    SHIFTS,
+    UNSHIFTED,
+    BenchmarkEnv,
+    Case,
+    EnvObservation,
+    Scene,
+    Selection,
+    chosen,
+    require_fit,
+)
 from objdream.sim.tabletop import shifts
 from objdream.sim.tabletop import world as tabletop
-from objdream.sim.world import EVALUATING, SHIFTS, UNSHIFTED, Case, Look, Scene, Selection, World, chosen, require_fit
 
 TRIALS = 50
 
 
-class TabletopBenchmark(World):
+class TabletopBenchmark(BenchmarkEnv):
     gripper = Gripper(open=0, closed=1)
     libraries = ("mujoco",)
     fps = tabletop.FPS
@@ -53,11 +64,11 @@ class TabletopBenchmark(World):
         wrong = task.instruction(task.distractors[0])
         return Scene(task.instruction(), instruction, tabletop.MAX_STEPS, wrong_instruction=wrong, lingers=True)
 
-    def look(self) -> Look:
+    def look(self) -> EnvObservation:
         images = {camera: self.world.render(camera) for camera in self.cameras}
         if self.corrupt and tabletop.EXTERNAL_CAMERA in images:
             images[tabletop.EXTERNAL_CAMERA] = self.corrupt(images[tabletop.EXTERNAL_CAMERA])
-        return Look(images, {self.phrases.get(name, name): mask for name, mask in self.world.masks().items()})
+        return EnvObservation(images, {self.phrases.get(name, name): mask for name, mask in self.world.masks().items()})
 
     def state(self) -> np.ndarray:
         return self.world.state()

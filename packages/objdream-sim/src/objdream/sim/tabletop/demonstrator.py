@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from objdream.sim.environment import Attempt, ScriptedExpert
 from objdream.sim.recorder import Demonstration, Robot
 from objdream.sim.tabletop import world as tabletop
 from objdream.sim.tabletop.world import MAX_MOVE_M, OPEN_M, Tabletop
-from objdream.sim.world import Attempt, Teacher
 
 GRASP_Z, RELEASE_Z, TRAVEL_Z = 0.022, 0.036, 0.085
 OPEN, CLOSE = 0.0, 1.0
@@ -16,7 +16,7 @@ MIN_VISIBLE_PIXELS = 40
 PAUSE_BEFORE_STEP = 12  # which the shortest demonstrations reach
 
 
-class TabletopTeacher(Teacher):
+class TabletopExpert(ScriptedExpert):
     def __init__(self, absolute: bool = False, pause_s: float = 0) -> None:
         """Actions are `absolute` targets or else moves. Each demonstration stands still once, for `pause_s`."""
         self.world, self.absolute, self.pause = Tabletop(), absolute, round(pause_s * tabletop.FPS)

@@ -7,7 +7,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from objdream.core.phrases import GRIPPER
+from objdream.core.data.phrases import GRIPPER
 from objdream.sim.physics import make_renderer, require_stable, true_masks
 
 OBJECTS = ("red cube", "yellow cube", "green cylinder", "purple cylinder", "blue ball", "orange ball")

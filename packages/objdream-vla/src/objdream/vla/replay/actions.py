@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from objdream.core.data.motion import Motion
-from objdream.vla.backbone import Context
-from objdream.vla.model import Batch, Observation
-from objdream.vla.policy import Policy
-from objdream.vla.replay.episodes import Origins
+from objdream.vla.inference.policy import Policy
+from objdream.vla.model.backbones.routed import Context
+from objdream.vla.model.network import Observation, PolicyBatch
+from objdream.vla.replay.episodes import ReplaySamples
 
 BASELINES = ("holding_still", "holding_last_command")
 
@@ -32,7 +32,7 @@ class ActionScores(NamedTuple):
 
 
 def score_actions(
-    policy: Policy, origins: Origins, retold: Origins | None, advance: Callable[[int], None]
+    policy: Policy, origins: ReplaySamples, retold: ReplaySamples | None, advance: Callable[[int], None]
 ) -> ActionScores:
     """`retold` has the same frames under other instructions."""
     spec = policy.spec
@@ -66,8 +66,8 @@ def score_actions(
         chunks["holding_still"] = np.where(is_delta, 0, last)[:, None]
         chunks["holding_last_command"] = last[:, None]
 
-        ahead, in_episode = sampler.ahead(frames, range(spec.horizon))
-        counted = in_episode.cpu().numpy()
+        ahead, action_mask = sampler.ahead(frames, range(spec.horizon))
+        counted = action_mask.cpu().numpy()
         recorded = spec.motion.near(sampler.actions[ahead], states)
         shown = spec.actions.normalise(recorded)
         for name, chunk in chunks.items():
@@ -89,7 +89,7 @@ def score_actions(
     )
 
 
-def _shuffled(batch: Batch, other: Observation) -> dict[str, Batch]:
+def _shuffled(batch: PolicyBatch, other: Observation) -> dict[str, PolicyBatch]:
     seen = batch.observation
     objects = seen.objects._replace(state=other.objects.state) if seen.objects and other.objects else None
     return {

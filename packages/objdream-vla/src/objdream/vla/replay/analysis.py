@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from objdream.core.config import QUANTISED
+from objdream.core.config.schema import QUANTISED
+from objdream.core.data.masks import BOX, SLOT_COLOURS
 from objdream.core.errors import ObjDreamError
-from objdream.core.files import atomic
-from objdream.core.masks import BOX, SLOT_COLOURS
-from objdream.core.nn.images import resize_each
-from objdream.core.nn.monitor import PICTURE_SAMPLES, mask_sheet
-from objdream.core.progress import progress, say
-from objdream.core.run import Run
-from objdream.vla.policy import Policy
+from objdream.core.models.images import resize_each
+from objdream.core.storage.run import Run
+from objdream.core.train.logger import PICTURE_SAMPLES, mask_sheet
+from objdream.core.utils.files import atomic
+from objdream.core.utils.progress import progress, say
+from objdream.vla.inference.policy import Policy
 from objdream.vla.replay.actions import score_actions
-from objdream.vla.replay.episodes import Origins, find_episodes, trained_episodes, with_other_instructions
+from objdream.vla.replay.episodes import ReplaySamples, find_episodes, trained_episodes, with_other_instructions
 from objdream.vla.replay.findings import gather_findings
 from objdream.vla.replay.forecasts import Example, score_forecasts
 from objdream.vla.replay.report import write_report
@@ -38,9 +38,11 @@ def analyse(run: Run, source: Path | None, most: int) -> dict[str, Any]:
     dataset, annotations = find_episodes(run, source, most, policy)
     trained = trained_episodes(run, dataset)
     with tempfile.TemporaryDirectory(prefix=".replay", dir=run.folder) as cache, atomic(folder) as partial:
-        origins = Origins(policy, dataset, [each.instruction for each in dataset], annotations, Path(cache, "own"))
+        origins = ReplaySamples(
+            policy, dataset, [each.instruction for each in dataset], annotations, Path(cache, "own")
+        )
         others = with_other_instructions(dataset, annotations)
-        retold = Origins(policy, dataset, *others, Path(cache, "retold")) if others else None
+        retold = ReplaySamples(policy, dataset, *others, Path(cache, "retold")) if others else None
         with progress("Replaying", len(origins)) as advance:
             scores = score_actions(policy, origins, retold, advance)
         findings = gather_findings(policy.spec, origins, scores, trained)
@@ -71,7 +73,7 @@ def analyse(run: Run, source: Path | None, most: int) -> dict[str, Any]:
     return result
 
 
-def _picture(origins: Origins, examples: list[Example]) -> Image.Image:
+def _picture(origins: ReplaySamples, examples: list[Example]) -> Image.Image:
     """A row for each of the origins that move most: the present, then each horizon's frame under its forecast."""
     by_episode = {origins.episodes[each.origin]: each for each in sorted(examples, key=lambda each: each.moved)}
     examples, rows = sorted(by_episode.values(), key=lambda each: -each.moved)[:PICTURE_SAMPLES], []

@@ -6,23 +6,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from objdream.core.annotations import Annotation, load_annotations
-from objdream.core.config import AugmentConfig
+from objdream.core.config.schema import AugmentConfig
 from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.phrases import Phrase, canonical
 from objdream.core.errors import ObjDreamError
-from objdream.core.migration.runs import upgrade
-from objdream.core.nn.augment import Augmentation
-from objdream.core.nn.team import Team
-from objdream.core.phrases import Phrase, canonical
-from objdream.core.run import Run
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.annotations import Annotation, load_annotations
 from objdream.core.storage.layout import RUN_FILE
 from objdream.core.storage.records import EpisodeRecord, episode_names
+from objdream.core.storage.run import Run
+from objdream.core.storage.run_migration import upgrade
+from objdream.core.train.augmentation import Augmentation
 from objdream.core.train.data import TrainingData
-from objdream.vla.inputs import checked_images, checked_numbers
-from objdream.vla.model import Batch
-from objdream.vla.policy import Policy
-from objdream.vla.samples import Choice, Sampler
-from objdream.vla.slots import SlotCache
+from objdream.vla.inference.inputs import validate_images, validate_numbers
+from objdream.vla.inference.policy import Policy
+from objdream.vla.model.network import PolicyBatch
+from objdream.vla.train.sampler import SampleIndices, Sampler
+from objdream.vla.train.slot_cache import SlotCache
 
 MOST_ORIGINS, BATCH = 2000, 16
 PLAIN = AugmentConfig(crop=0, colour=0, noise=0, tint=0, blur=0, overlay=0)
@@ -47,7 +47,7 @@ def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> t
         other = Run.open(source)
         upgrade(other, dataset := other.open_dataset())
         annotations = stored = load_annotations(source)
-        dataset = dataset.without({*stored.verdicts.review.excluded, *stored.verdicts.quality.faults})
+        dataset = dataset.without({*stored.status.review.excluded, *stored.status.quality.faults})
         for episode in dataset:
             stored.current(episode, policy.spec.external_camera)
     else:
@@ -55,9 +55,9 @@ def find_episodes(run: Run, source: Path | None, most: int, policy: Policy) -> t
     spec = policy.spec
     if missing := set(spec.cameras) - set(dataset.cameras):
         raise ObjDreamError(f"{dataset.path} has no camera {missing.pop()}, which the policy needs")
-    checked_images(spec, {camera: dataset[0].frame(camera, 0) for camera in spec.cameras})
-    checked_numbers("a state", dataset[0].states[0], (len(spec.states),))
-    checked_numbers("an action", dataset[0].actions[0], (len(spec.actions),))
+    validate_images(spec, {camera: dataset[0].frame(camera, 0) for camera in spec.cameras})
+    validate_numbers("a state", dataset[0].states[0], (len(spec.states),))
+    validate_numbers("an action", dataset[0].actions[0], (len(spec.actions),))
     if abs(dataset.fps / spec.fps - 1) > 0.05:
         raise ObjDreamError(f"{dataset.path} is at {dataset.fps:g} steps a second, and the policy at {spec.fps:g}")
 
@@ -101,7 +101,7 @@ def with_other_instructions(
     }
 
 
-class Origins:
+class ReplaySamples:
     """The frames from which a policy predicts, each with the history that a rollout would have there."""
 
     def __init__(
@@ -114,11 +114,13 @@ class Origins:
     ) -> None:
         plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0, "frame_stride": 1}
         config = policy.config.model_copy(update={"stage2": policy.config.stage2.model_copy(update=plain)})
-        run, team, slots = Run(cache, config), Team(), None
+        run, distributed, slots = Run(cache, config), DistributedContext(), None
         if policy.perception:
             # Forecasts are scored against annotations alone.
-            slots = SlotCache(run, dataset, annotations, policy.perception, instructions, team, self_labelling=False)
-        self.sampler = Sampler(run, dataset, policy.spec, policy.tokenizer(instructions), slots, team)
+            slots = SlotCache(
+                run, dataset, annotations, policy.perception, instructions, distributed, self_labelling=False
+            )
+        self.sampler = Sampler(run, dataset, policy.spec, policy.tokenizer(instructions), slots, distributed)
         self.dataset, usable = dataset, self.sampler.timeline
         self.frames = usable[np.linspace(0, len(usable) - 1, min(MOST_ORIGINS, len(usable)), dtype=int)]
         self.episodes = self.sampler.episode_of[self.frames]
@@ -132,7 +134,7 @@ class Origins:
     def parts(self) -> Iterator[np.ndarray]:
         return iter(np.array_split(np.arange(len(self)), -(-len(self) // BATCH)))
 
-    def batch(self, rows: np.ndarray, earlier: int = 0) -> Batch:
+    def batch(self, rows: np.ndarray, earlier: int = 0) -> PolicyBatch:
         """`earlier` goes back so many frames, as far as the episode does."""
         spec = self.sampler.spec
         first = self.firsts[rows]
@@ -142,4 +144,4 @@ class Origins:
         draws = Augmentation(*(torch.unflatten(part, 0, (len(rows), -1)) for part in draws))
         window[window < first[:, None]] = -1
         zeros = np.zeros_like(frame)
-        return self.sampler.batch(Choice(frame, zeros, first, window, draws, zeros))
+        return self.sampler.batch(SampleIndices(frame, zeros, first, window, draws, zeros))

@@ -10,8 +10,8 @@ import numpy as np
 
 from objdream.core.data.space import UNKNOWN
 from objdream.vla.replay.actions import BASELINES, ActionScores
-from objdream.vla.replay.episodes import Origins
-from objdream.vla.spec import PolicySpec
+from objdream.vla.replay.episodes import ReplaySamples
+from objdream.vla.spec.policy_spec import PolicySpec
 
 
 class Joint(NamedTuple):
@@ -56,7 +56,7 @@ class Findings:
     traces: list[Trace]
 
 
-def gather_findings(spec: PolicySpec, origins: Origins, scores: ActionScores, trained_episodes: int) -> Findings:
+def gather_findings(spec: PolicySpec, origins: ReplaySamples, scores: ActionScores, trained_episodes: int) -> Findings:
     """`trained_episodes` is how many of the replayed ones the policy was trained on."""
     numbers = np.append(scores.chunks, [*scores.errors.values(), *scores.jitter.values()])
     ranked = _ranked(scores.episode_errors)
@@ -102,7 +102,7 @@ def _ranked(episode_errors: dict[int, dict[str, float]]) -> dict[int, str]:
     return ranks
 
 
-def _trace(spec: PolicySpec, origins: Origins, predicted: np.ndarray, index: int, rank: str) -> Trace:
+def _trace(spec: PolicySpec, origins: ReplaySamples, predicted: np.ndarray, index: int, rank: str) -> Trace:
     """`predicted` [origins, horizon, A] is the policy's chunk at every origin."""
     sampler = origins.sampler
     position = [episode.index for episode in origins.dataset].index(index)
@@ -111,8 +111,8 @@ def _trace(spec: PolicySpec, origins: Origins, predicted: np.ndarray, index: int
     last_drawn = -1
     for row in np.flatnonzero(origins.episodes == position):
         if origins.frames[row] > last_drawn:
-            ahead, in_episode = sampler.ahead(origins.frames[[row]], range(spec.horizon))
-            frames = ahead[in_episode.cpu().numpy()]
+            ahead, action_mask = sampler.ahead(origins.frames[[row]], range(spec.horizon))
+            frames = ahead[action_mask.cpu().numpy()]
             # An angle is drawn on the turn that the recording is on.
             actions = spec.motion.actions.continuous(predicted[row, : len(frames)], sampler.actions[frames[0]])
             chunks.append(Chunk(frames - first, actions))

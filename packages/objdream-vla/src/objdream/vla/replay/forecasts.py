@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from objdream.core.config import ROBOT_SLOTS
-from objdream.core.masks import BOX, CENTRE
-from objdream.core.phrases import canonical
+from objdream.core.config.schema import ROBOT_SLOTS
+from objdream.core.data.masks import BOX, CENTRE
+from objdream.core.data.phrases import canonical
 from objdream.encoder.targets import Targets
-from objdream.vla.dynamics import Dynamics, Future, split_targets
-from objdream.vla.replay.episodes import Origins
+from objdream.vla.model.dynamics import Dynamics, Future, split_targets
+from objdream.vla.replay.episodes import ReplaySamples
 
 DISPLACEMENT = 0.01  # of the diagonal
 METRICS = ("centre_error", "box_iou", "mask_iou")
@@ -66,7 +66,7 @@ def mismatched(tasks: np.ndarray) -> np.ndarray:
 
 
 def score_forecasts(
-    dynamics: Dynamics, future: Future, hidden: Tensor, origins: Origins
+    dynamics: Dynamics, future: Future, hidden: Tensor, origins: ReplaySamples
 ) -> tuple[dict[str, Any], list[Example]]:
     """By subset, then by forecast: each metric's mean, and its mean at each horizon."""
     spec, o = origins.sampler.spec, dynamics.final_norm(hidden)

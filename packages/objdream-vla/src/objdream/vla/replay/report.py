@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from objdream.core.pages import write_page
+from objdream.core.utils.pages import write_page
 from objdream.vla.replay import plots
 from objdream.vla.replay.findings import Findings
 from objdream.vla.replay.verdict import BASELINE_WORDS, IGNORED, Verdict, compare, is_far_off, is_ignored, is_small

@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py
 
-from objdream.core.config import DataConfig, Gripper
+from objdream.core.config.schema import DataConfig, Gripper
 from objdream.core.data.conventions import Conventions
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.formats.hdf5_parts import Recording, arm_names, require_pairs, side_by_side, text

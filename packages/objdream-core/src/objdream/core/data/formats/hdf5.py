@@ -7,7 +7,7 @@ from pathlib import Path
 
 import h5py
 
-from objdream.core.config import DataConfig
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.dataset import Dataset, is_named
 from objdream.core.data.faults import reading
 from objdream.core.data.formats import aloha, libero, robomimic, robotwin

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from objdream.core.config import DataConfig
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.dataset import Dataset, Episode, FrameSource, is_named, used_cameras
 from objdream.core.data.formats.columns import (
     Part,

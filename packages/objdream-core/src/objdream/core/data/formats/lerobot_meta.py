@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-from objdream.core.config import DataConfig
+from objdream.core.config.overrides import validate
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.faults import read_json, read_json_lines
 from objdream.core.data.formats.columns import USUAL_COLUMNS, Feature, Group, parquet_files, read_parquet
 from objdream.core.errors import ObjDreamError
-from objdream.core.hub import LEROBOT_INFO, LEROBOT_VERSIONS
-from objdream.core.settings import validate
+from objdream.core.utils.hub import LEROBOT_INFO, LEROBOT_VERSIONS
 
 _ENTRY_COLUMNS = ("tasks", "length", "videos/", "data/")
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from objdream.core.config import DataConfig
+from objdream.core.config.schema import DataConfig
 from objdream.core.data.alignment import Span
 from objdream.core.data.formats.lerobot_meta import Metadata
 from objdream.core.data.video import VideoClip, video_index
 from objdream.core.errors import ObjDreamError
-from objdream.core.hub import LEROBOT_INFO
+from objdream.core.utils.hub import LEROBOT_INFO
 
 V2_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 V3_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from objdream.core.config import DataConfig, Orientation
+from objdream.core.config.schema import DataConfig, Orientation
 from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
 from objdream.core.data.dataset import Episode
 from objdream.core.data.formats.hdf5_parts import Recording, demos, require_pairs, side_by_side, text

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from objdream.core.config import DataConfig, Gripper
+from objdream.core.config.schema import DataConfig, Gripper
 from objdream.core.data.conventions import LIBERO_GRIPPER
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.formats.libero_orientation import orientation_doubt, shown_orientation

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from objdream.core.config import Orientation
+from objdream.core.config.schema import Orientation
 from objdream.core.data.dataset import Episode
 from objdream.core.errors import ObjDreamError
 

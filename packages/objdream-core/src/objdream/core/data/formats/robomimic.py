@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from objdream.core.config import DataConfig, Gripper
+from objdream.core.config.schema import DataConfig, Gripper
 from objdream.core.data.conventions import Conventions
 from objdream.core.data.dataset import Episode
 from objdream.core.data.formats.hdf5_parts import Recording, demos, require_pairs, side_by_side, text

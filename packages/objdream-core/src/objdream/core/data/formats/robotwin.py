@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from objdream.core.config import DataConfig, Gripper
+from objdream.core.config.overrides import validate
+from objdream.core.config.schema import DataConfig, Gripper
 from objdream.core.data.conventions import Conventions
 from objdream.core.data.dataset import Episode
 from objdream.core.data.faults import read_json
 from objdream.core.data.formats.hdf5_parts import Recording, arm_names, require_pairs, side_by_side, text
 from objdream.core.data.pictures import Hdf5Pictures
 from objdream.core.errors import ObjDreamError
-from objdream.core.settings import validate
 
 PHYSICS_HZ = 250
 USUAL_STRIDE = 15  # the steps of the physics from one row to the next

@@ -1,0 +1,1 @@
+"""Layers and pretrained models that several packages share."""

@@ -1,1 +1,0 @@
-"""The parts of core that need its `torch` extra."""

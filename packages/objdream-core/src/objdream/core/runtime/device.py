@@ -1,0 +1,48 @@
+"""Choosing the device and precision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from objdream.core.config.schema import QUANTISED, Config
+from objdream.core.errors import ObjDreamError
+
+
+def pick_device(config: Config) -> torch.device:
+    name = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise ObjDreamError(f"device is {name}, which several processes cannot share: use auto")
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ObjDreamError(f"device is {config.device}, but torch sees {torch.cuda.device_count()} GPUs: use auto")
+    return device
+
+
+def pick_dtype(config: Config) -> torch.dtype:
+    """Of all that is not quantised."""
+    if config.precision not in ("auto", *QUANTISED):
+        return getattr(torch, config.precision)
+    # Emulated bfloat16 is about ten times slower than float32.
+    if pick_device(config).type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def share_cpu_threads(workers: int) -> Iterator[None]:
+    """Divides torch's threads among so many `workers`, which are threads that start within this."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // workers))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def autocast(config: Config) -> torch.autocast:
+    """Mixed precision over float32 weights."""
+    return torch.autocast(pick_device(config).type, torch.bfloat16, enabled=pick_dtype(config) == torch.bfloat16)

@@ -1,0 +1,118 @@
+"""What is computed once for each episode and kept in the run folder. A file is named by all that it is made from."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import safetensors.torch
+
+from objdream.core.data.dataset import Episode
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.artifacts import writing
+from objdream.core.storage.layout import CACHE
+from objdream.core.storage.run import Run
+from objdream.core.utils.files import digest, remove
+from objdream.core.utils.progress import progress
+
+MAPPED_FILES = 16_384  # Linux allows a process four times as many
+
+
+class FrameGrid:
+    """The frames that are cached: every `stride`th of each episode. Frames are numbered through all the episodes."""
+
+    def __init__(self, lengths: Iterable[int], stride: int) -> None:
+        self.bounds = np.cumsum([0, *lengths])
+        self.stride = stride
+
+    def locate(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each frame's episode, and the row in that episode's files of the last cached frame up to it."""
+        episodes = np.searchsorted(self.bounds, frames, side="right") - 1
+        return episodes, (frames - self.bounds[episodes]) // self.stride
+
+    def snapped(self, frames: np.ndarray) -> np.ndarray:
+        """Returns the last cached frame up to each of `frames`."""
+        episodes, rows = self.locate(frames)
+        return self.bounds[episodes] + rows * self.stride
+
+
+class CacheFiles:
+    """The files of one cache. Each episode has one for each of its keys, so that filling it can stop and go on."""
+
+    def __init__(
+        self, run: Run, name: str, keys: Mapping[Episode, Sequence[object]], frames: Mapping[Episode, int]
+    ) -> None:
+        """`frames` says how many of each episode's are cached."""
+        self.name = name
+        self.folder = run.folder / CACHE / name
+        self.paths = {episode: [self.folder / digest(key) for key in own] for episode, own in keys.items()}
+        self.frames = frames
+        self.seconds_per_frame = 0.0
+
+    def missing(self) -> list[Episode]:
+        distinct = {tuple(paths): episode for episode, paths in self.paths.items()}
+        return [episode for paths, episode in distinct.items() if not all(map(_is_whole, paths))]
+
+    def missing_frames(self) -> int:
+        return sum(self.frames[episode] for episode in self.missing())
+
+    def fill(
+        self,
+        distributed: DistributedContext,
+        compute: Callable[[Episode], Sequence[Mapping[str, np.ndarray]]],
+        threads: int = 1,
+    ) -> None:
+        """`compute` returns the arrays of each of an episode's files. Files of other keys are then removed."""
+        episodes = list(self.paths)
+        missing = set(self.missing()) if distributed.is_main else set()
+        positions = distributed.gather([at for at, episode in enumerate(episodes) if episode in missing])[0]
+        own = [episodes[at] for at in distributed.shard(positions)]
+
+        def write(episode: Episode) -> float:
+            started = time.monotonic()
+            for path, arrays in zip(self.paths[episode], compute(episode), strict=True):
+                with writing(path) as partial:
+                    safetensors.numpy.save_file({k: np.ascontiguousarray(v) for k, v in arrays.items()}, partial)
+            advance(self.frames[episode])
+            return (time.monotonic() - started) / self.frames[episode]
+
+        total = sum(self.frames[episode] for episode in own)
+        with progress(f"Caching {self.name}", total) as advance, ThreadPoolExecutor(threads) as pool:
+            seconds = list((pool.map if threads > 1 else map)(write, own))
+        self.seconds_per_frame = statistics.median(seconds or [0]) / threads
+        distributed.barrier()
+        if distributed.is_main:
+            for stale in set(self.folder.glob("*")).difference(*self.paths.values()):
+                remove(stale)
+
+
+def _is_whole(path: Path) -> bool:
+    """Says whether the file is there. One that was cut off, when the run was copied, is computed again."""
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            return True
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return False
+
+
+class CachedArrays:
+    """Random access to the rows of a filled cache."""
+
+    def __init__(self, files: CacheFiles) -> None:
+        self.files = files
+        self._paths = list(files.paths.values())
+        self._arrays = lru_cache(MAPPED_FILES)(self._map)
+
+    def read(self, field: str, episodes: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Returns [B, ...]: for each of B samples, `rows[b]` of the file `keys[b]` of the episode `episodes[b]`."""
+        samples = zip(episodes.tolist(), keys.tolist(), rows, strict=True)
+        return np.stack([self._arrays(episode, key)[field][own] for episode, key, own in samples])
+
+    def _map(self, episode: int, key: int) -> dict[str, np.ndarray]:
+        # torch maps the file without keeping it open, and numpy would need a descriptor for each.
+        return {name: own.numpy() for name, own in safetensors.torch.load_file(self._paths[episode][key]).items()}

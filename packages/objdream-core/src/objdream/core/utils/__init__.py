@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of robots: files, downloads, pages, progress and threads."""

@@ -1,0 +1,31 @@
+"""HTML reports. Each extends `page.html`, which has the colours for light and dark, and needs no network."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from objdream.core.utils.files import write_text
+
+
+def write_page(path: Path, template: Path, **values: Any) -> None:
+    """Renders a jinja2 `template` into `path`. All text among the `values` is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([template.parent, Path(__file__).parent]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["percent"] = "{:.0%}".format
+    environment.filters["number"] = format_number
+    write_text(path, environment.get_template(template.name).render(values))
+
+
+def format_number(value: float) -> str:
+    """Returns three significant digits, with an exponent only where there would be a long row of zeros."""
+    if not math.isfinite(value):
+        return "not a number"
+    if 0 < abs(value) < 1e-5:
+        return f"{value:.1e}"
+    return np.format_float_positional(value + 0.0, precision=3, fractional=False, trim="-")

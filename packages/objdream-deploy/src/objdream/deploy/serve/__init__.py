@@ -1,0 +1,1 @@
+"""The policy server and the robot protocols that it speaks."""

@@ -1,0 +1,1 @@
+"""Running a trained policy: `Policy`, its rollouts and their interlocks."""

@@ -1,0 +1,1 @@
+"""The pretrained vision-language models, and their routed forward pass."""

@@ -1,0 +1,31 @@
+"""Identity-guided object routing (Sec. 3.2)."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from objdream.core.config.schema import PolicyConfig
+
+INITIAL_GATE_LOGIT = -4.0  # a small bias at first leaves the pretrained attention as it was
+
+
+class Router(nn.Module):
+    """One layer's."""
+
+    def __init__(self, config: PolicyConfig, width: int, heads: int, identity_width: int) -> None:
+        super().__init__()
+        self.eta_max = config.eta_max
+        self.u = nn.Linear(width, config.routing_width, bias=False)
+        self.a = nn.Linear(identity_width, config.routing_width, bias=False)
+        self.gate = nn.Linear(width, heads)
+        nn.init.zeros_(self.gate.weight)
+        nn.init.constant_(self.gate.bias, INITIAL_GATE_LOGIT)
+
+    def address(self, identity: Tensor) -> Tensor:
+        """Unit A e_id [B, N, routing width], which holds for a whole episode."""
+        return F.normalize(self.a(identity.to(self.a.weight.dtype)), dim=-1)
+
+    def forward(self, normed: Tensor, address: Tensor) -> Tensor:
+        """Eq. 8: eta * b [B, heads, R, N], for R rows of normalised hidden states [B, R, D]."""
+        b = F.normalize(self.u(normed), dim=-1) @ address.transpose(1, 2)
+        eta = self.eta_max * self.gate(normed).sigmoid()
+        return eta.transpose(1, 2)[..., None] * b[:, None]

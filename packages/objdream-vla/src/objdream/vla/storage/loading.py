@@ -1,0 +1,33 @@
+"""Reading a trained policy from a run."""
+
+from accelerate import init_empty_weights
+
+from objdream.core.config.overrides import validate
+from objdream.core.models.pretrained import load_weights
+from objdream.core.storage.artifacts import Header, read_tensors
+from objdream.core.storage.run import Run
+from objdream.vla.model.backbones.pretrained import new_vlm
+from objdream.vla.model.network import ObjDream
+from objdream.vla.spec.policy_spec import PolicySpec
+
+
+def read_spec(header: Header) -> PolicySpec:
+    return validate(PolicySpec, header.info.get("spec"), "the policy's description")
+
+
+def load_stage2(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
+    header = run.require(2)
+    spec = read_spec(header)
+    with init_empty_weights(include_buffers=False):
+        model = ObjDream(header.config, spec, new_vlm(spec.architecture))
+    load_weights(model, read_tensors(run.artifact(2), "pt"), run.artifact(2), assign=True)
+    return header, spec, model
+
+
+def load_trained(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
+    """With stage 3's expert, if that has been trained."""
+    header, spec, model = load_stage2(run)
+    if run.artifact(3).exists():
+        run.require(3)
+        load_weights(model.expert, read_tensors(run.artifact(3), "pt"), run.artifact(3), assign=True)
+    return header, spec, model

@@ -1,0 +1,182 @@
+"""The frozen encoder's outputs for training, cached for a few fixed augmentations of each episode."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from objdream.core.config.schema import Config
+from objdream.core.data.dataset import Dataset, Episode
+from objdream.core.data.defaults import choose_augmentations
+from objdream.core.data.masks import GEOMETRY_WIDTH
+from objdream.core.models.images import resize_each
+from objdream.core.runtime.distributed import DistributedContext
+from objdream.core.storage.annotations import Annotation
+from objdream.core.storage.run import Run
+from objdream.core.train.augmentation import Augmentation, draw_seeds
+from objdream.core.train.cache import CachedArrays, CacheFiles, FrameGrid
+from objdream.encoder.model import ObjectState, Queries
+from objdream.encoder.perception import Perception
+from objdream.encoder.targets import Targets, resized_masks, slot_targets
+from objdream.vla.model.tokens import ObjectInputs
+
+CHUNK_FRAMES = 32
+STANDING_IN = 0.25  # of a forecast's lead
+
+
+def episode_rng(config: Config, episode: Episode, *purpose: int) -> np.random.Generator:
+    """Returns a generator that follows from the episode itself, so that other episodes can come and go."""
+    return np.random.default_rng([config.seed, int(episode.rows_hash, 16), *purpose])
+
+
+def fixed_augmentation(config: Config, episode: Episode, copy: int) -> Augmentation:
+    return Augmentation.draw(config.stage2.augment, episode_rng(config, episode, 0, copy))
+
+
+def cached_rows(config: Config, episode: Episode) -> range:
+    return range(0, len(episode), config.stage2.frame_stride or 1)
+
+
+def reference_rows(config: Config, episode: Episode) -> np.ndarray:
+    """Returns the rows that can start an episode. DINOv2 is too costly for all, so it sees a spread of them."""
+    rows = np.array(cached_rows(config, episode))
+    is_chosen = np.diff(np.floor(np.arange(len(rows) + 1) * config.stage2.single_frame_share)) > 0
+    is_chosen[0] = True
+    return rows[is_chosen]
+
+
+def augmented_files(run: Run, name: str, dataset: Dataset, keys: Sequence[object]) -> CacheFiles:
+    """Returns a file for each fixed augmentation of each episode. `keys` say what else each episode's are made from."""
+    config = run.config
+    settings = config.seed, config.stage2.augment.model_dump(), config.stage2.frame_stride or 1
+    copies = range(choose_augmentations(config, dataset))
+    named = {
+        episode: [(key, episode.rows_hash, settings, copy) for copy in copies]
+        for episode, key in zip(dataset, keys, strict=True)
+    }
+    return CacheFiles(run, name, named, {episode: len(cached_rows(config, episode)) for episode in dataset})
+
+
+def slot_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation], key: object) -> CacheFiles:
+    """`key` stands for the encoder's weights."""
+    settings = run.config.stage2.single_frame_share, run.config.policy.mask_size
+    keys = []
+    for episode in dataset:
+        annotation = annotations[episode.index]
+        keys.append((key, settings, episode.fingerprint(annotation.camera), annotation.fingerprint))
+    return augmented_files(run, "object slots", dataset, keys)
+
+
+def slot_cache_bytes(config: Config, frames: int) -> float:
+    """Of one augmentation, with a reference as wide as DINOv2-base's."""
+    slot = 4 * (config.encoder.width + 2 * GEOMETRY_WIDTH) + config.policy.mask_size**2 + 1
+    return frames * config.encoder.slots * (slot + 4 * 768 * config.stage2.single_frame_share)
+
+
+class SlotCache:
+    """Frames are numbered through the whole dataset. The spatial stage is stored, and the temporal stage runs live."""
+
+    def __init__(
+        self,
+        run: Run,
+        dataset: Dataset,
+        annotations: Mapping[int, Annotation],
+        perception: Perception,
+        key: object,
+        distributed: DistributedContext,
+        self_labelling: bool = True,
+    ):
+        """With `self_labelling`, the encoder's own predictions are the targets wherever a frame has no mask.
+
+        `key` stands for the encoder's weights and for that choice.
+        """
+        self.self_labelling = self_labelling
+        self.copies = choose_augmentations(run.config, dataset)
+        self.config = run.config
+        self.annotations = annotations
+        self.perception = perception
+        self.device = perception.encoder.grid.device
+        self.positions = {episode: position for position, episode in enumerate(dataset)}
+        self.queries = perception.embedder.queries([annotations[episode.index].objects for episode in dataset])
+        self.grid = FrameGrid(map(len, dataset), run.config.stage2.frame_stride or 1)
+        firsts = zip(self.grid.bounds, dataset, strict=False)
+        self.starts = np.concatenate([first + reference_rows(run.config, episode) for first, episode in firsts])
+        self.has_reference = np.isin(np.arange(self.grid.bounds[-1]), self.starts)
+        self.files = slot_files(run, dataset, annotations, key)
+        self.files.fill(distributed, self._compute)
+        self.arrays = CachedArrays(self.files)
+
+    @torch.no_grad()
+    def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> ObjectInputs:
+        """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`."""
+        queries = Queries(*(part[episode].to(self.device) for part in self.queries))
+        slots = self._read("slots", np.maximum(window, first[:, None]), copy)
+        state = self.perception.encoder.newest(slots, torch.from_numpy(window >= 0).to(self.device))
+        rows = np.searchsorted(self.starts, first) - np.searchsorted(self.starts, self.grid.bounds[episode])
+        reference = torch.from_numpy(self.arrays.read("references", episode, copy, rows)).to(self.device)
+        return ObjectInputs(self.perception.encoder.identity(queries, reference), state, queries.valid)
+
+    def targets(self, copy: np.ndarray, frames: np.ndarray, action_mask: Tensor) -> Targets:
+        """Returns [B, steps, N, ...] for `frames` [B, steps], of which the first step is the present."""
+        masks, geometry, labelled = (self._read(field, frames, copy) for field in Targets._fields)
+        # Where not every frame is cached, an earlier one stands in only if it is nearly as far ahead.
+        is_near = frames - self.grid.snapped(frames) <= STANDING_IN * (frames - frames[:, :1])
+        return Targets(
+            masks / 255, geometry, labelled & (action_mask & torch.from_numpy(is_near).to(self.device))[..., None]
+        )
+
+    def _read(self, field: str, frames: np.ndarray, copy: np.ndarray) -> Tensor:
+        """Returns [B, K, ...] for `frames` [B, K]. Each sample's are of one episode."""
+        episodes, rows = self.grid.locate(frames)
+        return torch.from_numpy(self.arrays.read(field, episodes[:, 0], copy, rows)).to(self.device)
+
+    def _compute(self, episode: Episode) -> list[dict[str, np.ndarray]]:
+        annotation = self.annotations[episode.index]
+        position = self.positions[episode]
+        size = self.perception.config.image_size
+        queries = Queries(*(part[position : position + 1].to(self.device) for part in self.queries))
+        draws = [fixed_augmentation(self.config, episode, copy) for copy in range(self.copies)]
+        noise = [episode_rng(self.config, episode, 1, copy) for copy in range(self.copies)]
+        pieces: list[list[dict[str, Tensor]]] = [[] for _ in draws]
+        for frames, images in _chunks(episode, annotation.camera, cached_rows(self.config, episode), size):
+            starts = torch.from_numpy(self.has_reference[self.grid.bounds[position] + frames])
+            masks = resized_masks(annotation, frames, size, self.device)
+            for draw, rng, own in zip(draws, noise, pieces, strict=True):
+                encoded, predicted = self._encode(draw.apply(images.to(self.device), draw_seeds(rng)), queries, starts)
+                outputs = encoded | self._targets(annotation, frames, masks, draw, predicted)
+                own.append({field: values.cpu() for field, values in outputs.items()})
+        return [{field: torch.cat([piece[field] for piece in own]).numpy() for field in own[0]} for own in pieces]
+
+    @torch.no_grad()
+    def _encode(self, images: Tensor, queries: Queries, starts: Tensor) -> tuple[dict[str, Tensor], Targets]:
+        """What is stored of the frames, and what the encoder makes of each on its own, in the form of targets."""
+        queries = Queries(*(part.expand(len(images), *part.shape[1:]) for part in queries))
+        frame = self.perception.step.frame(images, queries)
+        alone = self.perception.encoder.newest(frame.slots[:, None], torch.ones_like(queries.valid[:, :1]))
+        references = images.new_zeros(0, self.perception.config.slots, self.perception.widths.reference)
+        if starts.any():
+            state, regions = ObjectState(*(part[starts] for part in alone)), frame.mask_logits[starts]
+            references = self.perception.predicted_reference(images[starts], regions, state, queries.valid[starts])
+        masks = F.adaptive_avg_pool2d(frame.mask_logits.sigmoid(), self.config.policy.mask_size)
+        shows = alone.visibility_logit[..., None] > 0
+        predicted = Targets(masks * shows[..., None], alone.geometry * shows, queries.valid)
+        return {"slots": frame.slots, "references": references}, Targets(*(part.cpu() for part in predicted))
+
+    def _targets(
+        self, annotation: Annotation, frames: np.ndarray, masks: Tensor, draw: Augmentation, predicted: Targets
+    ) -> dict[str, Tensor]:
+        targets = slot_targets(annotation, frames, masks, draw, self.perception.config, self.config.policy.mask_size)
+        for own, other in zip(targets, predicted, strict=True) if self.self_labelling else ():
+            own[~targets.labelled] = other[~targets.labelled]  # `labelled` itself comes last
+        return targets._replace(masks=(255 * targets.masks).round().to(torch.uint8))._asdict()
+
+
+def _chunks(episode: Episode, camera: str, rows: range, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Yields rows and their images [n, 3, size, size] in 0..1, a few at a time."""
+    stream = episode.sample(camera, rows)
+    for start in range(0, len(rows), CHUNK_FRAMES):
+        chunk = np.array(rows[start : start + CHUNK_FRAMES])
+        yield chunk, resize_each(itertools.islice(stream, len(chunk)), size) / 255
