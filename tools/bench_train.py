@@ -18,8 +18,9 @@ from objdream.core.cli import PRESETS
 from objdream.core.config.overrides import read_overrides
 from objdream.core.config.schema import Config
 from objdream.core.runtime.device import pick_device, pick_dtype
-from objdream.core.train.loop import Trainer, TrainState
+from objdream.core.train.loop import Trainer
 from objdream.core.train.stage import Stage
+from objdream.core.train.state import TrainState
 from objdream.core.utils.files import remove
 from random_models import random_config
 from reference_training import REFERENCE_STAGES
@@ -39,9 +40,9 @@ def timed(stage: Stage, steps: int) -> dict[str, Any]:
     return {
         "setup_seconds": marks[1] - marks[0],
         "step_seconds": step_s,
-        "samples_per_second": stage.batch_size / step_s,
+        "samples_per_second": stage.schedule.batch_size / step_s,
         "loss": losses[-1]["total"],
-        "plan": stage.plan.describe(1),
+        "plan": trainer.plan.describe(1),
         "peak_gpu_gb": peak_gpu_gb(),
     }
 
@@ -53,7 +54,10 @@ def benchmark(
     for number in range(1, max(numbers) + 1):
         if number in numbers:
             stage = STAGES[number](run)
-            own = result[f"stage{number}"] = {"schedule_steps": stage.steps, "batch_size": stage.batch_size}
+            own = result[f"stage{number}"] = {
+                "schedule_steps": stage.schedule.steps,
+                "batch_size": stage.schedule.batch_size,
+            }
             own["tuned"] = timed(stage, steps)
             del stage
         if number in numbers and baseline:

@@ -56,7 +56,7 @@ class Decoded:
 
 class ReferenceEncoderStage(EncoderStage):
     def prepare(self) -> None:
-        self.choose("stage1.reuse", 1)
+        self.set("stage1.reuse", 1)
         super().prepare()
         self.perception.step.backbone = StockHiera(self.config).to(self.device, self.dtype)
         self.sampler.frames = Decoded(self.dataset.episodes, [self.data.camera], self.config.encoder.image_size)
@@ -168,7 +168,7 @@ class ReferenceExpertStage(ExpertStage):
         self.policy = stock_policy(self).requires_grad_(False)
         self.model = self.policy.expert.requires_grad_(True)
 
-    def losses(self, batch: Any, share: float) -> dict[str, Tensor]:
+    def losses(self, batch: Any, progress: float) -> dict[str, Tensor]:
         samples, flow = batch
         context, _ = self.policy.uncached_context(samples.instruction, samples.observation)
         return {"action": self.model.loss(context, samples.padded_actions(), samples.action_mask, flow)}

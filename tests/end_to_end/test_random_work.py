@@ -52,9 +52,9 @@ class Walk:
                 print(
                     json.dumps(
                         [
-                            trainer.train_state.begun,
-                            trainer.train_state.steps,
-                            trainer.peaks[-1] / trainer.stage.rate_scale,
+                            trainer.state.begun,
+                            trainer.state.steps,
+                            trainer.peak_rates[-1] / trainer.stage.schedule.rate_scale,
                         ]
                     ),
                     file=file,

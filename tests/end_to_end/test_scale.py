@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,13 @@ from objdream.core.config.schema import Config
 from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.artifacts import Header, read_header, read_tensors
 from objdream.core.storage.run import Run
-from objdream.core.train import stage as stage_module
+from objdream.core.train import memory_planning
 from objdream.core.train.checkpoint import load_checkpoint, save_checkpoint
 from objdream.core.train.decisions import StageDecision
 from objdream.core.train.journal import starting_weights
-from objdream.core.train.loop import Trainer, TrainState
+from objdream.core.train.loop import Trainer
 from objdream.core.train.optimisers import make_optimisers
+from objdream.core.train.state import TrainState
 from objdream.vla import Policy
 from objdream.vla.storage.loading import load_stage2
 from objdream.vla.train.memory import joint_footprint
@@ -161,7 +163,7 @@ def test_lora_trains_over_another_policy_and_merges_into_a_plain_one(annotated_r
 
     resumed = StageDecision("resume", origin=starting_weights(Run.open(run), 2))
     trainer = Trainer(stage := JointStage(Run.open(run), decision=resumed), TrainState(steps=3))
-    [batch], (_, _, merged) = trainer.draw(0), load_stage2(Run.open(run))
+    [batch], (_, _, merged) = trainer.objective.sample(0), load_stage2(Run.open(run))
     torch.testing.assert_close(merged(*batch), stage.model(*batch), atol=1e-4, rtol=1e-4)
     assert np.isfinite(first_actions(run, tabletop)).all()
 
@@ -212,7 +214,7 @@ def test_held_out_episodes_are_validated_on_and_never_trained_on(other_robot):
 def test_what_will_not_fit_is_refused_at_once_with_a_setting_that_would(annotated_run, tmp_path, monkeypatch):
     run = shutil.copytree(annotated_run, tmp_path / "run")
     words = "train", "--steps", 1, "--run", run, "--set=stage2.batch_size=4096"
-    monkeypatch.setattr(stage_module, "device_memory", lambda _: 1.5e9)
+    monkeypatch.setattr(memory_planning, "device_memory", lambda _: 1.5e9)
     message = refusal(*words, "--set=stage2.micro_batch=4096", "--set=stage2.checkpointing=false")
     assert "stage 2 would not fit in this device's 2 GB: add --set stage2.micro_batch=" in message
     assert "over 3 tokens" in refusal(*words, "--set=vlm.instruction_tokens=3")
@@ -236,21 +238,19 @@ def test_the_paper_preset_finds_a_way_onto_each_machine(trained_run, monkeypatch
     footprint = joint_footprint(
         config, random_spec(config, 1280), stage.instructions, stage.dataset, torch.bfloat16, rank
     )
-    stage.device, stage.dtype, stage.distributed, stage.batch_size = (
-        torch.device("cuda"),
-        torch.bfloat16,
-        DistributedContext(0, processes),
-        16 * processes,
-    )
+    stage.device = torch.device("cuda")
+    stage.dtype = torch.bfloat16
+    stage.distributed = DistributedContext(0, processes)
+    stage.schedule = replace(stage.schedule, batch_size=16 * processes)
     stage.run = Run(trained_run, config)
-    monkeypatch.setattr(stage_module, "device_memory", lambda _: 0.92e9 * gigabytes)
-    plan = stage.fitting(footprint, {})
+    monkeypatch.setattr(memory_planning, "device_memory", lambda _: 0.92e9 * gigabytes)
+    plan = memory_planning.fastest_plan(stage, footprint)
     assert plan is None if expected is None else expected.items() <= plan._asdict().items()
 
 
 def test_the_length_follows_the_dataset_and_the_recipes_are_the_papers(trained_run):
     def steps(epochs):
-        return JointStage(Run.open(trained_run, {"stage2": {"steps": None, "epochs": epochs}})).steps
+        return JointStage(Run.open(trained_run, {"stage2": {"steps": None, "epochs": epochs}})).schedule.steps
 
     frames = sum(map(len, Run.open(trained_run).open_dataset()))
     assert [steps(1), steps(600), steps(1e6)] == [1200, 100 * frames, 12_000]

@@ -37,7 +37,7 @@ def masks(project):
 
 
 def stop_stage_2_at(monkeypatch, stopped):
-    draw = JointStage.draw
+    draw = JointStage.sample
 
     def stopping(stage, step, *rest):
         if step == stopped and not rest[-1]:
@@ -45,7 +45,7 @@ def stop_stage_2_at(monkeypatch, stopped):
             signal.raise_signal(signal.SIGINT)
         return draw(stage, step, *rest)
 
-    monkeypatch.setattr(JointStage, "draw", stopping)
+    monkeypatch.setattr(JointStage, "sample", stopping)
 
 
 def test_new_episodes_are_taken_in_without_doing_anything_again(project):

@@ -10,8 +10,10 @@ from objdream.core import ObjDreamError, open_dataset
 from objdream.core.storage.artifacts import read_header, read_tensors
 from objdream.core.storage.run import Run
 from objdream.core.train.data import TrainingData
-from objdream.core.train.loop import Trainer, TrainState
-from objdream.core.train.timing import Budget
+from objdream.core.train.loop import Trainer
+from objdream.core.train.objective import Objective
+from objdream.core.train.state import TrainState
+from objdream.core.train.timing import TimeBudget
 from objdream.vla import Policy
 from tests.support import objdream, refusal
 
@@ -50,16 +52,16 @@ def test_losses_fall(run_copy):
     for number, terms in {1: ["mask", "geometry", "visibility"], 2: ["action", "current", "future"]}.items():
         stage = STAGES[number](Run.open(run_copy, {f"stage{number}.batch_size": 16}))
         trainer = Trainer(stage, TrainState())
-        before = trainer.losses(batches := trainer.draw(0))
+        before = trainer.objective.losses(batches := trainer.objective.sample(0), 0)
         stage.model.load_state_dict(read_tensors(stage.run.artifact(number), "pt"))
-        after = trainer.losses(batches)  # of the same samples and noise
+        after = trainer.objective.losses(batches, 0)  # of the same samples and noise
         assert all(after[term] < before[term] for term in terms)
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
 def test_an_interrupted_stage_resumes_to_the_same_weights(trained_run, run_copy, monkeypatch, number):
     kind = STAGES[number]
-    draw = kind.draw
+    draw = kind.sample
 
     def interrupted(stage, step, *rest):
         if step == 7:
@@ -68,7 +70,7 @@ def test_an_interrupted_stage_resumes_to_the_same_weights(trained_run, run_copy,
 
     words = "train", "--stage", number, "--restart", "--run", run_copy
     with monkeypatch.context() as patch:
-        patch.setattr(kind, "draw", interrupted)
+        patch.setattr(kind, "sample", interrupted)
         assert "saved at step 8" in refusal(*words)
     begun = read_header(Run.open(run_copy).latest.checkpoint(number)).info["training"]
     assert begun["steps"] == 8 and Run.open(run_copy).weights() == Run.open(trained_run).weights()
@@ -108,7 +110,7 @@ def test_the_baseline_trains_for_a_given_time_with_no_encoder(annotated_run, tab
     assert "stage 1 has not been trained" in refusal("train", "--stage", 2, "--run", run)
     words = "train", "--set", "components.object_interface=false", "--run", run
     assert "too short" in refusal(*words, "--hours", 0.1 / 3600)
-    monkeypatch.setattr(Budget, "allowed_s", lambda *_: 0.3)  # so that no clock decides whether the test passes
+    monkeypatch.setattr(TimeBudget, "time_limit_s", lambda *_: 0.3)  # so that no clock decides whether the test passes
     result = objdream(*words, "--hours", 1)
     assert list(result) == ["stage2", "stage3"] and result["stage2"]["seconds"] >= 0.3
     assert sum(stage["estimated_seconds"] for stage in result.values()) == pytest.approx(3600, rel=0.05)
@@ -134,17 +136,18 @@ def test_the_weights_that_did_best_on_held_out_actions_are_kept(trained_run, tmp
     def trained(name, errors, *lengths):
         run, remaining, seen = shutil.copytree(trained_run, tmp_path / name), iter(errors), {}
 
-        def scripted(trainer, _):
-            seen[trainer.train_state.steps] = {
-                key: each.clone() for key, each in trainer.stage.model.state_dict().items()
-            }
+        def scripted(objective, _):
+            steps[0] += 2
+            seen[steps[0]] = {key: tensor.clone() for key, tensor in objective.stage.model.state_dict().items()}
             return next(remaining)
 
-        monkeypatch.setattr(Trainer, "action_error", scripted)
-        monkeypatch.setattr("objdream.core.train.loop.STEPS_BETWEEN_VALIDATIONS", 2)
+        monkeypatch.setattr(Objective, "action_error", scripted)
+        monkeypatch.setattr("objdream.core.train.validation.STEPS_BETWEEN_VALIDATIONS", 2)
         words = "train", "--stage", 2, "--set=training.held_out=0.5", "--run", run
-        for steps, *restart in lengths:
-            result = objdream(*words, "--steps", steps, *restart)["stage2"]
+        steps = [0]
+        for length, *restart in lengths:
+            steps[0] *= not restart
+            result = objdream(*words, "--steps", length, *restart)["stage2"]
         torch.testing.assert_close(read_tensors(run / "policy.safetensors", "pt"), seen[result["kept_step"]])
         return result["kept_step"], result["action_error"]
 

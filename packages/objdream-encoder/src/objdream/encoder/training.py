@@ -23,16 +23,16 @@ from objdream.encoder.model import FrozenWidths, ObjectEncoder, ObjectState
 from objdream.encoder.perception import Perception
 from objdream.encoder.samples import EncoderBatch, WindowSampler, encoder_frame_files, window_depth
 
-# For estimating memory without loading the frozen models.
+# These constants estimate memory without loading the frozen models.
 TYPICAL_WIDTHS = FrozenWidths(backbone=[96, 192, 384], text=768, reference=768)
 BACKBONE_FEATURES = 96 + 192 // 4 + 384 // 16  # for each cell of the finest stage
-SAVED_WIDTHS = 6  # what the encoder keeps of each such cell for the backward pass, in slot widths
+SAVED_WIDTHS = 6  # The encoder keeps so many slot widths of each such cell for the backward pass.
 
 
 def encoder_losses(
     encoder: ObjectEncoder, batch: EncoderBatch, weights: Stage1Config, distributed: DistributedContext
 ) -> dict[str, Tensor]:
-    """Eq. 12: L_enc, by term."""
+    """Computes the weighted terms of the encoder's loss L_enc (Eq. 12)."""
     targets = batch.targets
     frame = encoder.spatial(batch.stages, batch.queries)
     windows = frame.slots.new_zeros(*batch.present.shape, *frame.slots.shape[1:])
@@ -47,9 +47,8 @@ def encoder_losses(
     regions = masks / masks.sum(-1, keepdim=True).clamp(min=1e-3) @ frame.projected.flatten(1, 2)
     named = targets.labelled & targets.visible
     named[:, -ROBOT_SLOTS:] = False
-    region_text = losses.region_text_loss(
-        *map(distributed.joined, (encoder.region_head(regions[named]), batch.queries.text[named]))
-    )
+    region_embeddings = distributed.joined(encoder.region_head(regions[named]))
+    region_text = losses.region_text_loss(region_embeddings, distributed.joined(batch.queries.text[named]))
     return {
         "mask": weights.mask_weight * losses.mask_loss(frame.mask_logits, targets),
         "geometry": weights.geometry_weight * geometry,
@@ -59,35 +58,40 @@ def encoder_losses(
 
 
 class EncoderStage(Stage):
+    """Stage 1, which trains the object encoder's own layers on the annotated masks."""
+
     number = 1
     has_costly_batches = True
     needs_masks = True
     model: ObjectEncoder
 
-    def settle(self, begun: Config | None) -> None:
-        super().settle(begun)
-        self.settle_stride(begun, sum(entry.frames for entry in self.data.record.episodes.values() if entry.is_tracked))
+    def fill_in_settings(self, earlier: Config | None) -> None:
+        tracked = (entry for entry in self.data.record.episodes.values() if entry.is_tracked)
+        self.choose_stride(earlier, sum(entry.frames for entry in tracked))
 
     def cache_files(self) -> list[CacheFiles]:
         return [encoder_frame_files(self.run, self.dataset, self.data.annotations, self.data.camera)]
 
     def footprint(self) -> MemoryFootprint:
-        config, bytes_each = self.config.encoder, self.dtype.itemsize
+        config = self.config.encoder
+        itemsize = self.dtype.itemsize
         with torch.device("meta"):
-            trained = sum(each.numel() for each in ObjectEncoder(config, TYPICAL_WIDTHS).parameters())
-        cells, depth = config.window * (config.image_size // 4) ** 2, window_depth(self.config.stage1.reuse)
-        sample = cells * ((depth + 4) * BACKBONE_FEATURES * bytes_each + SAVED_WIDTHS * config.width * 4)
-        cache, _ = cached_bytes(
-            sum(self.cache_files()[0].frames.values()), 1, config.image_size, self.config.data.cache_gb
-        )
-        return MemoryFootprint(trained, FROZEN_PARAMETERS * bytes_each, sample, sample, 4 * trained, cache)
+            trained = sum(parameter.numel() for parameter in ObjectEncoder(config, TYPICAL_WIDTHS).parameters())
+        cells = config.window * (config.image_size // 4) ** 2
+        depth = window_depth(self.config.stage1.reuse)
+        sample = cells * ((depth + 4) * BACKBONE_FEATURES * itemsize + SAVED_WIDTHS * config.width * 4)
+        cached_frames = sum(self.cache_files()[0].frames.values())
+        cache, _ = cached_bytes(cached_frames, 1, config.image_size, self.config.data.cache_gb)
+        return MemoryFootprint(trained, FROZEN_PARAMETERS * itemsize, sample, sample, 4 * trained, cache)
 
-    def choices(self) -> dict[str, Any]:
-        """The contrastive term spans a batch, so that is never split."""
-        return super().choices() | {"micro_batch": self.batch_size, "checkpointing": False}
+    def fixed_plan(self) -> dict[str, Any]:
+        """Keeps the batch in one piece, because the contrastive loss compares all its samples."""
+        return {"micro_batch": self.schedule.batch_size, "checkpointing": False}
 
-    def advice(self) -> str:
-        return f"add --set stage1.batch_size={max(1, self.batch_size // self.distributed.world_size // 2) * self.distributed.world_size}"
+    def memory_advice(self) -> str:
+        world_size = self.distributed.world_size
+        halved = max(1, self.schedule.batch_size // world_size // 2) * world_size
+        return f"add --set stage1.batch_size={halved}"
 
     def prepare(self) -> None:
         self.perception = Perception(self.config.encoder).place(self.device, self.dtype)
@@ -101,23 +105,20 @@ class EncoderStage(Stage):
         self.filled_caches = self.sampler.caches
         self.can_validate = bool(self.sampler.is_held_out.any())
 
-    def draw(
-        self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool
-    ) -> list[EncoderBatch]:
-        [rows] = parts
-        return [self.sampler.batch(step, self.batch_size, rng, rows, validating and self.can_validate)]
+    def sample(self, step: int, rng: np.random.Generator, rows: Sequence[np.ndarray], validating: bool) -> list[Any]:
+        [all_rows] = rows
+        return [self.sampler.batch(step, self.schedule.batch_size, rng, all_rows, validating and self.can_validate)]
 
-    def losses(self, batch: EncoderBatch, share: float) -> dict[str, Tensor]:
+    def losses(self, batch: EncoderBatch, progress: float) -> dict[str, Tensor]:
         return encoder_losses(self.model, batch, self.config.stage1, self.distributed)
 
     def counts(self, batch: EncoderBatch) -> dict[str, Tensor]:
         labelled = batch.targets.labelled.sum()
         return dict.fromkeys(("mask", "geometry", "visibility"), labelled) | {"region_text": torch.ones_like(labelled)}
 
-    def picture(self, batch: EncoderBatch) -> np.ndarray:
-        """Predicted masks, beside the annotated ones."""
+    def preview(self, batch: EncoderBatch) -> np.ndarray:
+        """Draws the predicted masks beside the annotated ones."""
         newest = batch.present.sum(1).cumsum(0) - 1
-        masks = (
-            self.model.spatial(batch.stages, batch.queries).mask_logits.sigmoid() * batch.queries.valid[..., None, None]
-        )
+        masks = self.model.spatial(batch.stages, batch.queries).mask_logits.sigmoid()
+        masks = masks * batch.queries.valid[..., None, None]
         return mask_sheet(torch.stack(batch.images), [masks[newest], batch.targets.masks[newest]])

@@ -6,21 +6,23 @@ from pathlib import Path
 import click
 
 from objdream.core.cli import PATH, PRESETS, Options, Result, command
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.plugins import load_plugin
 from objdream.core.utils.hub import locate_policy
 
 
 @command("train")
-@click.option("--stage", type=click.Choice(["1", "2", "3", "all"]), default="all", show_default=True)
-@click.option("--steps", type=click.IntRange(1), help="Steps in each stage, counting those already done.")
-@click.option("--hours", type=click.FloatRange(0, min_open=True), help="Time for all the stages together.")
-@click.option("--preset", type=click.Choice(PRESETS), help="Model sizes.  [default: the largest that fits]")
 @click.option(
-    "--from", "source", type=PATH, metavar="RUN", help="Start from this run or Hugging Face id, of any robot."
+    "--stage", type=click.Choice(["1", "2", "3", "all"]), default="all", show_default=True, help="The stage to train."
 )
-@click.option("--restart", is_flag=True, help="Start these stages over. The present policy stays until they finish.")
-@click.option("--discard", is_flag=True, help="Only drop an unfinished new policy, and the settings given for it.")
+@click.option("--steps", type=click.IntRange(1), help="The number of steps in each stage, those already done included.")
+@click.option("--hours", type=click.FloatRange(0, min_open=True), help="The time limit for all the stages together.")
+@click.option("--preset", type=click.Choice(PRESETS), help="The size of the models.  [default: the largest that fits]")
+@click.option(
+    "--from", "source", type=PATH, metavar="RUN", help="Start from the weights of this run or Hugging Face id."
+)
+@click.option("--restart", is_flag=True, help="Train the stages again from the start.")
+@click.option("--discard", is_flag=True, help="Train nothing, and drop an unfinished new policy and its settings.")
 def train(
     options: Options,
     stage: str,
@@ -33,7 +35,8 @@ def train(
 ) -> Result:
     """Train the encoder (1), the policy (2), then its expert (3).
 
-    Run again, it resumes, trains on with new episodes, or trains anew what a changed setting affects.
+    If you run it again, it resumes an interrupted training, fine-tunes the policy on new episodes, or trains again the
+    stages that a changed setting affects. The present policy stays in use until the new one is finished.
 
     \b
     Examples:
@@ -44,7 +47,7 @@ def train(
     """
     started = time.time()
     if steps and hours:
-        raise ObjDreamError("give --steps or --hours, not both")
+        raise ObjDreamError("give --steps or --hours, not both", ErrorCode.INVALID_SETTING)
     if discard:
         if steps or hours or preset or source or restart or options.overrides():
             raise ObjDreamError("--discard trains nothing, and so takes no other option than --run")
@@ -52,7 +55,7 @@ def train(
     run = options.open_run(preset)
     numbers = [1, 2, 3] if stage == "all" else [int(stage)]
     for number in numbers:
-        load_plugin("stages", str(number))  # their packages bring torch
+        load_plugin("stages", str(number))  # If its package is missing, this names it before torch is imported.
     from objdream.core.config.provenance import LENGTHS
     from objdream.core.runtime.distributed import distributed_context
     from objdream.core.storage.run import Run

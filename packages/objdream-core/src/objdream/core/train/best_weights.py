@@ -1,4 +1,4 @@
-"""Keeping the weights that have done best on held-out actions."""
+"""Keeping the weights that have the lowest action error on held-out episodes."""
 
 import math
 from pathlib import Path
@@ -14,26 +14,25 @@ def best_path(run: Run, number: int) -> Path:
 
 
 class BestWeights:
-    """Its file says which step it holds, so that it need not be written together with a checkpoint."""
+    """The file with a stage's best weights so far. It stores its own step, and so is independent of the checkpoint."""
 
     def __init__(self, stage: Stage, begun: float, changes: int) -> None:
-        """`begun` and the number of `changes` since tell whether the file is of weights that are still wanted."""
-        self.changes = changes
+        """Opens the file, unless it is from another training (`begun`) or from before the latest of its `changes`."""
         self.stage = stage
-        self.begun = begun
+        self.training = {"begun": begun, "changes": changes}
         self.path = best_path(stage.run, stage.number)
         info = read_header(self.path).info if self.path.exists() else {}
-        is_own = info.get("begun") == begun and info.get("changes", 0) == changes
-        self.step: int | None = info["step"] if is_own else None
-        self.error: float = info["action_error"] if is_own else math.inf
+        is_current = info.get("begun") == begun and info.get("changes", 0) == changes
+        self.step: int | None = info["step"] if is_current else None
+        self.error: float = info["action_error"] if is_current else math.inf
 
-    def offer(self, step: int, error: float) -> None:
-        """Stores the model's present weights if their `error` is the lowest yet. Every process must call this."""
+    def update(self, step: int, error: float) -> None:
+        """Stores the model's present weights if their `error` is the lowest so far. Every process must call this."""
         if not error < self.error:
             return
         self.step = step
         self.error = error
         weights = gather_tensors(trained_weights(self.stage.model), self.stage.distributed)
         if self.stage.distributed.is_main:
-            info = {"begun": self.begun, "changes": self.changes, "step": step, "action_error": error}
+            info = self.training | {"step": step, "action_error": error}
             save_artifact(self.path, Header(kind="best weights", config=self.stage.config, info=info), weights)

@@ -1,4 +1,4 @@
-"""What is computed once for each episode and kept in the run folder. A file is named by all that it is made from."""
+"""Caches of per-episode arrays in the run folder. A file's name is a hash of everything that it is computed from."""
 
 import statistics
 import time
@@ -20,41 +20,42 @@ from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest, remove
 from objdream.core.utils.progress import progress
 
-MAPPED_FILES = 16_384  # Linux allows a process four times as many
+MAPPED_FILES = 16_384  # Linux allows a process four times as many memory maps.
 
 
 class FrameGrid:
-    """The frames that are cached: every `stride`th of each episode. Frames are numbered through all the episodes."""
+    """The set of cached frames, which is every `stride`th frame of each episode. Frame numbers run across episodes."""
 
     def __init__(self, lengths: Iterable[int], stride: int) -> None:
         self.bounds = np.cumsum([0, *lengths])
         self.stride = stride
 
     def locate(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each frame's episode, and the row in that episode's files of the last cached frame up to it."""
+        """Returns each frame's episode, and the row of the nearest cached frame that is not later."""
         episodes = np.searchsorted(self.bounds, frames, side="right") - 1
         return episodes, (frames - self.bounds[episodes]) // self.stride
 
     def snapped(self, frames: np.ndarray) -> np.ndarray:
-        """Returns the last cached frame up to each of `frames`."""
+        """Returns for each of `frames` the nearest cached frame that is not later."""
         episodes, rows = self.locate(frames)
         return self.bounds[episodes] + rows * self.stride
 
 
 class CacheFiles:
-    """The files of one cache. Each episode has one for each of its keys, so that filling it can stop and go on."""
+    """The files of one cache. Every episode has its own files, so interrupted caching can resume."""
 
     def __init__(
         self, run: Run, name: str, keys: Mapping[Episode, Sequence[object]], frames: Mapping[Episode, int]
     ) -> None:
-        """`frames` says how many of each episode's are cached."""
+        """Names one file for each of an episode's `keys`. `frames` gives each episode's number of cached frames."""
         self.name = name
         self.folder = run.folder / CACHE / name
-        self.paths = {episode: [self.folder / digest(key) for key in own] for episode, own in keys.items()}
+        self.paths = {episode: [self.folder / digest(key) for key in keys[episode]] for episode in keys}
         self.frames = frames
         self.seconds_per_frame = 0.0
 
     def missing(self) -> list[Episode]:
+        """Returns the episodes that lack a file. Of several that have the same files, it returns only one."""
         distinct = {tuple(paths): episode for episode, paths in self.paths.items()}
         return [episode for paths, episode in distinct.items() if not all(map(_is_whole, paths))]
 
@@ -67,23 +68,28 @@ class CacheFiles:
         compute: Callable[[Episode], Sequence[Mapping[str, np.ndarray]]],
         threads: int = 1,
     ) -> None:
-        """`compute` returns the arrays of each of an episode's files. Files of other keys are then removed."""
+        """Computes the missing files, shared among the processes, and then removes the files of other keys.
+
+        `compute` takes an episode, and returns the arrays for each of its files.
+        """
         episodes = list(self.paths)
         missing = set(self.missing()) if distributed.is_main else set()
-        positions = distributed.gather([at for at, episode in enumerate(episodes) if episode in missing])[0]
-        own = [episodes[at] for at in distributed.shard(positions)]
+        positions = distributed.gather([position for position, episode in enumerate(episodes) if episode in missing])[0]
+        assigned = [episodes[position] for position in distributed.shard(positions)]
 
         def write(episode: Episode) -> float:
             started = time.monotonic()
             for path, arrays in zip(self.paths[episode], compute(episode), strict=True):
                 with writing(path) as partial:
-                    safetensors.numpy.save_file({k: np.ascontiguousarray(v) for k, v in arrays.items()}, partial)
+                    safetensors.numpy.save_file(
+                        {name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial
+                    )
             advance(self.frames[episode])
             return (time.monotonic() - started) / self.frames[episode]
 
-        total = sum(self.frames[episode] for episode in own)
+        total = sum(self.frames[episode] for episode in assigned)
         with progress(f"Caching {self.name}", total) as advance, ThreadPoolExecutor(threads) as pool:
-            seconds = list((pool.map if threads > 1 else map)(write, own))
+            seconds = list((pool.map if threads > 1 else map)(write, assigned))
         self.seconds_per_frame = statistics.median(seconds or [0]) / threads
         distributed.barrier()
         if distributed.is_main:
@@ -92,7 +98,7 @@ class CacheFiles:
 
 
 def _is_whole(path: Path) -> bool:
-    """Says whether the file is there. One that was cut off, when the run was copied, is computed again."""
+    """Says whether the file exists and is complete. Copying a run can leave a file cut off."""
     try:
         with safetensors.safe_open(path, "numpy"):
             return True
@@ -101,7 +107,7 @@ def _is_whole(path: Path) -> bool:
 
 
 class CachedArrays:
-    """Random access to the rows of a filled cache."""
+    """A reader that gives random access to the rows of a filled cache."""
 
     def __init__(self, files: CacheFiles) -> None:
         self.files = files
@@ -111,8 +117,9 @@ class CachedArrays:
     def read(self, field: str, episodes: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Returns [B, ...]: for each of B samples, `rows[b]` of the file `keys[b]` of the episode `episodes[b]`."""
         samples = zip(episodes.tolist(), keys.tolist(), rows, strict=True)
-        return np.stack([self._arrays(episode, key)[field][own] for episode, key, own in samples])
+        return np.stack([self._arrays(episode, key)[field][row] for episode, key, row in samples])
 
     def _map(self, episode: int, key: int) -> dict[str, np.ndarray]:
-        # torch maps the file without keeping it open, and numpy would need a descriptor for each.
-        return {name: own.numpy() for name, own in safetensors.torch.load_file(self._paths[episode][key]).items()}
+        # torch maps the file without keeping it open, while numpy would hold a file descriptor for each map.
+        tensors = safetensors.torch.load_file(self._paths[episode][key])
+        return {name: tensor.numpy() for name, tensor in tensors.items()}

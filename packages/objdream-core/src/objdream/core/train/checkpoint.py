@@ -1,4 +1,8 @@
-"""A stage's trained weights and optimiser state, stored whole, so that any number of processes can go on from them."""
+"""Checkpoints: a stage's trainable weights and optimiser state.
+
+Tensors are stored unsharded, so any number of processes can resume from them. The file is safetensors, because
+`torch.distributed.checkpoint` pickles its metadata, and ObjDream never unpickles a user's file.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,24 +17,29 @@ from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.artifacts import Header, read_tensors, save_artifact
 from objdream.core.train.optimisers import Muon, WeightAverage, laid_out_like
 
-MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # and whether each has a sign
+MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # AdamW's moments, and whether each can be negative
 QUANTISED_PARTS = ("codes", "scale", "qmap")
 
 
 def gather_tensors(tensors: Mapping[str, Tensor], distributed: DistributedContext) -> dict[str, Tensor]:
-    """Whole and on the host for the leader, and nothing for the others, all of whom must call this."""
-    wholes = ((name, each.full_tensor() if isinstance(each, DTensor) else each) for name, each in tensors.items())
-    return {name: whole.detach().cpu() for name, whole in wholes if distributed.is_main}
+    """Returns the tensors unsharded and on the CPU in the main process, and none in the others. All must call this."""
+    gathered = {}
+    for name, tensor in tensors.items():
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if distributed.is_main:
+            gathered[name] = whole.detach().cpu()
+    return gathered
 
 
 def save_checkpoint(
     path: Path, header: Header, model: nn.Module, optimisers: Sequence[Any], distributed: DistributedContext
 ) -> None:
+    """Writes a checkpoint from the main process. Every process must call this."""
     tensors: dict[str, Tensor] = {f"model.{name}": weight.detach() for name, weight in trained_weights(model).items()}
     for index, (optimiser, parameter) in enumerate(_in_order(optimisers)):
         for name, value in optimiser.state[parameter].items():
             parts = {f".{part}": getattr(value, part) for part in QUANTISED_PARTS if hasattr(value, part)}
-            tensors |= {f"optimiser.{index}.{name}{part}": each for part, each in (parts or {"": value}).items()}
+            tensors |= {f"optimiser.{index}.{name}{part}": tensor for part, tensor in (parts or {"": value}).items()}
     tensors = gather_tensors(tensors, distributed)
     if distributed.is_main:
         save_artifact(path, header, tensors)
@@ -38,13 +47,15 @@ def save_checkpoint(
 
 @torch.no_grad()
 def load_checkpoint(path: Path, model: nn.Module, optimisers: Sequence[Any]) -> None:
-    tensors, trained = read_tensors(path, "pt"), trained_weights(model)
+    """Loads a checkpoint into the model and its optimisers. AdamW's state is converted between 8 and 32 bits."""
+    tensors = read_tensors(path, "pt")
+    trained = trained_weights(model)
     weights = {key.removeprefix("model."): tensor for key, tensor in tensors.items() if key.startswith("model.")}
     check_weights(trained, weights, path)
     for name, parameter in trained.items():
         _fill(parameter, weights[name])
     for index, (optimiser, parameter) in enumerate(_in_order(optimisers)):
-        if isinstance(optimiser, WeightAverage):  # which may have been turned on since
+        if isinstance(optimiser, WeightAverage):  # The checkpoint has no average if that was turned on later.
             _fill(optimiser.state[parameter]["exp_avg"], tensors.get(f"optimiser.{index}.exp_avg", parameter))
             continue
         if isinstance(optimiser, Muon):
@@ -68,11 +79,12 @@ def load_checkpoint(path: Path, model: nn.Module, optimisers: Sequence[Any]) -> 
         optimiser.state[parameter] = state
 
 
-def _fill(own: Tensor, whole: Tensor) -> None:
-    own.copy_(laid_out_like(own, whole))
+def _fill(target: Tensor, whole: Tensor) -> None:
+    target.copy_(laid_out_like(target, whole))
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the model's parameters that are not frozen."""
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 

@@ -1,4 +1,8 @@
-"""Deciding, from what each result was made from, whether a stage is kept, resumed or begun anew. It writes nothing."""
+"""Deciding whether each stage is kept, resumed, fine-tuned or started over. Nothing here writes a file.
+
+A decision compares the settings and episodes that a stored result was made from with those that are wanted now.
+docs/runs.md has the rules as a table.
+"""
 
 import json
 import time
@@ -9,66 +13,77 @@ from typing import Any, Literal
 
 from objdream.core.config.provenance import READING, SHARED, differences, is_length, last_name, used_settings
 from objdream.core.config.schema import StageConfig
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.artifacts import Header, read_header
 from objdream.core.storage.layout import STAGE_KINDS
 from objdream.core.storage.records import Changes, EpisodeEntry, EpisodeRecord
 from objdream.core.storage.run import Run
-from objdream.core.train.journal import Journal, Start, starting_weights
+from objdream.core.train.journal import Journal, StageStart, starting_weights
+from objdream.core.train.schedule import default_steps
+from objdream.core.train.state import TrainState
 from objdream.core.utils.files import digest
 
-# Training on takes this multiple of the changed frames' part of the default length, and no less than the least.
-CATCHING_UP = 1.5
+# If a tenth of the frames are new, fine-tuning takes this many tenths of a full training.
+FINE_TUNING_FACTOR = 1.5
 LEAST_FRACTION = 0.1
-LEAST_FRACTION_WITH_ENCODER = 0.5  # for the encoder, and for a policy whose encoder has changed
-LISTED_SETTINGS = 3
+LEAST_FRACTION_WITH_ENCODER = 0.5  # for the encoder, and for a policy whose encoder is fine-tuned too
+LISTED_SETTINGS = 3  # in a message
 
-Differences = dict[str, tuple[Any, Any]]
+Differences = dict[str, tuple[Any, Any]]  # the trained and the wanted value of each setting that differs
 
 
 @dataclass(frozen=True)
 class TrainRequest:
-    """What `objdream train` was asked to do."""
+    """The options of one `objdream train` command."""
 
     stages: Sequence[int]
     restart: bool = False
     origin: Run | None = None
-    """The run of `--from`, which may be this one."""
+    """The run that `--from` names. It may be the run that is being trained."""
     hours: float | None = None
     with_length: Sequence[int] = ()
-    """The stages whose length this command gives."""
+    """The stages for which this command gives a length."""
     made: float = field(default_factory=time.time)
+    """The Unix time at which the command was started."""
 
 
 @dataclass(frozen=True)
 class StageDecision:
+    """What a command does with one stage: it keeps the result, resumes from the checkpoint, or begins at step 0."""
+
     action: Literal["keep", "resume", "begin"] = "begin"
-    why: str = ""
-    """A sentence for the user."""
-    start: Start = field(default_factory=Start)
+    message: str = ""
+    """A sentence that tells the user why."""
+    start: StageStart = field(default_factory=StageStart)
     header: Header | None = None
-    """Of the result that is kept, of the checkpoint that is resumed, or of the result whose weights are trained on."""
+    """The header of the result that is kept or fine-tuned, or of the checkpoint that is resumed."""
     origin: Run | None = None
-    """Where the starting weights lie now."""
+    """The run that holds the starting weights at present."""
     changes: Sequence[str] = ()
-    """What a resumed stage had been trained with until now."""
+    """For a resumed stage, a sentence for each setting or set of episodes that has changed since its checkpoint."""
     follows_training: bool = False
-    """Whether the stage before it is trained first."""
+    """Whether the same command first trains the stage before this one."""
 
     @property
     def trains(self) -> bool:
         return self.action != "keep"
 
-
-def default_steps(schedule: StageConfig, frames: int, batch_size: int) -> int:
-    return min(schedule.most_steps, max(schedule.least_steps, round(schedule.epochs * frames / batch_size)))
-
-
-def seconds_spent(header: Header) -> float:
-    return header.info["training"]["seconds"] + header.info["training"].get("setup_seconds", 0)
+    def train_state(self) -> TrainState:
+        """Returns the state from which the stage's training starts."""
+        if self.action != "resume" or not self.header:
+            return TrainState(earlier_steps=self.start.earlier_steps)
+        state = TrainState.from_header(self.header)
+        if self.changes:  # The best weights so far were trained before the changes, so they no longer count.
+            return replace(state, changes=[*state.changes, *self.changes], kept_step=None, action_error=None)
+        return replace(state, changes=list(state.changes))
 
 
 class Decider:
+    """Makes the `StageDecision`s of one command.
+
+    In its methods, `upstream` is the decision to train the stage before.
+    """
+
     def __init__(self, run: Run, record: EpisodeRecord, request: TrainRequest) -> None:
         self.run = run.latest
         self.record = record
@@ -77,12 +92,13 @@ class Decider:
         self.is_from_itself = bool(request.origin and request.origin.folder.resolve() == run.folder.resolve())
         self.restart_hash = None
         if request.restart or self.is_from_itself:
-            asked = list(request.stages), request.restart, request.origin and request.origin.weights()
-            settings = [own for number in request.stages for own in used_settings(run.config, number).items()]
-            self.restart_hash = digest(asked, [own for own in settings if not is_length(own[0])], record.name)
+            options = list(request.stages), request.restart, request.origin and request.origin.weights()
+            settings = [used_settings(run.config, number) for number in request.stages]
+            values = [(key, value) for used in settings for key, value in used.items() if not is_length(key)]
+            self.restart_hash = digest(options, values, record.name)
 
     def decide(self) -> dict[int, StageDecision]:
-        """Returns a decision for each stage that was asked for, and for each later one that it puts out of date."""
+        """Returns a decision for each requested stage, and for each later stage that those put out of date."""
         stages = self.request.stages
         has_encoder = self.run.config.components.object_interface
         decisions: dict[int, StageDecision] = {}
@@ -90,7 +106,7 @@ class Decider:
             previous = decisions.get(number - 1) if has_encoder or number == 3 else None
             upstream = previous if previous and previous.trains else None
             if number < stages[0] and (has_encoder or number > 1):
-                self._require_current(number)
+                self._require_up_to_date(number)
             elif number in stages or upstream:
                 decision = self._decide(number, upstream)
                 training = upstream.start.training if upstream else decision.start.training or self.request.made
@@ -101,114 +117,49 @@ class Decider:
         return decisions
 
     def _decide(self, number: int, upstream: StageDecision | None) -> StageDecision:
-        if number in self.request.stages and self.restart_hash not in (None, self.journal.restart):
+        is_new_restart = self.restart_hash not in (None, self.journal.restart)
+        if is_new_restart and number in self.request.stages:
             if self.is_from_itself and number < 3:
-                return self._train_on(number, self.run.present, "from the run's present weights", 1)
-            return self._begin(number, "")
+                return self._fine_tune(number, self.run.present, "--from names this run", fraction=1)
+            return self._start_over(number)
         if number == 3 and upstream:
             fraction = upstream.start.fraction
-            return StageDecision(
-                start=Start(fraction=fraction, is_shortened=fraction < 1, new_episodes=upstream.start.new_episodes)
-            )
-        result = self._stored(number, finished=True)
-        checkpoint = self._stored(number, finished=False)
-        if result and self._has_other_origin(number, result):
-            return self._begin(number, f"{self.run.config.training.start_from} has other weights than it started from")
-        if upstream and not result and checkpoint:
-            if self.request.restart:
-                return self._begin(number, "")
-            raise self._unfinished(number, checkpoint, "training stage 1 again would make it worthless")
+            start = StageStart(fraction=fraction, is_shortened=fraction < 1, new_episodes=upstream.start.new_episodes)
+            return StageDecision(start=start)
+        result = self._result(number)
+        checkpoint = self._checkpoint(number)
         if result:
-            return self._finished(number, result, checkpoint, upstream)
-        if checkpoint:
+            return self._decide_finished(number, result, checkpoint, upstream)
+        if not checkpoint:
+            return self._decide_unsaved(number, upstream)
+        if not upstream:
             return self._resume(number, checkpoint)
-        return self._not_yet_saved(number, upstream)
+        if self.request.restart:
+            return self._start_over(number)
+        raise self._unfinished_error(number, checkpoint, "training stage 1 again would make its checkpoint useless")
 
-    def _finished(
+    def _decide_finished(
         self, number: int, result: Header, checkpoint: Header | None, upstream: StageDecision | None
     ) -> StageDecision:
+        if self._has_other_origin(number, result):
+            return self._start_over(number, f"the weights of {self.run.config.training.start_from} have changed")
         if changed := self._changed_settings(number, result):
-            return self._begin(number, _describe(changed))
+            return self._start_over(number, _describe_settings(changed))
         changes = self._changed_episodes(number, result)
         if changes is None or changes.lost:
-            return self._begin(number, _describe_loss(changes))
+            return self._start_over(number, _describe_loss(changes))
         if upstream and not (upstream.action == "begin" and upstream.start.weights == "earlier"):
-            return self._begin(number, "its encoder is replaced")
-        if upstream or self._must_learn(number, result, changes):
+            return self._start_over(number, "its encoder is replaced")
+        if upstream or self._needs_fine_tuning(number, result, changes):
             least = LEAST_FRACTION_WITH_ENCODER if upstream or number == 1 else LEAST_FRACTION
-            changed_frames = _frames([*changes.added, *changes.changed])
-            fraction = min(1, max(least, CATCHING_UP * changed_frames / _frames(self._learnt_from(number))))
-            why = f"from its present weights: {_describe_changes(changes) or 'its encoder is trained on'}"
-            return self._train_on(number, self.run, why, fraction, changes.added)
+            changed_fraction = _frames([*changes.added, *changes.changed]) / _frames(self._training_episodes(number))
+            fraction = min(1, max(least, FINE_TUNING_FACTOR * changed_fraction))
+            reason = _describe_episodes(changes) or "its encoder is fine-tuned"
+            return self._fine_tune(number, self.run, reason, fraction, changes.added)
         return self._keep_or_lengthen(number, result, checkpoint, changes)
 
-    def _must_learn(self, number: int, result: Header, changes: Changes) -> bool:
-        """A new encoder needs all of stage 2's cache anew, so more masks of known objects are not reason enough."""
-        if number > 1 or list(self.request.stages) == [1]:
-            return bool(changes.added or changes.changed)
-        if self._stored(2, finished=False) and not self._stored(2, finished=True):  # its work would be lost
-            return False
-        earlier = EpisodeRecord.of(result, self.run.results) or self.record
-        known = {phrase for entry in earlier.trained.values() for phrase in entry.objects}
-        has_new_object = any(set(entry.objects) - known for entry in changes.added)
-        return bool(changes.changed) or has_new_object or 2 * len(changes.added) > len(self._learnt_from(1))
-
-    def _keep_or_lengthen(
-        self, number: int, result: Header, checkpoint: Header | None, changes: Changes
-    ) -> StageDecision:
-        start = self.journal.starts.get(number) or self._begin(number, "", result).start
-        steps = result.info["training"]["steps"]
-        why = f"Stage {number} is already trained, for {steps} steps."
-        if changes.added or changes.changed:
-            count = len(changes.added) + len(changes.changed)
-            why += f" It has not seen the present masks of {count} episodes: `--stage 1` would train it on those."
-        found = differences(result.config, self.run.config, number)
-        lengths = [f"{key}={new}" for key, (_, new) in found.items() if is_length(key) and new is not None]
-        is_asked = any(map(is_length, found)) or (start.is_shortened and number in self.request.with_length)
-        if number not in self.request.stages or not is_asked:
-            return StageDecision("keep", why, start, result)
-        if not self._is_longer(number, result, start):
-            return StageDecision("keep", why + f" That covers {', '.join(lengths)}." * bool(lengths), start, result)
-        if number == 1 and len(self.request.stages) > 1 and (self._stored(2, True) or self._stored(2, False)):
-            why += f" Stage 2 has started from it, so {', '.join(lengths) or 'its new length'} needs `--stage 1`."
-            return StageDecision("keep", why, start, result)
-        if not checkpoint:
-            raise ObjDreamError(
-                f"stage {number} has no checkpoint to go on from: train on from its weights with --from "
-                f"{self.run.folder}, or add --restart"
-            )
-        return self._resume(number, checkpoint)
-
-    def _is_longer(self, number: int, result: Header, start: Start) -> bool:
-        wanted: StageConfig = getattr(self.run.config, f"stage{number}")
-        trained: StageConfig = getattr(result.config, f"stage{number}")
-        if number in self.request.with_length:
-            start = start.model_copy(update={"is_shortened": False})
-        if wanted.hours:
-            had = self.journal.starts.get(number, start).hours_of(trained.hours or seconds_spent(result) / 3600)
-            return start.hours_of(wanted.hours) > had * (1 + 1e-4)
-        steps = wanted.steps or default_steps(wanted, _frames(self.record.trained.values()), trained.batch_size or 1)
-        return start.steps_of(steps) > result.info["training"]["steps"]
-
-    def _resume(self, number: int, checkpoint: Header) -> StageDecision:
-        changed = self._changed_settings(number, checkpoint)
-        if fixed := {key: values for key, values in changed.items() if _shapes_the_result(key, number)}:
-            raise self._unfinished(number, checkpoint, _describe(fixed))
-        if self._has_other_origin(number, checkpoint):
-            raise self._unfinished(number, checkpoint, "the run of --from has other weights than it started from")
-        changes = self._changed_episodes(number, checkpoint)
-        if changes is None or changes.lost:
-            raise self._unfinished(number, checkpoint, _describe_loss(changes))
-        step = checkpoint.info["training"]["steps"]
-        notes = [f"{key} was {_text(old)} until step {step}" for key, (old, _) in changed.items()]
-        if described := _describe_changes(changes):
-            notes.append(f"from step {step} on, {described}")
-        why = f"Stage {number} resumes with changes, which its result will record: {'; '.join(notes)}." * bool(notes)
-        start = self.journal.starts.get(number) or self._begin(number, "", checkpoint).start
-        return StageDecision("resume", why, start, checkpoint, self._origin(number, start), notes)
-
-    def _not_yet_saved(self, number: int, upstream: StageDecision | None) -> StageDecision:
-        """The stage has not been begun, or was stopped before its first checkpoint."""
+    def _decide_unsaved(self, number: int, upstream: StageDecision | None) -> StageDecision:
+        """Decides on a stage that has never been started, or that was stopped before its first checkpoint."""
         start = self.journal.starts.get(number)
         if number == 3 and start:
             return StageDecision(start=start)
@@ -216,87 +167,184 @@ class Decider:
             origin = starting_weights(self.run, number)
             header = origin.require(number)
             changes = self._changed_episodes(number, header)
-            is_fit = not any(_shapes_the_result(key, number) for key in self._changed_settings(number, header))
-            if start.fraction == 1 or (is_fit and changes and not changes.lost):
+            settings_fit = all(_can_change_midway(key, number) for key in self._changed_settings(number, header))
+            if start.fraction == 1 or (settings_fit and changes and not changes.lost):
                 return StageDecision("begin", "", start, header, origin)
-        fresh = self._begin(number, "")
-        return replace(fresh, start=fresh.start.model_copy(update={"training": start and start.training}))
+        decision = self._start_over(number)
+        return replace(decision, start=decision.start.model_copy(update={"training": start and start.training}))
 
-    def _begin(self, number: int, why: str, begun: Header | None = None) -> StageDecision:
-        """With `begun`, it only describes how that stage started."""
-        why = why and f"Stage {number} is trained again from the start, since {why}."
-        if number == 3 or not (folder := self.run.config.training.start_from):
-            return StageDecision(why=why)
-        if begun:
-            parents = {name: own for name, own in begun.parents.items() if name == "starting weights"}
-            return StageDecision(start=Start(weights="other run", parents=parents))
-        own = starting_weights(self.run, number)
-        start = self.journal.starts.get(number)
-        if start and start.run == folder and own.folder.is_dir() and not self.request.origin:
-            return StageDecision("begin", why, Start(weights="other run", parents=start.parents, run=folder), None, own)
-        if not Path(folder).is_dir():
-            raise ObjDreamError(f"stage {number} starts from {folder}, which is gone: name its new place with --from")
-        origin = Run.open(folder)
-        start = Start(weights="other run", parents={"starting weights": _weights_hash(origin, number)}, run=folder)
-        return StageDecision("begin", why, start, None, origin)
+    def _needs_fine_tuning(self, number: int, result: Header, changes: Changes) -> bool:
+        """Says whether a finished stage must learn from the changed episodes.
 
-    def _train_on(
-        self, number: int, origin: Run, why: str, fraction: float, added: Sequence[EpisodeEntry] = ()
+        A new encoder makes all of stage 2's cache useless, so stage 1 ignores a few more masks of objects that it
+        knows.
+        """
+        if number > 1 or list(self.request.stages) == [1]:
+            return bool(changes.added or changes.changed)
+        if self._checkpoint(2) and not self._result(2):  # Stage 2's unfinished work would be lost.
+            return False
+        earlier = EpisodeRecord.of(result, self.run.results) or self.record
+        known_objects = {phrase for entry in earlier.trained.values() for phrase in entry.objects}
+        has_new_object = any(set(entry.objects) - known_objects for entry in changes.added)
+        return bool(changes.changed) or has_new_object or 2 * len(changes.added) > len(self._training_episodes(1))
+
+    def _keep_or_lengthen(
+        self, number: int, result: Header, checkpoint: Header | None, changes: Changes
     ) -> StageDecision:
+        start = self._recorded_start(number, result)
+        message = f"Stage {number} is already trained, for {TrainState.from_header(result).steps} steps."
+        if unseen := len(changes.added) + len(changes.changed):
+            message += f" It has not seen the present masks of {unseen} episodes: `--stage 1` would train it on those."
+        changed = {key: new for key, (_, new) in differences(result.config, self.run.config, number).items()}
+        has_new_length = any(map(is_length, changed)) or (start.is_shortened and number in self.request.with_length)
+        if number not in self.request.stages or not has_new_length:
+            return StageDecision("keep", message, start, result)
+        lengths = ", ".join(f"{key}={value}" for key, value in changed.items() if is_length(key) and value is not None)
+        if not self._wants_more(number, result, start):
+            return StageDecision("keep", message + f" That is no less than {lengths}." * bool(lengths), start, result)
+        if number == 1 and len(self.request.stages) > 1 and (self._result(2) or self._checkpoint(2)):
+            message += f" Stage 2 has started from it, so {lengths or 'its new length'} is used only with `--stage 1`."
+            return StageDecision("keep", message, start, result)
+        if not checkpoint:
+            raise ObjDreamError(
+                f"stage {number} has no checkpoint to resume from: fine-tune its weights with --from "
+                f"{self.run.folder}, or add --restart",
+                ErrorCode.NOT_FOUND,
+            )
+        return self._resume(number, checkpoint)
+
+    def _wants_more(self, number: int, result: Header, start: StageStart) -> bool:
+        """Says whether the wanted length is greater than the length for which the result was trained."""
+        wanted: StageConfig = getattr(self.run.config, f"stage{number}")
+        trained: StageConfig = getattr(result.config, f"stage{number}")
+        state = TrainState.from_header(result)
+        trained_hours = start.hours_of(trained.hours) if trained.hours else state.total_seconds / 3600
+        if number in self.request.with_length:
+            start = start.model_copy(update={"is_shortened": False})
+        if wanted.hours:
+            return start.hours_of(wanted.hours) > trained_hours * (1 + 1e-4)  # Shares of `--hours` are rounded.
+        steps = wanted.steps or default_steps(wanted, _frames(self.record.trained.values()), trained.batch_size or 1)
+        return start.steps_of(steps) > state.steps
+
+    def _resume(self, number: int, checkpoint: Header) -> StageDecision:
+        changed = self._changed_settings(number, checkpoint)
+        if fixed := {key: values for key, values in changed.items() if not _can_change_midway(key, number)}:
+            raise self._unfinished_error(number, checkpoint, _describe_settings(fixed))
+        if self._has_other_origin(number, checkpoint):
+            raise self._unfinished_error(number, checkpoint, "the weights of the run that --from names have changed")
+        changes = self._changed_episodes(number, checkpoint)
+        if changes is None or changes.lost:
+            raise self._unfinished_error(number, checkpoint, _describe_loss(changes))
+        step = TrainState.from_header(checkpoint).steps
+        notes = [f"{key} was {_format_value(old)} until step {step}" for key, (old, _) in changed.items()]
+        if described := _describe_episodes(changes):
+            notes.append(f"from step {step} on, {described}")
+        message = f"Stage {number} resumes with changes, which its result will record: {'; '.join(notes)}."
+        start = self._recorded_start(number, checkpoint)
+        origin = None
+        if start.weights != "initial":
+            copy = starting_weights(self.run, number)
+            origin = copy if copy.folder.is_dir() else Run.open(str(self.run.config.training.start_from))
+        return StageDecision("resume", message if notes else "", start, checkpoint, origin, notes)
+
+    def _start_over(self, number: int, reason: str = "") -> StageDecision:
+        """Begins the stage from initial weights, or from those of `training.start_from`."""
+        message = reason and f"Stage {number} is trained again from the start, since {reason}."
+        folder = self.run.config.training.start_from
+        if number == 3 or not folder:
+            return StageDecision(message=message)
+        origin = starting_weights(self.run, number)
+        earlier = self.journal.starts.get(number)
+        if earlier and earlier.run == folder and origin.folder.is_dir() and not self.request.origin:
+            parents = earlier.parents
+        elif Path(folder).is_dir():
+            origin = Run.open(folder)
+            parents = {"starting weights": _weights_hash(origin, number)}
+        else:
+            raise ObjDreamError(
+                f"stage {number} starts from the run {folder}, which is gone: name its new place with --from",
+                ErrorCode.NOT_FOUND,
+            )
+        return StageDecision(
+            "begin", message, StageStart(weights="other run", parents=parents, run=folder), None, origin
+        )
+
+    def _fine_tune(
+        self, number: int, origin: Run, reason: str, fraction: float, added: Sequence[EpisodeEntry] = ()
+    ) -> StageDecision:
+        """Begins the stage from its result in `origin`, for that `fraction` of a full training."""
         header = origin.require(number)
-        parents = {name: own for name, own in header.parents.items() if name == "starting weights"}
+        state = TrainState.from_header(header)
         indices = {entry.index for entry in added}
-        start = Start(
+        start = StageStart(
             weights="earlier",
-            parents=parents | {"earlier weights": _weights_hash(origin, number)},
+            parents=_other_runs_hash(header) | {"earlier weights": _weights_hash(origin, number)},
             fraction=fraction,
             is_shortened=fraction < 1,
             new_episodes=[name for name, entry in self.record.trained.items() if entry.index in indices],
-            earlier_steps=header.info["training"].get("earlier_steps", 0) + header.info["training"]["steps"],
+            earlier_steps=state.earlier_steps + state.steps,
         )
-        return StageDecision("begin", f"Stage {number} trains on {why}.", start, header, origin)
+        return StageDecision(
+            "begin", f"Stage {number} fine-tunes its present weights, since {reason}.", start, header, origin
+        )
 
-    def _origin(self, number: int, start: Start) -> Run | None:
-        if start.weights == "initial":
-            return None
-        own = starting_weights(self.run, number)
-        return own if own.folder.is_dir() else Run.open(str(self.run.config.training.start_from))
+    def _recorded_start(self, number: int, header: Header) -> StageStart:
+        """Returns how a stage was started. If the journal has been deleted, the stage's header tells enough."""
+        if number in self.journal.starts:
+            return self.journal.starts[number]
+        if number < 3 and self.run.config.training.start_from:
+            return StageStart(weights="other run", parents=_other_runs_hash(header))
+        return StageStart()
 
-    def _require_current(self, number: int) -> None:
-        """An earlier stage than those that were asked for must be finished, and have nothing to catch up on."""
+    def _require_up_to_date(self, number: int) -> None:
+        """Checks a stage that comes before the requested ones. It must be finished, and need no further training."""
         result = self.run.require(number)
-        changed = self._changed_settings(number, result)
-        changed = {key: own for key, own in changed.items() if key not in (SHARED[1] if number == 1 else SHARED[3])}
+        allowed = SHARED[1] if number == 1 else SHARED[3]  # A later stage may be trained with other values of these.
+        changed = {key: values for key, values in self._changed_settings(number, result).items() if key not in allowed}
         changes = self._changed_episodes(number, result)
         if changed:
-            why = _describe(changed)
+            reason = _describe_settings(changed)
         elif changes is None or changes.lost:
-            why = _describe_loss(changes)
-        elif self._must_learn(number, result, changes):
-            why = _describe_changes(changes)
+            reason = _describe_loss(changes)
+        elif self._needs_fine_tuning(number, result, changes):
+            reason = _describe_episodes(changes)
         else:
             return
-        raise ObjDreamError(f"stage {number} is out of date, since {why}: run `objdream train` without --stage")
+        raise ObjDreamError(
+            f"stage {number} is out of date, since {reason}: run `objdream train` without --stage",
+            ErrorCode.OUT_OF_DATE,
+        )
 
-    def _stored(self, number: int, finished: bool) -> Header | None:
-        """Returns the header of a stage's result or checkpoint, unless the stage before it has been replaced."""
-        path = self.run.artifact(number) if finished else self.run.checkpoint(number)
-        return header if path.exists() and not self.run.is_stale(header := read_header(path)) else None
+    def _result(self, number: int) -> Header | None:
+        return self._current_header(self.run.artifact(number))
+
+    def _checkpoint(self, number: int) -> Header | None:
+        return self._current_header(self.run.checkpoint(number))
+
+    def _current_header(self, path: Path) -> Header | None:
+        """Returns a file's header, or None if the file is missing or was made from a stage that has been replaced."""
+        if not path.exists():
+            return None
+        header = read_header(path)
+        return None if self.run.is_stale(header) else header
 
     def _changed_settings(self, number: int, header: Header) -> Differences:
+        """Returns the changed settings that affect the stage, apart from its length and the reading of episodes."""
         changed = differences(header.config, self.run.config, number)
-        for later in range(number + 1, 1 + max(STAGE_KINDS)) if changed.keys() & SHARED[number] else ():
-            if own := self._stored(later, finished=True) or self._stored(later, finished=False):
-                # A later stage was given this value on purpose, over the result of this one.
-                meant = set(SHARED[later]) - differences(own.config, self.run.config, later).keys()
+        later_stages = [later for later in STAGE_KINDS if later > number] if changed.keys() & SHARED[number] else []
+        for later in later_stages:
+            if later_header := self._result(later) or self._checkpoint(later):
+                # If a later stage already has the wanted value, the user changed it for that stage alone.
+                meant = set(SHARED[later]) - differences(later_header.config, self.run.config, later).keys()
                 changed = {key: values for key, values in changed.items() if key not in meant}
         return {key: values for key, values in changed.items() if not is_length(key) and key not in READING}
 
     def _changed_episodes(self, number: int, header: Header) -> Changes | None:
-        """Returns None if it is not known what the stage was trained on. Stage 3 leaves changes to stage 2."""
-        if number == 3 or header.parents.get("episodes") == self.record.name:
+        """Returns how the episodes have changed since `header` was written, or None if it has no record of them."""
+        if number == 3 or header.parents.get("episodes") == self.record.name:  # Stage 3 only follows stage 2.
             return Changes([], [], [])
-        if not (earlier := EpisodeRecord.of(header, self.run.results)):
+        earlier = EpisodeRecord.of(header, self.run.results)
+        if earlier is None:
             return None
         if number == 1:
             return self.record.mask_changes_since(earlier)
@@ -304,46 +352,57 @@ class Decider:
         return changes if self.run.config.components.object_interface else changes._replace(changed=[])
 
     def _has_other_origin(self, number: int, header: Header) -> bool:
+        """Says whether the run that `--from` names has been trained again since the stage started from it."""
         origin = self.request.origin
         if not origin or self.is_from_itself or number == 3 or number not in self.request.stages:
             return False
         is_same_run = header.config.training.start_from == self.run.config.training.start_from
         return is_same_run and header.parents.get("starting weights") != _weights_hash(origin, number)
 
-    def _learnt_from(self, number: int) -> list[EpisodeEntry]:
+    def _training_episodes(self, number: int) -> list[EpisodeEntry]:
         return [entry for entry in self.record.trained.values() if entry.objects or number > 1]
 
-    def _unfinished(self, number: int, checkpoint: Header, why: str) -> ObjDreamError:
-        other = ", or drop that training with `objdream train --discard`" * self.run.is_next
+    def _unfinished_error(self, number: int, checkpoint: Header, reason: str) -> ObjDreamError:
+        discarding = ", or drop this training with `objdream train --discard`" if self.run.is_next else ""
         return ObjDreamError(
-            f"stage {number} is unfinished at step {checkpoint.info['training']['steps']}, and {why}: "
-            f"undo that to resume, or add --restart{other}"
+            f"stage {number} is unfinished at step {TrainState.from_header(checkpoint).steps}, and {reason}: "
+            f"undo that change to resume, or add --restart to start over{discarding}",
+            ErrorCode.OUT_OF_DATE,
         )
 
 
-def _shapes_the_result(key: str, number: int) -> bool:
-    """Says whether a setting cannot change in the middle of a stage, as a learning rate can."""
-    return not key.startswith(f"stage{number}.") or last_name(key) in ("lora_rank", "optimiser")
+def _can_change_midway(key: str, number: int) -> bool:
+    """Says whether a stage can resume with another value of a setting, as it can with another learning rate."""
+    return key.startswith(f"stage{number}.") and last_name(key) not in ("lora_rank", "optimiser")
 
 
 def _weights_hash(run: Run, number: int) -> str:
-    own = run.require(number).hash
-    return own if number == 1 else digest(run.weights())
+    """Returns a hash of the weights that stage `number` would take from `run`, which must have that stage's result."""
+    header = run.require(number)
+    return header.hash if number == 1 else digest(run.weights())
+
+
+def _other_runs_hash(header: Header) -> dict[str, str]:
+    return {name: value for name, value in header.parents.items() if name == "starting weights"}
 
 
 def _frames(entries: Iterable[EpisodeEntry]) -> int:
     return max(1, sum(entry.frames for entry in entries))
 
 
-def _describe(changed: Differences) -> str:
-    parts = [f"{key} was {_text(old)} and is now {_text(new)}" for key, (old, new) in changed.items()]
-    more = f", and {len(parts) - LISTED_SETTINGS} more settings differ" * (len(parts) > LISTED_SETTINGS)
-    return ", ".join(parts[:LISTED_SETTINGS]) + more
+def _describe_settings(changed: Differences) -> str:
+    parts = [f"{key} was {_format_value(old)} and is now {_format_value(new)}" for key, (old, new) in changed.items()]
+    if len(parts) > LISTED_SETTINGS:
+        parts[LISTED_SETTINGS:] = [f"and {len(parts) - LISTED_SETTINGS} more settings differ"]
+    return ", ".join(parts)
 
 
-def _describe_changes(changes: Changes) -> str:
-    parts = {"new": changes.added, "changed": changes.changed}
-    return " and ".join(f"{_count(entries)} {what}" for what, entries in parts.items() if entries)
+def _describe_episodes(changes: Changes) -> str:
+    counts = {"new": len(changes.added), "changed": len(changes.changed)}
+    parts = [
+        f"{count} {'episode is' if count == 1 else 'episodes are'} {how}" for how, count in counts.items() if count
+    ]
+    return " and ".join(parts)
 
 
 def _describe_loss(changes: Changes | None) -> str:
@@ -352,9 +411,5 @@ def _describe_loss(changes: Changes | None) -> str:
     return f"episode {changes.lost[0].index}, which it was trained on, has been changed or left out"
 
 
-def _count(entries: Sequence[EpisodeEntry]) -> str:
-    return "1 episode is" if len(entries) == 1 else f"{len(entries)} episodes are"
-
-
-def _text(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "unset" if value is None else f"{json.dumps(value):.60}"

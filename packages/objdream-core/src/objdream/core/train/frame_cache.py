@@ -17,13 +17,13 @@ from objdream.core.storage.run import Run
 from objdream.core.train.cache import CacheFiles, FrameGrid
 
 JPEG = {"quality": 95, "subsampling": 0}
-JPEG_SHARE = 0.2  # of the exact size, at the most on camera pictures
+JPEG_FRACTION = 0.2  # of the uncompressed size. Camera pictures take no more than this.
 
 
 def cached_bytes(frames: int, views: int, size: int, budget_gb: float) -> tuple[int, bool]:
-    """The room that the frames take, and whether that is as JPEG."""
+    """Returns the bytes that the frames take on disk, and whether they are stored as JPEG to fit `budget_gb`."""
     exact = frames * views * 3 * size**2
-    return (round(JPEG_SHARE * exact), True) if exact > 1e9 * budget_gb else (exact, False)
+    return (round(JPEG_FRACTION * exact), True) if exact > 1e9 * budget_gb else (exact, False)
 
 
 def frame_files(
@@ -40,9 +40,10 @@ def frame_files(
 
 
 class FrameStore:
-    """The first frames of each episode, numbered end to end. A file holds one episode's, and where each starts.
+    """A cache of resized frames, up to a given length of each episode. Frame numbers run across episodes.
 
-    Files are read and not mapped, so that memory does not grow with the amount of video.
+    One file holds an episode's pictures and their offsets. Files are read and not mapped,
+    so that memory does not grow with the amount of video.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class FrameStore:
             self.offsets.append(offsets + path.stat().st_size - offsets[-1])
 
     def decode(self, episode: Episode, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        """Yields uint8 [views, size, size, 3] for each of `rows`, from the video itself."""
+        """Yields uint8 [views, size, size, 3] for each of `rows`, decoded from the video and not from the cache."""
         for views in zip(*(episode.sample(camera, rows) for camera in self.cameras), strict=True):
             yield resize_each(views, self.size).permute(0, 2, 3, 1).contiguous().numpy()
 

@@ -1,4 +1,4 @@
-"""What a stage shows of itself while it runs: JSON lines, and TensorBoard or Weights & Biases."""
+"""Logging a stage's losses and previews, as JSON lines and to TensorBoard or Weights & Biases."""
 
 import json
 from importlib.util import find_spec
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from objdream.core.config.schema import Config
 from objdream.core.data.masks import SLOT_COLOURS
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest, write_text
 
@@ -20,21 +20,29 @@ PICTURE_SAMPLES = 4
 
 
 def require_loggers(config: Config) -> None:
+    """Checks that the package of each logger in `training.loggers` is installed."""
     for name in config.training.loggers:
         if not find_spec(name):
-            raise ObjDreamError(f"training.loggers names {name}, which is not installed: run `pip install {name}`")
+            raise ObjDreamError(
+                f"training.loggers names {name}, which is not installed: run `pip install {name}`",
+                ErrorCode.NOT_INSTALLED,
+            )
 
 
 class TrainingLogger:
-    """For the leading process alone. What an interrupted run logged after its checkpoint at `step` is dropped."""
+    """The logs of one stage. Only the main process has a logger."""
 
     def __init__(self, accelerator: Accelerator, run: Run, number: int, step: int, begun: float) -> None:
-        """`begun` tells this attempt at the stage from earlier ones."""
-        name, self.accelerator, self.path = f"stage{number}", accelerator, run.folder / f"logs/stage{number}.jsonl"
+        """Opens the logs at `step`, and drops any later entries of an interrupted training.
+
+        `begun` is the training's start time, which identifies it to Weights & Biases.
+        """
+        name = f"stage{number}"
+        self.accelerator = accelerator
+        self.path = run.folder / f"logs/{name}.jsonl"
         lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
-        write_text(
-            self.path, "".join(each for each in lines if each.endswith("\n") and json.loads(each)["step"] <= step)
-        )
+        kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step]
+        write_text(self.path, "".join(kept))
         wandb = {"name": f"{run.folder.resolve().name} {name}", "dir": self.path.parent}
         wandb |= {"id": digest(name, begun), "resume": "allow", "config": run.config.model_dump(mode="json")}
         accelerator.init_trackers("objdream", init_kwargs={"tensorboard": {"purge_step": step + 1}, "wandb": wandb})
@@ -44,7 +52,7 @@ class TrainingLogger:
             print(json.dumps({"step": step, **values}), file=file)
         self.accelerator.log(values, step)
 
-    def show(self, step: int, picture: np.ndarray) -> None:
+    def log_image(self, step: int, picture: np.ndarray) -> None:
         for tracker in self.accelerator.trackers:
             options: dict[str, Any] = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
             tracker.log_images({"predictions": picture[None]}, step=step, **options)
@@ -55,8 +63,12 @@ class TrainingLogger:
 
 
 def mask_sheet(images: Tensor, columns: list[Tensor]) -> np.ndarray:
-    """uint8 [H, W, 3]: a row for each of the first images [B, 3, S, S], under each column's masks [B, N, M, M]."""
-    images, tiles = images[:PICTURE_SAMPLES].float().cpu(), []
+    """Draws masks over the first few `images` [B, 3, S, S], as one uint8 [H, W, 3] picture.
+
+    Each image gets a row, and each entry of `columns`, which is masks [B, N, M, M], gets a column.
+    """
+    images = images[:PICTURE_SAMPLES].float().cpu()
+    tiles = []
     for masks in columns:
         masks = F.interpolate(masks[:PICTURE_SAMPLES].float().cpu(), images.shape[2:], mode="bilinear")
         cover, slot = masks.max(1)

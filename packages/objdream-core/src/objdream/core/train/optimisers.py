@@ -15,13 +15,14 @@ NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of Jordan et al., 2
 NEWTON_SCHULZ_STEPS = 5
 ADAM_UPDATE_SIZE = 0.2  # the usual root mean square of AdamW's update, so that one learning rate suits both
 NARROWEST_MATRIX = 16
-AVERAGED_FRACTION = 0.2  # of the steps so far, roughly
+AVERAGED_FRACTION = 0.2  # The average covers about this fraction of the steps so far.
 
 
 class Muon(torch.optim.Optimizer):
-    """Momentum with orthogonalised updates.
+    """The Muon optimiser, which is momentum with orthogonalised updates.
 
-    torch's own takes one matrix at a time and always works in bfloat16, which is ten times slower on some processors.
+    torch's implementation takes one matrix at a time and always works in bfloat16, which is ten times slower on some
+    processors.
     """
 
     def __init__(self, groups: list[dict[str, Any]], weight_decay: float, dtype: torch.dtype) -> None:
@@ -58,13 +59,13 @@ class WeightAverage(torch.optim.Optimizer):
 
     @torch.no_grad()
     def update(self, steps: int) -> None:
-        """Takes in the weights after so many `steps`."""
+        """Moves the average toward the present weights, which have been trained for so many `steps`."""
         averages = [self.state[weight]["exp_avg"] for weight in self.weights]
         torch._foreach_lerp_(averages, self.weights, min(1, 1 / (AVERAGED_FRACTION * steps)))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Gives the model the average within this, and its own weights back afterwards."""
+        """Puts the averaged weights into the model for the length of a `with` block."""
         self._swap()
         try:
             yield
@@ -74,9 +75,9 @@ class WeightAverage(torch.optim.Optimizer):
     @torch.no_grad()
     def _swap(self) -> None:
         for weight in self.weights:
-            own = weight.clone()
+            previous = weight.clone()
             weight.copy_(self.state[weight]["exp_avg"])
-            self.state[weight]["exp_avg"].copy_(own)
+            self.state[weight]["exp_avg"].copy_(previous)
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,11 +92,11 @@ def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.mT if is_tall else x).to(matrices.dtype)
 
 
-def laid_out_like(own: Tensor, whole: Tensor) -> Tensor:
-    """Returns `whole` on the device of `own`, and sharded as that is."""
-    if isinstance(own, DTensor):
-        return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)
-    return whole if whole.device == own.device else whole.to(own.device)
+def laid_out_like(target: Tensor, whole: Tensor) -> Tensor:
+    """Returns the unsharded tensor `whole` on the device of `target`, and sharded in the same way."""
+    if isinstance(target, DTensor):
+        return distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    return whole if whole.device == target.device else whole.to(target.device)
 
 
 def linear_weights(model: nn.Module) -> list[Tensor]:
@@ -111,14 +112,18 @@ def make_optimisers(
     matrices: Iterable[Tensor] = (),
     dtype: torch.dtype = torch.float32,
 ) -> list[torch.optim.Optimizer]:
-    """Muon takes the `matrices` of groups that are not `pretrained`. AdamW, with `bits` of state, takes the rest."""
+    """Returns AdamW and Muon.
+
+    Muon gets the `matrices` of the groups that are not marked `pretrained`. AdamW gets all other weights, and keeps its
+    state in so many `bits`.
+    """
     suitable = set(matrices)
     for_muon = []
     for_adam = []
     for group in groups:
-        own = set() if group.get("pretrained") else suitable
-        for_muon.append(group | {"params": [weight for weight in group["params"] if weight in own]})
-        for_adam.append(group | {"params": [weight for weight in group["params"] if weight not in own]})
+        muon_weights = set() if group.get("pretrained") else suitable
+        for_muon.append(group | {"params": [weight for weight in group["params"] if weight in muon_weights]})
+        for_adam.append(group | {"params": [weight for weight in group["params"] if weight not in muon_weights]})
     muon = Muon(for_muon, weight_decay, dtype)
     if bits == 32:
         return [torch.optim.AdamW(for_adam, betas=BETAS, weight_decay=weight_decay, fused=True), muon]

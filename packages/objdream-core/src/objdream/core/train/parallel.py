@@ -1,4 +1,4 @@
-"""Checkpointing activations and spreading a stage over processes, applied from outside its model."""
+"""Applying activation checkpointing, DDP or FSDP to a stage's model, from outside that model."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,45 +13,54 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from objdream.core.runtime.device import autocast
+from objdream.core.train.memory import MemoryPlan
 from objdream.core.train.stage import Stage
 
 
-class _Objective(nn.Module):
-    """DDP and FSDP act on a module's forward, so all that touches the weights goes through this one."""
+class _MethodCaller(nn.Module):
+    """A module whose forward pass calls any method of a stage, since DDP and FSDP act only on a forward pass."""
 
     def __init__(self, stage: Stage) -> None:
         super().__init__()
-        self.stage, self.model = stage, stage.model
+        self.stage = stage
+        self.model = stage.model
 
     def forward(self, method: Callable[..., Any], *arguments: Any) -> Any:
         with autocast(self.stage.config):
             return method(*arguments)
 
 
-class Parallel:
-    def __init__(self, stage: Stage) -> None:
-        plan, distributed, device = stage.plan, stage.distributed, stage.device
+class ParallelModel:
+    """A stage's model, wrapped as its memory plan says. Every use of the weights must go through `forward`."""
+
+    def __init__(self, stage: Stage, plan: MemoryPlan) -> None:
+        world_size = stage.distributed.world_size
+        self.is_sharded = plan.sharding
         self.accelerator = Accelerator(
-            cpu=device.type == "cpu" and distributed.world_size > 1,
+            cpu=stage.device.type == "cpu" and world_size > 1,
             device_placement=False,
             log_with=list(stage.config.training.loggers),
             project_dir=stage.run.folder / "logs" / f"stage{stage.number}",
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
         )
-        self.objective: Any = _Objective(stage)
+        self.forward: Any = _MethodCaller(stage)
+        """Call it as `forward(stage.method, *arguments)`."""
         layers = [module for module in stage.model.modules() if isinstance(module, stage.layers)]
-        for layer in layers if plan.checkpointing else ():
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        if plan.sharding:  # by torch itself, since accelerate shards only on GPUs
-            mesh = init_device_mesh(device.type, (distributed.world_size,))
+        if plan.checkpointing:
+            for layer in layers:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        if plan.sharding:  # This uses torch directly, because accelerate shards only on GPUs.
+            mesh = init_device_mesh(stage.device.type, (world_size,))
             precision = MixedPrecisionPolicy(stage.dtype, torch.float32, cast_forward_inputs=False)
             for layer in layers:
                 fully_shard(layer, mesh=mesh, mp_policy=precision)
-            fully_shard(self.objective, mesh=mesh, reshard_after_forward=True)
+            fully_shard(self.forward, mesh=mesh, reshard_after_forward=True)
         else:
-            self.objective = self.accelerator.prepare_model(self.objective.to(device))
-        self.is_sharded = plan.sharding
+            self.forward = self.accelerator.prepare_model(self.forward.to(stage.device))
 
     def accumulating(self, more: bool) -> AbstractContextManager[Any]:
-        """While `more` parts of a batch follow, DDP need not share gradients. FSDP does, to keep only its shards."""
-        return self.accelerator.no_sync(self.objective) if more and not self.is_sharded else nullcontext()
+        """Stops DDP from sharing gradients while `more` micro-batches follow.
+
+        FSDP always shares them, to save memory.
+        """
+        return self.accelerator.no_sync(self.forward) if more and not self.is_sharded else nullcontext()

@@ -1,4 +1,4 @@
-"""One `objdream train` command: it decides, checks and times its stages, trains them, and installs the result."""
+"""One `objdream train` command, from deciding what to train to installing the new policy."""
 
 import gc
 from dataclasses import replace
@@ -13,19 +13,24 @@ from objdream.core.storage.run import Run
 from objdream.core.train.best_weights import best_path
 from objdream.core.train.checkpoint import gather_tensors
 from objdream.core.train.data import TrainingData
-from objdream.core.train.decisions import Decider, StageDecision, TrainRequest
+from objdream.core.train.decisions import Decider, TrainRequest
 from objdream.core.train.journal import starting_weights
-from objdream.core.train.loop import Trainer, TrainState, explaining_memory
+from objdream.core.train.loop import Trainer
+from objdream.core.train.memory_planning import explain_out_of_memory
 from objdream.core.train.preflight import check_disk, check_inputs
-from objdream.core.train.settings import earlier_times, with_hours, with_lengths_of_kept, with_pinned_models
+from objdream.core.train.settings import finished_times, with_hours, with_lengths_of_kept, with_pinned_models
 from objdream.core.train.stage import Stage
-from objdream.core.train.timing import Budget, Estimate, is_long, rehearse, speed_key
+from objdream.core.train.state import TrainState
+from objdream.core.train.timing import TimeBudget, TimeEstimate, is_worth_timing, rehearse, speed_key
 from objdream.core.utils.files import atomic
 from objdream.core.utils.progress import format_duration, say
 
 
 class TrainingSession:
-    """Every process makes one, and they take the same decisions. Only the leader writes."""
+    """The work of one `objdream train` command.
+
+    Every process makes its own session, and all reach the same decisions. Only the main process writes results.
+    """
 
     def __init__(self, run: Run, request: TrainRequest, distributed: DistributedContext | None = None) -> None:
         self.request = request
@@ -36,96 +41,93 @@ class TrainingSession:
         self.data = TrainingData.load(run, request.origin)
         decider = Decider(run, self.data.record, request)
         self.decisions = decider.decide()
-        self.asked = {number: self.decisions[number] for number in request.stages}
-        self.run = with_lengths_of_kept(run, self.asked, request.hours).latest
+        self.requested = {number: self.decisions[number] for number in request.stages}
+        self.run = with_lengths_of_kept(run, self.requested, request.hours).latest
         self.journal = decider.journal.model_copy(update={"restart": decider.restart_hash or decider.journal.restart})
+        self.budget = TimeBudget(self._seconds_left(), request.made)
 
     def train(self) -> dict[str, dict[str, Any]]:
-        """Trains each stage to the end of its schedule, and returns how far each has come."""
-        for decision in self.asked.values():
-            if decision.why:
-                say(decision.why)
-        kinds = {number: load_plugin("stages", str(number)) for number in self.asked}
-        stages = [kinds[n](self.run, self.distributed, self.data, own) for n, own in self.asked.items() if own.trains]
-        self.budget = self._budget()
-        estimates = self._check(stages) if stages else {}
-        self.distributed.barrier()  # all have read what the leader will now replace
-        if self.distributed.is_main:
-            self._begin()
-        self.distributed.barrier()
-        self.run = self.run.latest
-        for number, decision in self.asked.items():
+        """Trains the requested stages that need it, and returns the final `TrainState` of every requested stage."""
+        distributed = self.distributed
+        classes = {number: load_plugin("stages", str(number)) for number in self.requested}
+        stages = []
+        for number, decision in self.requested.items():
+            if decision.message:
+                say(decision.message)
             if decision.trains:
-                self._train(stages.pop(0))
+                stages.append(classes[number](self.run, distributed, self.data, decision))
+        estimates = self._check(stages) if stages else {}
+        distributed.barrier()  # All processes have now read the files that the main one will replace.
+        if distributed.is_main:
+            self._prepare_folder()
+        distributed.barrier()
+        self.run = self.run.latest
+        for number, decision in self.requested.items():
+            if decision.trains:
+                self._train_stage(stages.pop(0))  # It leaves the list, so that its memory is freed.
                 gc.collect()
-            if self.distributed.is_main:
-                kinds[number].finish(self.run, self.data)
+            if distributed.is_main:
+                classes[number].finish(self.run, self.data)
                 self.run.save()
-            self.distributed.barrier()
-        if self.distributed.is_main:
-            self._end()
-        self.distributed.barrier()
-        return {f"stage{number}": self._result(number, estimates.get(number)) for number in self.asked}
+            distributed.barrier()
+        if distributed.is_main:
+            self._install()
+        distributed.barrier()
+        return {f"stage{number}": self._result(number, estimates.get(number)) for number in self.requested}
 
-    def _result(self, number: int, estimate: Estimate | None) -> dict[str, Any]:
-        run = self.run.latest
-        train_state = TrainState(**run.require(number).info["training"])
-        return vars(train_state) | {
-            "estimated_seconds": estimate and estimate.seconds,
-            "artifact": run.artifact(number),
-        }
+    def _seconds_left(self) -> float:
+        """Returns what earlier commands have left of the hours of this training's stages."""
+        seconds = sum(3600 * hours - spent_s for hours, spent_s in finished_times(self.requested) if hours)
+        for number, decision in self.requested.items():
+            hours = getattr(self.run.config, f"stage{number}").hours
+            if decision.trains and hours:
+                seconds += 3600 * decision.start.hours_of(hours) - decision.train_state().total_seconds
+        return seconds
 
-    def _budget(self) -> Budget:
-        seconds = sum(3600 * hours - spent for hours, spent in earlier_times(self.asked) if hours)
-        for number, decision in self.asked.items():
-            if decision.trains and (hours := getattr(self.run.config, f"stage{number}").hours):
-                train_state = _tally(decision)
-                seconds += 3600 * decision.start.hours_of(hours) - train_state.seconds - train_state.setup_seconds
-        return Budget(seconds, self.request.made)
-
-    def _check(self, stages: list[Stage]) -> dict[int, Estimate]:
-        """Refuses what cannot be done here, and says how long the rest will take."""
+    def _check(self, stages: list[Stage]) -> dict[int, TimeEstimate]:
+        """Refuses a training that cannot be done on this machine, and otherwise says how long it will take."""
         check_inputs(stages)
-        train_states = [_tally(stage.decision) for stage in stages]
-        estimates = []
-        if is_long(stages, train_states):
-            keys = self.distributed.gather(list(map(speed_key, stages)))[0]  # all must rehearse the same stages
-            untimed = {key: stage for key, stage in zip(keys, stages, strict=True) if key not in self.journal.speeds}
-            if untimed:
-                say("Timing a few steps of each stage.")
-            folder = self.run.folder / CACHE / "rehearsal"
-            speeds = self.journal.speeds | {key: rehearse(stage, folder) for key, stage in untimed.items()}
-            self.journal = self.journal.model_copy(update={"speeds": {key: speeds[key] for key in keys}})
-            estimates = self.budget.plan(stages, train_states, [speeds[key] for key in keys])
+        estimates = self._estimate(stages) if is_worth_timing(stages) else {}
         check_disk(stages)
-        by_stage = {stage.number: own for stage, own in zip(stages, estimates, strict=False)}
         if estimates:
-            parts = ", ".join(f"{format_duration(own.seconds)} for stage {number}" for number, own in by_stage.items())
-            total = format_duration(sum(own.seconds for own in estimates))
-            caching = format_duration(sum(own.caching_s for own in estimates))
-            say(f"Training will take about {total}: {parts}. Caching is about {caching} of that.")
-        return by_stage
+            parts = [f"{format_duration(time.seconds)} for stage {number}" for number, time in estimates.items()]
+            total = format_duration(sum(time.seconds for time in estimates.values()))
+            caching = format_duration(sum(time.caching_s for time in estimates.values()))
+            say(f"Training will take about {total}: {', '.join(parts)}. Caching is about {caching} of that.")
+        return estimates
 
-    def _begin(self) -> None:
-        """Clears the way for the stages that will be trained. No finished result of the run's policy is touched."""
-        replaced = {number: decision for number, decision in self.decisions.items() if decision.trains}
+    def _estimate(self, stages: list[Stage]) -> dict[int, TimeEstimate]:
+        # All processes take the main one's keys, so that all rehearse the same stages.
+        keys = self.distributed.gather([speed_key(stage) for stage in stages])[0]
+        if not self.journal.speeds.keys() >= set(keys):
+            say("Timing a few steps of each stage.")
+        folder = self.run.folder / CACHE / "rehearsal"
+        speeds = [
+            self.journal.speeds.get(key) or rehearse(stage, folder) for key, stage in zip(keys, stages, strict=True)
+        ]
+        self.journal = self.journal.model_copy(update={"speeds": dict(zip(keys, speeds, strict=True))})
+        return {stage.number: time for stage, time in zip(stages, self.budget.plan(stages, speeds), strict=True)}
+
+    def _prepare_folder(self) -> None:
+        """Records how each stage starts, and removes what it will replace. The run's present policy is not touched."""
+        trained = {number: decision for number, decision in self.decisions.items() if decision.trains}
         self.run.save()
-        if not replaced:
+        if not trained:
             return
         run = self.run
-        if run.present.artifact(2).exists() or any(run.present.artifact(number).exists() for number in replaced):
+        if any(run.present.artifact(number).exists() for number in (2, *trained)):
             run = begin_next(run)
-        for number, decision in replaced.items():
-            own = starting_weights(run, number)
-            if decision.origin and decision.origin.folder != own.folder:
-                with atomic(own.folder) as partial:
+        for number, decision in trained.items():
+            copy = starting_weights(run, number)
+            if decision.origin and decision.origin.folder != copy.folder:
+                with atomic(copy.folder) as partial:
                     clone(decision.origin.results, partial, WEIGHTS if number > 1 else WEIGHTS[:1])
         self.data.record.store(run.results)
-        starts = self.journal.starts | {number: decision.start for number, decision in replaced.items()}
+        starts = self.journal.starts | {number: decision.start for number, decision in trained.items()}
         self.journal = self.journal.model_copy(update={"starts": starts})
-        # A restart counts as begun only once what it replaces is gone.
+        # A restart counts as begun only once the files that it replaces are gone.
         self.journal.model_copy(update={"restart": None}).store(run)
-        for number, decision in reversed(replaced.items()):
+        for number, decision in reversed(trained.items()):
             if decision.action == "begin":
                 discard(run.checkpoint(number))
                 discard(best_path(run, number))
@@ -136,53 +138,52 @@ class TrainingSession:
             discard(run.artifact(number))
         self.journal.store(run)
 
-    def _train(self, stage: Stage) -> None:
-        number = stage.number
+    def _train_stage(self, stage: Stage) -> None:
         stage.run = replace(stage.run, is_next=self.run.is_next)
-        stage.origin = stage.origin and starting_weights(self.run, number)
+        if stage.origin:
+            stage.origin = starting_weights(self.run, stage.number)
         for earlier, header in self.run.headers().items():
-            if earlier < number:  # so that the result stores what the earlier stages were really trained with
-                stage.choose(f"stage{earlier}", getattr(header.config, f"stage{earlier}").model_dump())
-        train_state = _tally(stage.decision)
-        with explaining_memory(stage):
-            trainer = Trainer(stage, train_state)
-            train_state.setup_seconds += self.budget.count(stage)
-            trainer.allowed_s = self.budget.allowed_s(stage, train_state)
+            if earlier < stage.number:  # The result must store what the earlier stages were really trained with.
+                stage.set(f"stage{earlier}", getattr(header.config, f"stage{earlier}").model_dump())
+        state = stage.decision.train_state()
+        with explain_out_of_memory(stage):
+            trainer = Trainer(stage, state)
+            state.setup_seconds += self.budget.charge(stage)
+            trainer.time_limit_s = self.budget.time_limit_s(stage, state)
             trainer.train()
-        if not stage.schedule.hours and train_state.steps > stage.steps:  # its checkpoint was past a length given since
-            stage.choose(f"stage{number}.steps", train_state.steps)
-        is_shorter = stage.hours != stage.schedule.hours if stage.hours else stage.steps < stage.full_steps
-        if is_shorter:
-            train_state.changes.append("it was shorter than its settings say, since it trained on from earlier weights")
-        weights = gather_tensors(stage.model.state_dict(), self.distributed)
-        if self.distributed.is_main:
-            if train_state.kept_step is not None:
-                say(
-                    f"Stage {number} keeps the weights of step {train_state.kept_step}, which did best on held-out actions."
-                )
-                weights |= read_tensors(best_path(self.run, number), "pt")
-            info = {"training": vars(train_state), **stage.info()}
-            header = Header(kind=STAGE_KINDS[number], config=stage.config, parents=stage.parents(), info=info)
-            save_artifact(self.run.artifact(number), header, stage.final_weights(weights))
-        self.budget.count(stage)
+        del trainer
+        self._save_result(stage, state)
+        self.budget.charge(stage)
 
-    def _end(self) -> None:
+    def _save_result(self, stage: Stage, state: TrainState) -> None:
+        number = stage.number
+        if not stage.schedule.hours and state.steps > stage.schedule.steps:
+            stage.set(f"stage{number}.steps", state.steps)  # The length was lowered to before the checkpoint.
+        if stage.schedule.is_shortened:
+            state.changes.append("it was shorter than its settings say, since it only fine-tuned earlier weights")
+        weights = gather_tensors(stage.model.state_dict(), self.distributed)
+        if not self.distributed.is_main:
+            return
+        if state.kept_step is not None:
+            say(f"Stage {number} keeps the weights of step {state.kept_step}, which did best on held-out actions.")
+            weights |= read_tensors(best_path(self.run, number), "pt")
+        info = {"training": vars(state), **stage.info()}
+        header = Header(kind=STAGE_KINDS[number], config=stage.config, parents=stage.parents(), info=info)
+        save_artifact(self.run.artifact(number), header, stage.final_weights(weights))
+
+    def _install(self) -> None:
+        """Makes the new results the run's present ones, unless they are only an encoder that would leave no policy."""
         run = self.run
-        is_whole = self.request.stages[-1] > 1 or not run.present.artifact(2).exists()
-        if run.is_next and is_whole and (kept := take_over(run)):
-            say(f"The policy that this one replaces is kept in {kept}. `objdream rollback` brings it back.")
-        elif run.is_next and not is_whole:
+        can_take_over = self.request.stages[-1] > 1 or not run.present.artifact(2).exists()
+        if run.is_next and not can_take_over:
             say("The run keeps its present policy until `objdream train` has trained the later stages too.")
-        if self.journal.restart or self.journal.speeds:  # last, so that no failure before makes a restart start over
+        elif run.is_next and (kept := take_over(run)):
+            say(f"The policy that this one replaces is kept in {kept}. `objdream rollback` brings it back.")
+        # This comes last, so that a restart whose takeover failed is resumed, and not started over.
+        if self.journal.restart or self.journal.speeds:
             self.journal.model_copy(update={"restart": None, "speeds": {}}).store(run.latest)
 
-
-def _tally(decision: StageDecision) -> TrainState:
-    if decision.action != "resume" or not decision.header:
-        return TrainState(earlier_steps=decision.start.earlier_steps)
-    train_state = TrainState(**decision.header.info["training"])
-    if decision.changes:  # the best weights so far were trained without them
-        return replace(
-            train_state, changes=[*train_state.changes, *decision.changes], kept_step=None, action_error=None
-        )
-    return train_state
+    def _result(self, number: int, estimate: TimeEstimate | None) -> dict[str, Any]:
+        run = self.run.latest
+        state = TrainState.from_header(run.require(number))
+        return vars(state) | {"estimated_seconds": estimate and estimate.seconds, "artifact": run.artifact(number)}

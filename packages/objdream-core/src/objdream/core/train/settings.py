@@ -1,4 +1,4 @@
-"""Completing a run's settings for training: its preset, those of the run that it starts from, and its lengths."""
+"""Completing a run's settings before training: the preset, the settings of `--from`, model revisions and lengths."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,52 +7,52 @@ from operator import attrgetter
 from objdream.core.config.overrides import default_preset
 from objdream.core.config.provenance import LENGTHS, flatten, with_values
 from objdream.core.config.schema import FROZEN_MODELS, policy_models
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import pin_revision
-from objdream.core.storage.artifacts import Header
 from objdream.core.storage.run import Run
-from objdream.core.train.decisions import StageDecision, seconds_spent
-from objdream.core.train.journal import Start
+from objdream.core.train.decisions import StageDecision
+from objdream.core.train.state import TrainState
 from objdream.core.utils.progress import say
 
-TIME_SHARES = {1: 0.2, 2: 0.7, 3: 0.1}
+TIME_FRACTIONS = {1: 0.2, 2: 0.7, 3: 0.1}  # of `--hours`, by stage
 MODEL_SECTIONS = ("encoder", "vlm", "policy", "components")
-HORIZONS = ("policy.horizon", "policy.horizon_s")  # these depend on the robot and its rate
+HORIZONS = ("policy.horizon", "policy.horizon_s")  # These depend on the robot, so `--from` does not copy them.
 
 
 def with_machines_preset(run: Run) -> Run:
-    """Until training begins, a preset that the user did not choose follows the machine."""
-    if "preset" in run.given or run.has_begun or (preset := default_preset()) == run.config.preset:
+    """Switches to the largest preset that fits this machine, unless the user chose one or training has begun."""
+    if "preset" in run.given or run.has_begun:
         return run
-    say(f"Using preset {preset}, the largest that fits this machine, in place of {run.config.preset}.")
+    preset = default_preset()
+    if preset != run.config.preset:
+        say(f"Using preset {preset}, the largest that fits this machine, in place of {run.config.preset}.")
     return run.with_preset(preset)
 
 
 def with_model_of(run: Run, origin: Run) -> Run:
-    """Takes the settings that shape `origin`'s model, whose weights would mean something else under others."""
+    """Copies the settings that define `origin`'s model, since its weights would mean something else under others."""
     theirs = flatten(origin.as_trained().config)
     if "preset" in run.given and theirs["preset"] != run.config.preset:
         raise ObjDreamError(
-            f"{origin.folder} is of preset {theirs['preset']}, and this run of {run.config.preset}: "
-            f"add --preset {theirs['preset']}"
+            f"{origin.folder} uses preset {theirs['preset']}, but this run uses {run.config.preset}: "
+            f"add --preset {theirs['preset']}",
+            ErrorCode.INVALID_SETTING,
         )
     run = run.with_preset(theirs["preset"])
-    own = flatten(run.config)
-    other = {
-        key: value for key, value in theirs.items() if key.partition(".")[0] in MODEL_SECTIONS and value != own[key]
-    }
-    taken = {key: value for key, value in other.items() if key not in run.given and key not in HORIZONS}
-    # A model's name that differs only by its pinned revision is no news.
-    news = [key for key, value in other.items() if str(value).partition("@")[0] != str(own[key]).partition("@")[0]]
-    if listed := [f"{key}={other[key]!s:.40}" for key in news if key in taken]:
+    ours = flatten(run.config)
+    different = [key for key in theirs if key.partition(".")[0] in MODEL_SECTIONS and theirs[key] != ours[key]]
+    copied = {key: theirs[key] for key in different if key not in run.given and key not in HORIZONS}
+    # A model name that differs only in its pinned revision is not worth a message.
+    notable = [key for key in different if str(theirs[key]).partition("@")[0] != str(ours[key]).partition("@")[0]]
+    if listed := [f"{key}={theirs[key]!s:.40}" for key in notable if key in copied]:
         say(f"These settings are taken from {origin.folder}: {', '.join(listed)}.")
-    if listed := [f"{key}={other[key]!s:.40}" for key in news if key not in taken]:
-        say(f"This run keeps its own values in place of these of {origin.folder}: {', '.join(listed)}.")
-    return replace(run, config=with_values(run.config, taken))
+    if listed := [f"{key}={theirs[key]!s:.40}" for key in notable if key not in copied]:
+        say(f"These settings of {origin.folder} are not taken, and this run keeps its own: {', '.join(listed)}.")
+    return replace(run, config=with_values(run.config, copied))
 
 
 def with_pinned_models(run: Run, stages: Sequence[int]) -> Run:
-    """Names each pretrained model that the stages use by its present revision."""
+    """Pins each pretrained model that the stages use to its present revision on the Hugging Face Hub."""
     keys = list(FROZEN_MODELS) if 1 in stages else []
     if stages[-1] > 1 or run.latest.artifact(2).exists():
         keys += policy_models(run.config)
@@ -60,35 +60,36 @@ def with_pinned_models(run: Run, stages: Sequence[int]) -> Run:
 
 
 def with_hours(run: Run, stages: Sequence[int], hours: float) -> Run:
-    total = sum(TIME_SHARES[number] for number in stages)
-    shares = {number: float(f"{hours * TIME_SHARES[number] / total:.6g}") for number in stages}
-    return run.with_choices({f"stage{number}": {"hours": own, "steps": None} for number, own in shares.items()})
+    """Divides the `hours` among the `stages`, in the proportions of `TIME_FRACTIONS`."""
+    total = sum(TIME_FRACTIONS[number] for number in stages)
+    divided = {number: float(f"{hours * TIME_FRACTIONS[number] / total:.6g}") for number in stages}
+    return run.with_choices({f"stage{number}": {"hours": divided[number], "steps": None} for number in stages})
 
 
 def with_lengths_of_kept(run: Run, decisions: Mapping[int, StageDecision], hours: float | None) -> Run:
-    """Gives each stage that is kept its own length again. The others share what those leave of the `hours`."""
+    """Resets the length of each kept stage to the one that it was trained for.
+
+    The other stages get the rest of `hours`.
+    """
     for number, decision in decisions.items():
         if decision.header and not decision.trains:
-            own = getattr(decision.header.config, f"stage{number}")
-            run = run.with_settings({f"stage{number}": {name: getattr(own, name) for name in LENGTHS}})
-    trained = [number for number, decision in decisions.items() if decision.trains]
-    if not (hours and trained):
+            trained_with = getattr(decision.header.config, f"stage{number}")
+            run = run.with_settings({f"stage{number}": {name: getattr(trained_with, name) for name in LENGTHS}})
+    to_train = [number for number, decision in decisions.items() if decision.trains]
+    if not (hours and to_train):
         return run
-    left = hours - sum(own or spent / 3600 for own, spent in earlier_times(decisions))
-    least = sum(getattr(run.config, f"stage{number}").hours for number in trained)
-    return with_hours(run, trained, max(left, least))
+    left = hours - sum(stage_hours or spent_s / 3600 for stage_hours, spent_s in finished_times(decisions))
+    least = sum(getattr(run.config, f"stage{number}").hours for number in to_train)
+    return with_hours(run, to_train, max(left, least))
 
 
-def _hours(header: Header, number: int, start: Start) -> float | None:
-    hours = getattr(header.config, f"stage{number}").hours
-    return hours and start.hours_of(hours)
-
-
-def earlier_times(decisions: Mapping[int, StageDecision]) -> list[tuple[float | None, float]]:
-    """Returns the hours, and the seconds spent, of each finished stage of the training that is going on."""
-    going_on = next((decision.start.training for decision in decisions.values() if decision.trains), None)
-    return [
-        (_hours(decision.header, number, decision.start), seconds_spent(decision.header))
-        for number, decision in decisions.items()
-        if decision.header and not decision.trains and decision.start.training == going_on
-    ]
+def finished_times(decisions: Mapping[int, StageDecision]) -> list[tuple[float | None, float]]:
+    """Returns the hours allowed, and the seconds spent, for each finished stage of the present training."""
+    training = next((decision.start.training for decision in decisions.values() if decision.trains), None)
+    times = []
+    for number, decision in decisions.items():
+        if decision.header and not decision.trains and decision.start.training == training:
+            hours = getattr(decision.header.config, f"stage{number}").hours
+            spent_s = TrainState.from_header(decision.header).total_seconds
+            times.append((hours and decision.start.hours_of(hours), spent_s))
+    return times

@@ -1,10 +1,13 @@
-"""What the training loop needs of a stage."""
+"""The interface of a training stage: which model it trains, on which batches, and with which losses.
+
+Other modules decide whether a stage must be trained (`decisions`), for how long (`schedule`), and how it fits into
+memory (`memory_planning`). `loop` runs it.
+"""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,43 +17,42 @@ from torch import Tensor, nn
 from objdream.core.config.overrides import override
 from objdream.core.config.schema import Config, StageConfig
 from objdream.core.data.dataset import Dataset
-from objdream.core.errors import ObjDreamError
 from objdream.core.runtime.device import pick_device, pick_dtype
 from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.run import Run
 from objdream.core.train.cache import CacheFiles
 from objdream.core.train.data import TrainingData
-from objdream.core.train.decisions import StageDecision, default_steps
-from objdream.core.train.memory import MemoryFootprint, MemoryPlan, candidate_plans, device_memory
+from objdream.core.train.decisions import StageDecision
+from objdream.core.train.memory import MemoryFootprint
+from objdream.core.train.schedule import Schedule, allowed_strides
 
-SAMPLES_A_PROCESS = 16
-TRAINING_ON_RATE = 0.5  # of the learning rates, where weights only have to take in a change
-ALWAYS_CACHED = 512  # frames, which take seconds
-FEWEST_CACHED = 8  # frames of a typical episode
 REHEARSED_EPISODES = 3
-REHEARSED_FRAMES = 12
+REHEARSED_FRAMES = 12  # of each of those episodes
 
 
 class Stage(ABC):
-    """One of the three stages. It is cheap to construct, and `prepare` does the heavy work."""
+    """One of the three training stages.
+
+    Constructing it is cheap, and `prepare` loads the models and fills the caches.
+    """
 
     number: ClassVar[int]
     layers: ClassVar[tuple[type[nn.Module], ...]] = ()
-    """The kinds of module that are sharded and checkpointed one by one."""
+    """The module classes that FSDP shards, and that activation checkpointing wraps, one instance at a time."""
     starts_trained: ClassVar[bool] = False
-    """Whether the weights that it starts from are themselves a candidate for the best."""
+    """Whether the initial weights are already trained, and so may be kept as the best ones."""
     has_costly_batches: ClassVar[bool] = False
     """Whether making a batch runs a frozen model."""
     needs_masks: ClassVar[bool] = False
-    """Whether it learns only from the episodes that have masks."""
+    """Whether the stage learns only from the episodes that have masks."""
     model: nn.Module
-    """What the stage trains and saves. Set by `prepare`."""
+    """The module that the stage trains and saves. `prepare` sets it."""
     can_validate: bool
-    """Whether any held-out episode gives samples. Set by `prepare`."""
+    """Whether any held-out episode gives samples. `prepare` sets it."""
     filled_caches: list[CacheFiles]
-    """Set by `prepare`."""
+    """The caches that `prepare` has filled."""
     is_rehearsal = False
-    """Whether it is only being timed, and so needs no earlier stage's result."""
+    """Whether the stage runs only to be timed. It then uses random weights in place of an earlier stage's result."""
 
     def __init__(
         self,
@@ -64,175 +66,127 @@ class Stage(ABC):
         self.data = data or TrainingData.load(run)
         self.decision = decision or StageDecision()
         self.origin = self.decision.origin
-        """The run whose weights the stage starts from."""
+        """The run whose weights the stage starts from, or None if it starts from initial weights."""
         self.device = pick_device(run.config)
         self.dtype = pick_dtype(run.config)
-        self.settle(self.decision.header.config if self.decision.header else None)
+        self.strides: list[int] = []
+        """The values from which `frame_stride` was chosen, smallest first. It is empty if the user set the stride."""
+        earlier = self.decision.header.config if self.decision.header else None
+        frames = sum(map(len, self.data.training_set))
+        world_size = self.distributed.world_size
+        self.schedule = Schedule.plan(self.config, self.number, earlier, self.decision.start, frames, world_size)
+        self.set(f"stage{self.number}.batch_size", self.schedule.batch_size)
+        self.fill_in_settings(earlier)
 
     @property
     def config(self) -> Config:
-        """The run's settings, with those that it leaves unset filled in by `settle`."""
+        """The run's settings, with the values that this stage chose for the unset ones."""
         return self.run.config
 
-    def choose(self, key: str, value: Any) -> None:
-        self.run = replace(self.run, config=override(self.config, {key: value}))
-
-    def settle(self, begun: Config | None) -> None:
-        """Chooses the unset settings that must hold to the stage's end, unless it was `begun` with a choice."""
-        earlier = getattr(begun, f"stage{self.number}").batch_size if begun else None
-        self.batch_size: int = self.schedule.batch_size or earlier or SAMPLES_A_PROCESS * self.distributed.world_size
-        if self.batch_size % self.distributed.world_size:
-            raise ObjDreamError(
-                f"{self.distributed.world_size} processes cannot share stage{self.number}.batch_size={self.batch_size} evenly"
-            )
-        self.choose(f"stage{self.number}.batch_size", self.batch_size)
-        self.strides: list[int] = []
-        """The values that `frame_stride` may take, finest first."""
-
-    def settle_stride(self, begun: Config | None, frames: int) -> None:
-        """Chooses `frame_stride`, so that the stage caches no more of its `frames` than its samples can use."""
-        schedule = getattr(self.config, f"stage{self.number}")
-        if schedule.frame_stride:
-            return
-        coarsest = max(1, int(np.median(list(map(len, self.dataset)))) // FEWEST_CACHED)
-        if begun:  # what it has cached already is no cost
-            coarsest = min(coarsest, getattr(begun, f"stage{self.number}").frame_stride or 1)
-        self.strides = [2**power for power in range(coarsest.bit_length())]
-        usable = max(ALWAYS_CACHED, self.full_steps * self.batch_size / schedule.samples_per_frame)
-        fitting = (stride for stride in self.strides if schedule.hours or frames / stride <= usable)
-        self.choose(f"stage{self.number}.frame_stride", next(fitting, self.strides[-1]))
+    @property
+    def settings(self) -> StageConfig:
+        """This stage's section of `config`."""
+        return getattr(self.config, f"stage{self.number}")
 
     @property
     def dataset(self) -> Dataset:
         return self.data.dataset
 
-    @property
-    def schedule(self) -> StageConfig:
-        return getattr(self.config, f"stage{self.number}")
+    def set(self, key: str, value: Any) -> None:
+        """Changes a setting for this stage. The stage's result stores the value, and the run's settings do not."""
+        self.run = replace(self.run, config=override(self.config, {key: value}))
 
-    @cached_property
-    def full_steps(self) -> int:
-        """The length of a training from the start."""
-        frames = sum(map(len, self.data.training_set))
-        return self.schedule.steps or default_steps(self.schedule, frames, self.batch_size)
+    @abstractmethod
+    def fill_in_settings(self, earlier: Config | None) -> None:
+        """Chooses values for unset settings. `earlier` has the values of the checkpoint or result that is continued."""
 
-    @cached_property
-    def steps(self) -> int:
-        return self.decision.start.steps_of(self.full_steps)
+    def choose_stride(self, earlier: Config | None, frames: int) -> None:
+        """Sets `frame_stride` if it is unset, so that the stage caches no more of its `frames` than it can use."""
+        section = f"stage{self.number}"
+        settings = getattr(self.config, section)
+        if not settings.frame_stride:
+            self.strides = allowed_strides(self.dataset, getattr(earlier, section).frame_stride if earlier else None)
+            self.set(f"{section}.frame_stride", self.schedule.stride(self.strides, frames, settings.samples_per_frame))
 
-    @property
-    def hours(self) -> float | None:
-        return self.schedule.hours and self.decision.start.hours_of(self.schedule.hours)
-
-    @property
-    def rate_scale(self) -> float:
-        """The factor on the learning rates, for a stage that is longer than they are meant for, or that trains on."""
-        scale = min(1, (self.schedule.learning_rate_steps or self.full_steps) / self.full_steps) ** 0.5
-        return scale * (TRAINING_ON_RATE if self.decision.start.fraction < 1 else 1)
-
-    def rehearsal(self, folder: Path) -> Self:
-        """Returns a copy that trains on an excerpt of the data in `folder`, only to be timed."""
+    def for_rehearsal(self, folder: Path) -> Self:
+        """Returns a copy of the stage that trains on a small excerpt of the data, and keeps its caches in `folder`."""
         stage = copy.copy(self)
-        stride = getattr(self.schedule, "frame_stride", 1)
+        stride = getattr(self.settings, "frame_stride", 1)
         stage.data = self.data.excerpt(REHEARSED_EPISODES, REHEARSED_FRAMES * stride, self.needs_masks)
         stage.run = Run(folder, self.config)
         stage.origin = None
         stage.is_rehearsal = True
         return stage
 
+    # What the stage needs. These methods load no weights.
+
     @abstractmethod
     def cache_files(self) -> list[CacheFiles]:
-        """Returns the caches that `prepare` will fill, without loading any model."""
+        """Returns the caches that `prepare` will fill."""
 
     @abstractmethod
-    def footprint(self) -> MemoryFootprint: ...
+    def footprint(self) -> MemoryFootprint:
+        """Estimates the sizes of the stage's weights, activations and files."""
 
-    def choices(self) -> dict[str, Any]:
-        """The fields of `MemoryPlan` that the settings or the stage fix."""
-        return self.config.training.model_dump(include=set(MemoryPlan._fields)) | self.schedule.model_dump(
-            include=set(MemoryPlan._fields)
-        )
+    def fixed_plan(self) -> dict[str, Any]:
+        """Returns the fields of `MemoryPlan` for which this stage supports only one value."""
+        return {}
 
-    def fitting(self, footprint: MemoryFootprint, choices: dict[str, Any]) -> MemoryPlan | None:
-        plans = candidate_plans(
-            self.batch_size // self.distributed.world_size,
-            self.distributed.world_size,
-            self.device.type == "cuda",
-            choices,
-        )
-        room = device_memory(self.device) - 4 * footprint.trained * self.schedule.averaging
-        return next(
-            (plan for plan in plans if plan.memory(footprint, self.distributed.world_size, self.dtype) <= room), None
-        )
-
-    @cached_property
-    def plan(self) -> MemoryPlan:
-        if self.config.training.sharding and self.config.training.optimiser_bits == 8:
-            raise ObjDreamError("training.sharding cannot be combined with training.optimiser_bits=8: unset one")
-        if plan := self.fitting(self.footprint(), self.choices()):
-            return plan
-        room = f"{device_memory(self.device) / 1e9:.0f} GB"
-        raise ObjDreamError(f"stage {self.number} would not fit in this device's {room}: {self.advice()}")
+    def memory_advice(self) -> str | None:
+        """Returns a change of settings, particular to this stage, with which it would fit into memory."""
+        return None
 
     def describe_choices(self) -> list[str]:
         """Returns a sentence for each default that the stage took from the data."""
         return []
 
-    def advice(self) -> str:
-        """A change of settings with which the stage would fit."""
-        if plan := self.fitting(self.footprint(), {}):
-            changes = {
-                name: value for name, value in plan._asdict().items() if self.choices().get(name) not in (None, value)
-            }
-            sections = {
-                name: "training" if hasattr(self.config.training, name) else f"stage{self.number}" for name in changes
-            }
-            return "add " + " ".join(
-                f"--set {sections[name]}.{name}={str(value).lower()}" for name, value in changes.items()
-            )
-        return "take a smaller --preset"
-
-    def parents(self) -> dict[str, str]:
-        """Returns the hash of each thing that the result is made from, beside its settings."""
-        return {"episodes": self.data.record.name} | self.decision.start.parents
+    # What the stage trains.
 
     @abstractmethod
-    def prepare(self) -> None: ...
+    def prepare(self) -> None:
+        """Loads the models and fills the caches."""
 
     @abstractmethod
-    def draw(self, step: int, rng: np.random.Generator, parts: Sequence[np.ndarray], validating: bool) -> list[Any]:
-        """Returns a batch for each of `parts`, which are rows of the step's whole batch. Each follows from `rng` alone.
+    def sample(self, step: int, rng: np.random.Generator, rows: Sequence[np.ndarray], validating: bool) -> list[Any]:
+        """Returns the micro-batches of one step. `rows` gives the positions of each one's samples in the whole batch.
 
-        When `validating`, the samples are of the held-out episodes if `can_validate`, and are not regularised.
+        All randomness must come from `rng` and `step`. When `validating`, the samples are not regularised, and come
+        from the held-out episodes if there are any.
         """
 
     @abstractmethod
-    def losses(self, batch: Any, share: float) -> dict[str, Tensor]:
-        """The weighted terms of the loss, at `share` of the way through the stage."""
+    def losses(self, batch: Any, progress: float) -> dict[str, Tensor]:
+        """Returns the weighted terms of the loss. `progress` is the fraction of the stage that is done."""
 
     @abstractmethod
     def counts(self, batch: Any) -> dict[str, Tensor]:
-        """How many things each term is the mean of, so that parts of a batch add up to the whole."""
+        """Returns how many values each loss term averages, so that micro-batches can be weighted correctly."""
 
     def action_error(self, batch: Any) -> Tensor | None:
-        """Returns the error of the actions that inference would give, in a stage that trains them."""
+        """Returns the error of the actions that inference would give, or None if the stage trains no actions."""
         return None
 
-    def picture(self, batch: Any) -> np.ndarray | None:
-        """uint8 [H, W, 3]: what the model predicts."""
+    def preview(self, batch: Any) -> np.ndarray | None:
+        """Draws the model's predictions for the logs, as uint8 [H, W, 3]."""
         return None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": list(self.model.parameters()), "lr": self.schedule.learning_rate}]
+        return [{"params": list(self.model.parameters()), "lr": self.settings.learning_rate}]
+
+    # What the stage stores.
+
+    def parents(self) -> dict[str, str]:
+        """Returns the hash of everything that the result is made from, apart from the settings."""
+        return {"episodes": self.data.record.name} | self.decision.start.parents
 
     def final_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The artifact's tensors, from the model's."""
+        """Converts the model's state dict into the tensors of the stage's artifact."""
         return weights
 
     def info(self) -> dict[str, Any]:
-        """What the artifact carries beside its weights."""
+        """Returns the metadata that the artifact stores beside its weights."""
         return {}
 
     @classmethod  # noqa: B027
     def finish(cls, run: Run, data: TrainingData) -> None:
-        """Writes what goes with the artifact, unless it is there."""
+        """Writes the other files that belong with the stage's artifact, if they are missing."""

@@ -1,33 +1,45 @@
-"""Estimating how long the stages will take, by rehearsing them, and holding them to their hours."""
+"""Estimating how long the stages will take, and keeping them within their hours."""
 
 import gc
 import platform
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from objdream.core.errors import ObjDreamError
-from objdream.core.train.journal import Speed
-from objdream.core.train.loop import Trainer, TrainState, explaining_memory, validation_batches, validations
+from objdream.core.errors import ErrorCode, ObjDreamError
+from objdream.core.train.journal import StageSpeed
+from objdream.core.train.loop import Trainer
+from objdream.core.train.memory_planning import explain_out_of_memory
 from objdream.core.train.stage import Stage
+from objdream.core.train.state import TrainState
+from objdream.core.train.validation import expected_validations, validation_batches
 from objdream.core.utils.files import digest, remove
 from objdream.core.utils.progress import format_duration, say, silence
 
-# Less work than this takes hardly longer than timing it would.
+# A training with fewer steps, and fewer frames to cache, takes hardly longer than timing it would.
 SHORT_STEPS = 100
 SHORT_FRAMES = 2000
-LEAST_FOR_STEPS = 0.1  # of the hours
-MOST_FOR_CACHING = 0.5  # of a stage's hours
+
+WARM_UP_STEPS = 2
+FEWEST_TIMED_STEPS = 4
+MOST_TIMED_STEPS = 12
+TIMED_S = 1.5
+
+LEAST_FRACTION_FOR_STEPS = 0.1  # of the time limit
+MOST_FRACTION_FOR_CACHING = 0.5  # of a stage's time limit
 
 
-class Estimate(NamedTuple):
+class TimeEstimate(NamedTuple):
+    """The seconds that a stage still needs for each of its parts."""
+
     loading_s: float
     caching_s: float
     steps_s: float
-    finishing_s: float
+    finishing_s: float  # the last validation and checkpoint
 
     @property
     def seconds(self) -> float:
@@ -38,120 +50,145 @@ class Estimate(NamedTuple):
         return self.seconds - self.steps_s
 
 
-def is_long(stages: Sequence[Stage], train_states: Sequence[TrainState]) -> bool:
-    if any(stage.hours for stage in stages):
+def is_worth_timing(stages: Sequence[Stage]) -> bool:
+    """Says whether the stages have a time limit, or enough work left for an estimate to be useful."""
+    if any(stage.schedule.hours for stage in stages):
         return True
-    steps = sum(stage.steps - train_state.steps for stage, train_state in zip(stages, train_states, strict=True))
+    steps = sum(stage.schedule.steps - stage.decision.train_state().steps for stage in stages)
     frames = max((files.missing_frames() for stage in stages for files in stage.cache_files()), default=0)
     return steps > SHORT_STEPS or frames > SHORT_FRAMES
 
 
 def speed_key(stage: Stage) -> str:
+    """Returns a hash of everything that a stage's speed depends on."""
     machine = platform.node(), str(stage.device), torch.get_num_threads(), stage.distributed.world_size
     return digest(stage.number, stage.config.model_dump(mode="json"), machine)
 
 
-def rehearse(stage: Stage, folder: Path) -> Speed:
-    """Times a stage on an excerpt of its data, with the real models. `folder` is for what that caches."""
-    if stage.distributed.is_main:
+def rehearse(stage: Stage, folder: Path) -> StageSpeed:
+    """Times a stage with its real models on a small excerpt of its data.
+
+    The excerpt is cached in `folder` meanwhile.
+    """
+    distributed = stage.distributed
+    if distributed.is_main:
         remove(folder)
-    stage.distributed.barrier()
+    distributed.barrier()
     started = time.monotonic()
-    with explaining_memory(stage):
+    with explain_out_of_memory(stage):
         with silence():
-            trainer = Trainer(stage.rehearsal(folder), TrainState())
+            trainer = Trainer(stage.for_rehearsal(folder), TrainState())
         prepared = time.monotonic()
-        step_s = trainer.time_steps()
+        with trainer.batches() as batches:
+            _time_steps(trainer, batches, WARM_UP_STEPS)
+            count = np.clip(TIMED_S / _time_steps(trainer, batches, 1), FEWEST_TIMED_STEPS, MOST_TIMED_STEPS)
+            step_s = _time_steps(trainer, batches, int(count))
+    warming_s = time.monotonic() - prepared - step_s * trainer.state.steps  # On a GPU, this includes compilation.
     caches = trainer.stage.filled_caches
-    caching_s = (
-        sum(files.seconds_per_frame * sum(files.frames.values()) for files in caches) / stage.distributed.world_size
-    )
-    compiling_s = time.monotonic() - prepared - step_s * trainer.train_state.steps
-    speed = Speed(
-        loading_s=max(0, prepared - started - caching_s) + max(0, compiling_s),
+    caching_s = sum(files.seconds_per_frame * sum(files.frames.values()) for files in caches) / distributed.world_size
+    speed = StageSpeed(
+        loading_s=max(0, prepared - started - caching_s) + max(0, warming_s),
         step_s=step_s,
         frame_s={files.name: files.seconds_per_frame for files in caches},
     )
     del trainer
     gc.collect()
     torch.cuda.empty_cache()
-    speed = stage.distributed.gather(speed)[0]
-    if stage.distributed.is_main:
+    speed = distributed.gather(speed)[0]
+    if distributed.is_main:
         remove(folder)
     return speed
 
 
-def estimate(stage: Stage, train_state: TrainState, speed: Speed) -> Estimate:
-    """Returns the time that the stage still needs. The steps of one that has hours are left to its `Budget`."""
+def _time_steps(trainer: Trainer, batches: Any, count: int) -> float:
+    """Takes `count` steps, and returns the seconds that one took in the main process."""
+    started = time.monotonic()
+    for _ in range(count):
+        trainer.step(next(batches))
+        trainer.state.steps += 1
+    return trainer.distributed.gather((time.monotonic() - started) / count)[0]
+
+
+def estimate_time(stage: Stage, speed: StageSpeed) -> TimeEstimate:
+    """Estimates the time that a stage still needs. If it has a time limit, `TimeBudget` fills in the steps' time."""
     caching_s = sum(speed.frame_s.get(files.name, 0) * files.missing_frames() for files in stage.cache_files())
     validation_s = speed.step_s * (validation_batches(stage) if stage.data.record.held_out else 1)
-    steps = 0 if stage.hours else max(0, stage.steps - train_state.steps)
-    steps_s = steps * speed.step_s + (validations(steps) - 1) * validation_s
-    return Estimate(speed.loading_s, caching_s / stage.distributed.world_size, steps_s, validation_s + speed.step_s)
+    steps = 0 if stage.schedule.hours else max(0, stage.schedule.steps - stage.decision.train_state().steps)
+    steps_s = steps * speed.step_s + expected_validations(steps) * validation_s
+    return TimeEstimate(speed.loading_s, caching_s / stage.distributed.world_size, steps_s, validation_s + speed.step_s)
 
 
-class Budget:
-    """The time of the stages that have hours. They pool it, so that what one takes too long the next makes up for."""
+class TimeBudget:
+    """The time left for the stages that have a time limit. They share it, so a later one makes up for a delay."""
 
     def __init__(self, seconds: float, started: float) -> None:
         self.left_s = seconds
-        self.counted_to = started
-        self.waiting: dict[int, tuple[float, Estimate]] = {}  # the hours and the estimate of each stage to come
+        self.charged_until = started
+        self.waiting: dict[int, tuple[float, TimeEstimate]] = {}
+        """The hours and the estimate of each stage that has not begun its steps yet, by its number."""
 
-    def plan(
-        self, stages: Sequence[Stage], train_states: Sequence[TrainState], speeds: Sequence[Speed]
-    ) -> list[Estimate]:
-        """Returns each stage's estimate. It caches fewer frames where the hours need that, and refuses too few."""
+    def plan(self, stages: Sequence[Stage], speeds: Sequence[StageSpeed]) -> list[TimeEstimate]:
+        """Returns every stage's estimate.
+
+        It raises a stage's `frame_stride` if caching would take too much of its time.
+
+        If the limit is too short even then, it raises an error.
+        """
         distributed = stages[0].distributed
-        elapsed = time.time() - self.counted_to
-        hours = sum(stage.hours or 0 for stage in stages)
-        timed = [(stage, speed) for stage, speed in zip(stages, speeds, strict=True) if stage.hours]
-        left = distributed.gather(self.left_s - elapsed)[0] - sum(speed.loading_s for _, speed in timed)
-        for stage, speed in timed:
-            for stride in stage.strides:
-                stage.choose(f"stage{stage.number}.frame_stride", stride)
-                if estimate(stage, TrainState(), speed).caching_s <= MOST_FOR_CACHING * left * _hours(stage) / hours:
-                    break
-        estimates = list(map(estimate, stages, train_states, speeds))
-        self.waiting = {
-            stage.number: (_hours(stage), own) for stage, own in zip(stages, estimates, strict=True) if _hours(stage)
-        }
-        if not timed:
-            return estimates
-        overhead = elapsed + sum(own.overhead_s for _, own in self.waiting.values())
-        for_steps = distributed.gather(self.left_s - overhead)[0]
-        if for_steps < LEAST_FOR_STEPS * self.left_s and not any(train_state.steps for train_state in train_states):
+        elapsed_s = distributed.gather(time.time() - self.charged_until)[0]
+        hours = [stage.schedule.hours or 0 for stage in stages]
+        if not any(hours):
+            return list(map(estimate_time, stages, speeds))
+        fractions = [stage_hours / sum(hours) for stage_hours in hours]
+        loading_s = sum(speed.loading_s for speed, fraction in zip(speeds, fractions, strict=True) if fraction)
+        for stage, speed, fraction in zip(stages, speeds, fractions, strict=True):
+            if fraction:
+                _fit_caching(stage, speed, MOST_FRACTION_FOR_CACHING * fraction * (self.left_s - elapsed_s - loading_s))
+        estimates = list(map(estimate_time, stages, speeds))
+        for stage, stage_hours, estimate in zip(stages, hours, estimates, strict=True):
+            if stage_hours:
+                self.waiting[stage.number] = stage_hours, estimate
+        overhead_s = elapsed_s + sum(estimate.overhead_s for _, estimate in self.waiting.values())
+        steps_s = self.left_s - overhead_s
+        is_resumed = any(stage.decision.train_state().steps for stage in stages)
+        if steps_s < LEAST_FRACTION_FOR_STEPS * self.left_s and not is_resumed:
             raise ObjDreamError(
-                f"the time is too short, since loading and caching alone take about {format_duration(overhead)}: "
-                f"give --hours {2 * overhead / 3600:.2g} or more"
+                f"the time is too short, since loading and caching alone take about {format_duration(overhead_s)}: "
+                f"give --hours {2 * overhead_s / 3600:.2g} or more",
+                ErrorCode.INVALID_SETTING,
             )
         return [
-            own._replace(steps_s=max(0, for_steps) * _hours(stage) / hours) if _hours(stage) else own
-            for stage, own in zip(stages, estimates, strict=True)
+            estimate._replace(steps_s=max(0, steps_s) * fraction) if fraction else estimate
+            for estimate, fraction in zip(estimates, fractions, strict=True)
         ]
 
-    def count(self, stage: Stage) -> float:
-        """Puts the time since the last call down to `stage`, and returns it."""
+    def charge(self, stage: Stage) -> float:
+        """Charges `stage` with the time since the last call, and returns that time."""
         now = stage.distributed.gather(time.time())[0]
-        elapsed = now - self.counted_to
-        self.counted_to = now
-        if stage.hours:
-            self.left_s -= elapsed
-        return elapsed
+        elapsed_s = now - self.charged_until
+        self.charged_until = now
+        if stage.schedule.hours:
+            self.left_s -= elapsed_s
+        return elapsed_s
 
-    def allowed_s(self, stage: Stage, train_state: TrainState) -> float | None:
-        """Returns the time for all the steps of a stage that is about to take them."""
+    def time_limit_s(self, stage: Stage, state: TrainState) -> float | None:
+        """Returns the time for all the steps of a stage that has just been prepared, or None if it has no limit."""
         if stage.number not in self.waiting:
             return None
-        hours, own = self.waiting.pop(stage.number)
-        later = self.waiting.values()
-        for_steps = self.left_s + train_state.seconds - own.finishing_s - sum(other.overhead_s for _, other in later)
-        allowed = for_steps * hours / (hours + sum(other for other, _ in later))
-        least = LEAST_FOR_STEPS * 3600 * hours
-        if allowed < least and not train_state.steps:
+        hours, estimate = self.waiting.pop(stage.number)
+        later_hours = sum(later for later, _ in self.waiting.values())
+        later_overhead_s = sum(later.overhead_s for _, later in self.waiting.values())
+        steps_s = self.left_s + state.seconds - estimate.finishing_s - later_overhead_s
+        limit_s = steps_s * hours / (hours + later_hours)
+        least_s = LEAST_FRACTION_FOR_STEPS * 3600 * hours
+        if limit_s < least_s and not state.steps:
             say(f"Loading and caching took longer than estimated, so stage {stage.number} will overrun its hours.")
-        return stage.distributed.gather(max(allowed, least))[0]
+        return stage.distributed.gather(max(limit_s, least_s))[0]
 
 
-def _hours(stage: Stage) -> float:
-    return stage.hours or 0
+def _fit_caching(stage: Stage, speed: StageSpeed, seconds: float) -> None:
+    """Sets the smallest stride with which caching takes at most so many `seconds`, or else the largest stride."""
+    for stride in stage.strides:
+        stage.set(f"stage{stage.number}.frame_stride", stride)
+        if estimate_time(stage, speed).caching_s <= seconds:
+            return

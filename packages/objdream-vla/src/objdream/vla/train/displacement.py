@@ -1,7 +1,8 @@
 """Augmentation that moves the empty gripper off a demonstration's path, with the actions that bring it back.
 
-Demonstrations are always well aimed, so on their own they let a policy grasp whenever its hand is low. A displaced
-sample differs from a real one in its state and its gripper's geometry alone, and waits with the grasp until it is back.
+Demonstrations are always well aimed, so from them alone a policy could learn to grasp whenever its hand is low. A
+displaced sample differs from a real one in its state and its gripper's geometry alone, and waits with the grasp until
+it is back.
 Axes: B batch, H horizon, A action width, S state width.
 """
 
@@ -16,13 +17,16 @@ from objdream.core.storage.annotations import Annotation
 from objdream.vla.spec.policy_spec import PolicySpec
 
 SPREAD = 0.8  # the standard deviation of a displacement, in the demonstrations' largest steps
-ROUNDING = 0.2  # of a step: a way back that is this much short of a half takes a whole one
-RESTING = 0.1  # of the range of a gripper's command
-UNEXPLAINED = 0.1  # the most of the gripper's variance in the picture that a linear map of the state may leave
+ROUNDING = 0.2  # This is added before the steps of the way back are rounded, so that a short way takes one step.
+RESTING = 0.1  # A gripper is resting if its command is within this fraction of its range of the initial one.
+UNEXPLAINED = 0.1  # A linear map of the state may leave this fraction of the gripper's variance in the picture.
 
 
 def fit_place(states: np.ndarray, centres: np.ndarray) -> np.ndarray | None:
-    """Returns [S + 1, 2], which maps `states` [T, S] and a 1 to a gripper's `centres` [T, 2]. None if none does."""
+    """Fits an affine map [S + 1, 2] from `states` [T, S] to a gripper's `centres` [T, 2].
+
+    Returns None if it fits badly.
+    """
     inputs = np.column_stack([states, np.ones(len(states))])
     if len(inputs) < 10 * inputs.shape[1]:
         return None
@@ -31,6 +35,8 @@ def fit_place(states: np.ndarray, centres: np.ndarray) -> np.ndarray | None:
 
 
 class Displacer(NamedTuple):
+    """The augmentation that displaces samples, with the measured maps between actions, states and the picture."""
+
     spec: PolicySpec
     to_state: np.ndarray  # [A, S]: the change of state for a unit of each action. Zero for one that is not displaced
     to_action: np.ndarray  # [S, A]: its pseudo-inverse
@@ -39,13 +45,16 @@ class Displacer(NamedTuple):
 
     @classmethod
     def measure(cls, spec: PolicySpec, dataset: Dataset, annotations: Mapping[int, Annotation]) -> Self | None:
-        """Returns None unless the robot has one gripper, whose place in the picture follows from the state."""
+        """Measures the maps.
+
+        Returns None unless the robot has one gripper, whose place in the picture follows from the state.
+        """
         if spec.relative is None or not spec.motion.grippers or spec.phrases.grippers != 1:
             return None
         to_state = np.zeros((len(spec.actions), len(spec.states)))
         to_state[list(spec.relative.joints), list(spec.relative.joints.values())] = 1
-        for at, joint, gain in spec.motion.gains:
-            to_state[at, joint] = gain * (at in spec.relative.deltas)
+        for dimension, joint, gain in spec.motion.gains:
+            to_state[dimension, joint] = gain * (dimension in spec.relative.deltas)
         to_state[:, spec.motion.states.rotations] = 0
         states = []
         centres = []
@@ -71,14 +80,13 @@ class Displacer(NamedTuple):
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns `chunks` [B, H, A] and `action_mask` [B, H] as they are after a displacement, and the states' shifts.
 
-        `draws` [B, A] are unit normal, or zero where a sample stays. It must stay unless its gripper is resting.
+        `draws` [B, A] are standard normal for a sample to displace, whose gripper must be resting, and otherwise zero.
         """
         spec = self.spec
         grippers = spec.motion.grippers
         unit = spec.largest_steps()
-        shifts = (states + SPREAD * unit * draws @ self.to_state).clip(
-            spec.states.minimum, spec.states.maximum
-        ) - states
+        displaced = states + SPREAD * unit * draws @ self.to_state
+        shifts = displaced.clip(spec.states.minimum, spec.states.maximum) - states
         shifts *= self.to_state.any(0) & draws.any(1, keepdims=True)
         displacement = shifts @ self.to_action
         needed = np.round(np.abs(displacement / np.where(unit > 0, unit, np.inf)).max(1, keepdims=True) + ROUNDING)

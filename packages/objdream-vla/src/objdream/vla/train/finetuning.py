@@ -1,4 +1,4 @@
-"""Building on trained weights: LoRA over the VLM's, and a whole policy's on a new robot."""
+"""Fine-tuning: adding LoRA to the VLM, and starting a policy from another policy's weights."""
 
 import re
 
@@ -15,31 +15,33 @@ from objdream.vla.storage.loading import load_trained
 
 LORA_SCALE = 2  # alpha over the rank
 # The layers whose shape follows the state, the action or the horizon.
-_ROBOTS_OWN = re.compile(
+_ROBOT_SIZED = re.compile(
     r"state_token\.0|expert\.(action_in|action_out\.2|position)|dynamics\.future\.(proposal_head\.2|p_h|p_a\.0)"
 )
 
 
 def add_lora(model: ObjDream, rank: int, dtype: torch.dtype) -> None:
-    """To every linear layer in the VLM's repeated layers. The VLM is frozen, and so needs no more than `dtype`."""
+    """Adds LoRA to every linear layer of the VLM's repeated layers. The VLM is frozen, and converted to `dtype`."""
     from peft import LoraConfig, inject_adapter_in_model
 
     vision = model.backbone.vision
     kinds = TextLayer if isinstance(vision, FrozenVision) else VLM_LAYERS
     layers = [(name, layer) for name, layer in model.backbone.named_modules() if isinstance(layer, kinds)]
-    linear = {
-        name for at, layer in layers for name, each in layer.named_modules(prefix=at) if isinstance(each, nn.Linear)
-    }
+    modules = [named for prefix, layer in layers for named in layer.named_modules(prefix=prefix)]
+    linear = {name for name, module in modules if isinstance(module, nn.Linear)}
     pattern = "|".join({re.sub(r"\d+(?=\.)", r"\\d+", name, count=1) for name in linear})
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=pattern), model.backbone)
-    if isinstance(vision, Sam2Vision):  # its projection is no part of the VLM, and starts from nothing
+    if isinstance(vision, Sam2Vision):  # Its projection is not pretrained, so it must be trained in full.
         vision.requires_grad_(True)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
 
 
 def merge_lora(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """As a model without LoRA has them. It works on tensors, since a sharded model cannot be merged in place."""
+    """Merges LoRA into a state dict's base weights.
+
+    It takes tensors, since a sharded model cannot be merged in place.
+    """
     merged = {}
     for name, weight in weights.items():
         if (layer := name.removesuffix(".base_layer.weight")) != name:
@@ -51,9 +53,13 @@ def merge_lora(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def start_from(model: ObjDream, origin: Run) -> None:
-    """Take a trained policy's weights, but for the layers whose shape is another robot's."""
-    own, weights = model.state_dict(), load_trained(origin)[2].state_dict()
-    layers = {name: match[0] for name in own.keys() & weights.keys() if (match := _ROBOTS_OWN.match(name))}
-    if changed := {layer for name, layer in layers.items() if own[name].shape != weights[name].shape}:
-        say(f"These start afresh, for this robot's sizes: {', '.join(sorted(changed))}.")
-    load_weights(model, weights | {name: own[name] for name in layers if layers[name] in changed}, origin.artifact(2))
+    """Loads `origin`'s weights into the model, except in layers whose shape differs because the robot does."""
+    _, _, trained = load_trained(origin)
+    weights = trained.state_dict()
+    initial = model.state_dict()
+    layers = {name: match[0] for name in initial.keys() & weights.keys() if (match := _ROBOT_SIZED.match(name))}
+    if changed := {layer for name, layer in layers.items() if initial[name].shape != weights[name].shape}:
+        say(f"These layers start from random weights, because this robot's sizes differ: {', '.join(sorted(changed))}.")
+    load_weights(
+        model, weights | {name: initial[name] for name in layers if layers[name] in changed}, origin.artifact(2)
+    )

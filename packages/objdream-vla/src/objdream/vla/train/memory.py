@@ -1,4 +1,4 @@
-"""What stages 2 and 3 take of memory and disk, estimated from a model that has shapes and no weights."""
+"""Estimating the memory and disk of stages 2 and 3, from a model that has shapes but no weights."""
 
 import torch
 from accelerate import init_empty_weights
@@ -15,32 +15,34 @@ from objdream.vla.model.network import ObjDream
 from objdream.vla.spec.policy_spec import PolicySpec
 from objdream.vla.train.slot_cache import cached_rows, slot_cache_bytes
 
-CONTEXT_COPIES = 3  # of every layer's output: as it is, normalised, and as the expert's input or its gradient
+CONTEXT_COPIES = 3  # Each layer's output is kept as it is, normalised, and as the expert's input or its gradient.
 
 
 class _Sizes:
-    """Parameters, and the bytes of one sample's activations."""
+    """The parameter counts of a policy's parts, and the bytes of their activations for one sample."""
 
     def __init__(
         self, config: Config, spec: PolicySpec, text: TokenizedInstruction, dataset: Dataset, dtype: torch.dtype
     ) -> None:
         with init_empty_weights(include_buffers=False):
-            self.model = model = ObjDream(config, spec, new_vlm(spec.architecture))
+            model = ObjDream(config, spec, new_vlm(spec.architecture))
+        self.model = model
         self.spec = spec
         self.dtype = dtype
         backbone = model.backbone
         frames = sum(len(cached_rows(config, episode)) for episode in dataset)
-        tokens, patches = text.ids.shape[1] + backbone.offsets.shape[1], len(spec.cameras) * backbone.vision.side**2
-        self.all, self.vlm, self.expert = (_count(each) for each in (model, backbone, model.expert))
+        tokens = text.ids.shape[1] + backbone.offsets.shape[1]
+        patches = len(spec.cameras) * backbone.vision.side**2
+        self.all = _count(model)
+        self.vlm = _count(backbone)
+        self.expert = _count(model.expert)
         self.context = (
             len(backbone.layers)
             * tokens
             * (CONTEXT_COPIES * backbone.width * 4 + 4 * config.policy.expert_width * dtype.itemsize)
         )
-        self.text, self.vision = (
-            activation_bytes(backbone.layers, tokens, dtype),
-            activation_bytes(backbone.vision, patches, dtype),
-        )
+        self.text = activation_bytes(backbone.layers, tokens, dtype)
+        self.vision = activation_bytes(backbone.vision, patches, dtype)
         self.one_layer = self.text / len(backbone.layers) + self.vision / 8  # the vision layers' inputs are kept too
         self.perception = FROZEN_PARAMETERS * dtype.itemsize
         self.cache: float = cached_bytes(frames, len(spec.cameras), config.vlm.image_size, config.data.cache_gb)[0]
@@ -51,6 +53,7 @@ class _Sizes:
         self.cache += choose_augmentations(config, dataset) * augmented
 
     def flow(self, draws: int) -> float:
+        """Returns the bytes of the context and of the expert's activations, for so many noise `draws`."""
         return self.context + activation_bytes(self.model.expert, draws * self.spec.horizon, self.dtype)
 
 
@@ -61,19 +64,25 @@ def _count(module: nn.Module) -> int:
 def joint_footprint(
     config: Config, spec: PolicySpec, text: TokenizedInstruction, dataset: Dataset, dtype: torch.dtype, lora_rank: int
 ) -> MemoryFootprint:
+    """Estimates the footprint of stage 2. A `lora_rank` of 0 means that the VLM is trained in full."""
     sizes = _Sizes(config, spec, text, dataset, dtype)
-    trained, frozen, flow = sizes.all, 0, sizes.flow(config.stage2.noise_draws)
+    trained = sizes.all
+    frozen = 0
+    flow = sizes.flow(config.stage2.noise_draws)
     if lora_rank:
-        linear = (each for each in sizes.model.backbone.modules() if isinstance(each, nn.Linear))
-        trained += lora_rank * sum(each.in_features + each.out_features for each in linear) - sizes.vlm
+        linear = (layer for layer in sizes.model.backbone.modules() if isinstance(layer, nn.Linear))
+        trained += lora_rank * sum(layer.in_features + layer.out_features for layer in linear) - sizes.vlm
         frozen = sizes.vlm * dtype.itemsize
-    whole, checkpointed = flow + sizes.text + sizes.vision, flow + sizes.one_layer
+    whole = flow + sizes.text + sizes.vision
+    checkpointed = flow + sizes.one_layer
     return MemoryFootprint(trained, frozen + sizes.perception, whole, checkpointed, 4 * trained + frozen, sizes.cache)
 
 
 def expert_footprint(
     config: Config, spec: PolicySpec, text: TokenizedInstruction, dataset: Dataset, dtype: torch.dtype
 ) -> MemoryFootprint:
+    """Estimates the footprint of stage 3."""
     sizes = _Sizes(config, spec, text, dataset, dtype)
-    frozen, sample = (sizes.all - sizes.expert) * dtype.itemsize, sizes.flow(config.stage3.noise_draws)
+    frozen = (sizes.all - sizes.expert) * dtype.itemsize
+    sample = sizes.flow(config.stage3.noise_draws)
     return MemoryFootprint(sizes.expert, frozen + sizes.perception, sample, sample, 4 * sizes.expert, sizes.cache)

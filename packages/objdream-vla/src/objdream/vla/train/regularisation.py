@@ -19,21 +19,21 @@ from objdream.vla.model.network import PolicyBatch
 from objdream.vla.model.tokens import ObjectInputs
 
 MOST_STRAY_TOKENS = 10
-LOST_TOKEN_SHARE = 0.3
+LOST_TOKEN_PROBABILITY = 0.3
 HIDDEN_LOGIT = -8.0
 
 
 class Perturbation(NamedTuple):
-    """All that is random in regularising B samples."""
+    """The random choices that regularise B samples. Each boolean field is true where that input is kept."""
 
-    views: Tensor  # bool [B, views]: true where kept
+    views: Tensor  # bool [B, views]
     appearance: Tensor  # bool [B]
     identity: Tensor  # bool [B]
     motion: Tensor  # bool [B]
     grippers: Tensor  # bool [B]
     words: Tensor  # bool [B]
     camera: Tensor  # [B, 2, 3]: an affine map about the picture's centre
-    seeds: np.ndarray  # of each sample's noise
+    seeds: np.ndarray  # [B]: the seed of each sample's noise
 
     @classmethod
     def draw(cls, config: RegulariseConfig, camera: float, size: int, views: int, rng: np.random.Generator) -> Self:
@@ -60,8 +60,10 @@ class Perturbation(NamedTuple):
 
 
 class Regulariser:
+    """A function object that applies a `Perturbation`, and random noise, to a training batch."""
+
     def __init__(self, config: RegulariseConfig, vocabulary: int, reference: slice, state_width: int) -> None:
-        """`reference` is the place of the visual reference within an identity."""
+        """`reference` selects the features of an identity vector that hold the visual reference."""
         self.config = config
         self.vocabulary = vocabulary
         self.reference = reference
@@ -108,16 +110,16 @@ class Regulariser:
     def _reworded(
         self, instruction: TokenizedInstruction, kept: Tensor, rngs: list[np.random.Generator]
     ) -> TokenizedInstruction:
-        """Where not `kept`, an instruction loses some of its tokens and gains random ones."""
+        """Removes some tokens from each instruction that is not `kept`, and inserts random ones."""
         if not self.config.words:
             return instruction
         ids = np.full((len(rngs), instruction.ids.shape[1] + MOST_STRAY_TOKENS), -1)
-        for row, own, mask, is_kept, rng in zip(
-            ids, *(part.cpu().numpy() for part in instruction), kept, rngs, strict=True
-        ):
-            words = own[mask]
+        all_tokens = instruction.ids.cpu().numpy()
+        masks = instruction.mask.cpu().numpy()
+        for row, tokens, mask, is_kept, rng in zip(ids, all_tokens, masks, kept, rngs, strict=True):
+            words = tokens[mask]
             if not is_kept:
-                words = words[rng.random(len(words)) >= LOST_TOKEN_SHARE]
+                words = words[rng.random(len(words)) >= LOST_TOKEN_PROBABILITY]
                 count = rng.integers(1, MOST_STRAY_TOKENS + 1)
                 places = rng.integers(len(words) + 1, size=count)
                 words = np.insert(words, places, rng.integers(self.vocabulary, size=count))
@@ -127,7 +129,7 @@ class Regulariser:
 
 
 def _noise(like: Tensor, rngs: list[np.random.Generator]) -> Tensor:
-    """Each row's noise follows from its own generator, so that it does not depend on how a batch is divided."""
+    """Draws standard normal noise. Each row has its own generator, so splitting a batch does not change the noise."""
     return torch.from_numpy(np.stack([rng.standard_normal(like.shape[1:], np.float32) for rng in rngs])).to(like.device)
 
 

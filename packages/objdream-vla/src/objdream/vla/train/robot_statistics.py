@@ -10,13 +10,13 @@ from objdream.core.data.conventions import is_libero
 from objdream.core.data.dataset import Dataset
 from objdream.core.data.defaults import choose_replan
 from objdream.core.data.motion import Motion
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.annotations import Annotation
 from objdream.vla.spec.policy_spec import NormStats, PolicySpec, RelativeActions, spread_of_chunks
 from objdream.vla.spec.smoothing import measure_stiffness
 
 CAMERA_MOVE = 0.05
-USUALLY = 0.8  # of the frames
+IN_VIEW_FRACTION = 0.8  # The camera is moved only if a gripper is visible in over this fraction of the frames.
 
 
 def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, Any]:
@@ -29,11 +29,14 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
     elif config.policy.relative_actions is not False:
         relative = RelativeActions.measure(rows, horizon, motion)
     if config.policy.relative_actions and relative is None:
-        raise ObjDreamError("policy.relative_actions is on, and no action is a joint's target or a delta: unset it")
+        raise ObjDreamError(
+            "policy.relative_actions is on, but no action is a joint's target or a delta: unset it",
+            ErrorCode.INVALID_SETTING,
+        )
     chunks, _, action_mask = spread_of_chunks(rows, horizon, motion)
     states = motion.states.nearest(rows.states)
     actions = motion.near(rows.actions[:, None], states)[:, 0]
-    # Where a wrist turns right round, a chunk goes on past the angle at which the next state starts again.
+    # A chunk can go past the angle at which a joint wraps round, so the range must cover the chunks too.
     scale = NormStats.measure(actions).model_copy(
         update={
             "minimum": np.minimum(actions.min(0), chunks.min((0, 1))).tolist(),
@@ -56,7 +59,10 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
 
 
 def choose_camera_move(config: Config, dataset: Dataset, annotations: Mapping[int, Annotation]) -> float:
-    """Returns how far training moves all geometry together. Only a gripper in view then tells where objects are."""
+    """Returns how far training may shift all objects' geometry together, as a moved camera would.
+
+    After such a shift, only a visible gripper shows where the objects are, so without one the result is 0.
+    """
     if config.stage2.regularise.camera is not None:
         return config.stage2.regularise.camera
     seen = 0
@@ -66,7 +72,7 @@ def choose_camera_move(config: Config, dataset: Dataset, annotations: Mapping[in
         grippers = annotation.trusted & annotation.is_gripper
         seen += (grippers & annotation.visible).any(1).sum()
         labelled += grippers.any(1).sum()
-    return CAMERA_MOVE if seen > USUALLY * labelled else 0
+    return CAMERA_MOVE if seen > IN_VIEW_FRACTION * labelled else 0
 
 
 def describe_choices(spec: PolicySpec, augmentations: int, camera_move: float, displaces: bool) -> list[str]:

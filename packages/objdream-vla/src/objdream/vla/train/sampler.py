@@ -12,7 +12,7 @@ from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_augmentations
 from objdream.core.data.disturbances import actuation_noise, disturbed_steps
 from objdream.core.data.pauses import finished_rows, idle_frames
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.runtime.device import pick_device
 from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.run import Run
@@ -27,38 +27,45 @@ from objdream.vla.train.displacement import Displacer
 from objdream.vla.train.slot_cache import SlotCache, augmented_files, cached_rows, episode_rng, fixed_augmentation
 
 VIEW_CACHE = "views"
-NEW_EPISODE_WEIGHT = 3  # how much oftener an episode is drawn while weights catch up on it
+NEW_EPISODE_WEIGHT = 3  # In fine-tuning, a new episode is drawn so many times as often as an old one.
 CHUNK_FRAMES = 16
-FINISHED_S = 0.2  # the end of a demonstration, in which its task counts as finished
+FINISHED_S = 0.2  # In these last seconds of a demonstration, its task counts as finished.
 
 
 class SampleIndices(NamedTuple):
-    """All that is random in B samples. It is cheap, so each process draws the whole batch's and makes its own rows."""
+    """The random choices that define B samples.
 
-    frame: np.ndarray
+    Every process draws them for the whole batch, and loads only its rows.
+    """
+
+    frame: np.ndarray  # the frame at which the policy is asked for actions
     copy: np.ndarray  # which of the episode's fixed augmentations
     first: np.ndarray  # the frame that the reference is taken from
-    window: np.ndarray  # [B, T], negative where short
+    window: np.ndarray  # [B, T]: the frames that the encoder sees, and negative where there are fewer than T
     draws: Augmentation  # [B, views, ...]
     seeds: np.ndarray
     displacement: np.ndarray | None = None  # [B, A]: unit normal where the gripper is moved off its path, or zero
 
 
 def view_files(run: Run, dataset: Dataset, cameras: Sequence[str]) -> CacheFiles:
+    """Returns the cache of the policy's views, resized for the VLM."""
     lengths = {episode: len(episode) for episode in dataset}
     stride = run.config.stage2.frame_stride or 1
     return frame_files(run, VIEW_CACHE, lengths, cameras, run.config.vlm.image_size, stride)[0]
 
 
 def feature_files(run: Run, dataset: Dataset, cameras: Sequence[str], external: str, key: object) -> CacheFiles:
-    """`key` stands for the frozen tower's weights."""
+    """Returns the cache of a frozen image tower's features. `key` identifies the tower's weights."""
     settings = run.config.vlm.model_dump(), run.config.encoder.model_dump(), external
     keys = [(key, settings, [episode.fingerprint(camera) for camera in cameras]) for episode in dataset]
     return augmented_files(run, "view features", dataset, keys)
 
 
 class Sampler:
-    """Frames are numbered through the whole dataset."""
+    """Draws samples from the dataset, and assembles them into the policy's batches.
+
+    Frame numbers run across episodes.
+    """
 
     def __init__(
         self,
@@ -71,9 +78,12 @@ class Sampler:
         held_out: Collection[int] = (),
         new: Collection[int] = (),
     ) -> None:
-        """`held_out` and `new` are indices of episodes. The `new` ones are drawn more often than the others."""
+        """Fills the cache of views. `held_out` and `new` list episode indices, and the `new` are drawn more often."""
         self.dataset = dataset
-        self.config, self.spec, self.instructions, self.slots = run.config, spec, instructions, slots
+        self.config = run.config
+        self.spec = spec
+        self.instructions = instructions
+        self.slots = slots
         self.device = pick_device(run.config)
         lengths = {episode: len(episode) for episode in dataset}
         stride = run.config.stage2.frame_stride or 1
@@ -100,21 +110,23 @@ class Sampler:
         self.ends = np.searchsorted(self.timeline, self.bounds[1:])
         is_held_out = np.array([episode.index in held_out for episode in dataset])[self.episode_of]
         numbers = np.arange(len(moving))
-        usable = {
-            kind: moving & (self.grid.snapped(numbers) == numbers) & (is_held_out == kind) for kind in (False, True)
-        }
+        is_usable = moving & (self.grid.snapped(numbers) == numbers)
+        usable = {False: is_usable & ~is_held_out, True: is_usable & is_held_out}
         if not usable[False].any():
-            raise ObjDreamError("the robot never moves in any episode, so there is nothing to learn")
+            raise ObjDreamError(
+                "the robot never moves in any episode, so there is nothing to learn", ErrorCode.INVALID_DATASET
+            )
         weights = np.array([NEW_EPISODE_WEIGHT if episode.index in new else 1 for episode in dataset])[self.episode_of]
         self.frames = {False: np.repeat(numbers, weights * usable[False]), True: np.flatnonzero(usable[True])}
-        self.starts = {
-            kind: np.flatnonzero(each & (slots.has_reference if slots else False)) for kind, each in usable.items()
-        }
+        """The frames to draw from, by whether they are held out. A frame is listed more often if it is new."""
+        has_reference = slots.has_reference if slots else False
+        self.starts = {held: np.flatnonzero(frames & has_reference) for held, frames in usable.items()}
+        """The frames that can serve as one-frame episodes, by whether they are held out."""
 
     def cache_features(
         self, run: Run, distributed: DistributedContext, tower: Callable[[Tensor], Tensor], key: object
     ) -> None:
-        """Has batches carry a frozen `tower`'s features of the views, which it computes once for each augmentation."""
+        """Caches a frozen `tower`'s features of the views, for each fixed augmentation. Batches then contain them."""
         positions = {episode: position for position, episode in enumerate(self.dataset)}
 
         @torch.no_grad()
@@ -133,34 +145,36 @@ class Sampler:
         self.caches.append(files)
 
     def choose(self, size: int, rng: np.random.Generator, held_out: bool = False) -> SampleIndices:
-        frame, starts = rng.choice(self.frames[held_out], size), self.starts[held_out]
+        """Draws `size` samples, from the training episodes or from the `held_out` ones."""
+        frame = rng.choice(self.frames[held_out], size)
+        starts = self.starts[held_out]
         copy = rng.integers(self.copies, size=size)
         # A client that never says when an episode ends is served one frame at a time.
         alone = (rng.random(size) < self.config.stage2.single_frame_share) & bool(len(starts))
         frame[alone] = rng.choice(starts, alone.sum())
         first = np.where(alone, frame, self.bounds[self.episode_of[frame]])
         window = draw_windows(frame, self.config.encoder.window, self.spec.horizon, rng)
-        if share := self.config.stage2.usual_stride_share:
-            is_usual = (rng.random((size, 1)) < share) & (window >= 0)
+        if probability := self.config.stage2.usual_stride_share:
+            is_usual = (rng.random((size, 1)) < probability) & (window >= 0)
             window = np.where(is_usual, self.usual_windows(frame), window)
         window[window < first[:, None]] = -1
         return SampleIndices(frame, copy, first, window, self._draw_views(frame, copy, rng), draw_seeds(rng, size))
 
     def usual_windows(self, frame: np.ndarray) -> np.ndarray:
-        """Returns the frames [B, T] that a rollout has seen, if it has replanned at its own interval."""
+        """Returns the frames [B, T] that a rollout has seen, if it has called the policy every `replan` steps."""
         return frame[:, None] - self.spec.replan * np.arange(self.config.encoder.window)[::-1]
 
-    def with_displacements(self, choice: SampleIndices, rng: np.random.Generator) -> SampleIndices:
-        """Returns `choice` with some of its samples displaced, among those whose gripper holds nothing."""
-        draws = rng.standard_normal((len(choice.frame), len(self.spec.actions)))
+    def with_displacements(self, indices: SampleIndices, rng: np.random.Generator) -> SampleIndices:
+        """Returns `indices` with some of its samples displaced, among those whose gripper holds nothing."""
+        draws = rng.standard_normal((len(indices.frame), len(self.spec.actions)))
         chosen = rng.random(len(draws)) < self.config.stage2.regularise.displacement
         if self.displacer is None:
-            return choice
-        last = np.maximum(choice.frame - 1, self.bounds[self.episode_of[choice.frame]])
-        return choice._replace(displacement=draws * (chosen & self.displacer.is_resting(self.actions[last]))[:, None])
+            return indices
+        last = np.maximum(indices.frame - 1, self.bounds[self.episode_of[indices.frame]])
+        return indices._replace(displacement=draws * (chosen & self.displacer.is_resting(self.actions[last]))[:, None])
 
     def _draw_views(self, frame: np.ndarray, copy: np.ndarray | int, rng: np.random.Generator) -> Augmentation:
-        """Returns draws [B, views, ...]. The external view takes the crop that its slots were made with."""
+        """Draws augmentations [B, views, ...]. The external view gets the crop with which its slots were cached."""
         mounted = self.config.stage2.augment.model_copy(update={"camera": 0})
         draws = Augmentation.draw(mounted, rng, len(frame) * len(self.spec.views))
         draws = Augmentation(*(part.unflatten(0, (len(frame), -1)) for part in draws))
@@ -173,10 +187,15 @@ class Sampler:
         flat = Augmentation(*(part.flatten(0, 1) for part in draws))
         return flat.apply(views.flatten(0, 1) / 255, seeds).reshape(views.shape)
 
-    def batch(self, choice: SampleIndices, with_targets: bool = True, with_images: bool = True) -> PolicyBatch:
-        """Without `with_images`, views whose features are cached get no pixels."""
-        frame, copy, first, window, draws, seeds, displacement = choice
-        objects = targets = features = None
+    def batch(self, indices: SampleIndices, with_targets: bool = True, with_images: bool = True) -> PolicyBatch:
+        """Loads the chosen samples.
+
+        If `with_images` is false and the views' features are cached, no pixels are loaded.
+        """
+        frame, copy, first, window, draws, seeds, displacement = indices
+        objects = None
+        targets = None
+        features = None
         if self.slots:
             objects = self.slots.objects(self.episode_of[frame], copy, window, first)
             if with_targets:
@@ -197,25 +216,25 @@ class Sampler:
             previous = previous + shifts
             slide = torch.from_numpy(np.tile(shifts @ self.displacer.to_picture, 3)).to(objects.state.geometry)
             objects.state.geometry[:, -ROBOT_SLOTS, :6] += slide
-            if targets:  # what the objects then do is not known
+            if targets:  # Nothing is known of how the objects would move after a displacement.
                 targets.labelled[torch.from_numpy(displacement.any(1))] = False
         arrays = self.spec.model_state(now, previous), self.spec.normalise_actions(chunks, now), action_mask
-        state, actions, counted = (torch.from_numpy(each).to(self.device) for each in arrays)
+        state, actions, counted = (torch.from_numpy(array).to(self.device) for array in arrays)
         done = torch.from_numpy(self.is_finished[frame]).to(self.device)
         return PolicyBatch(instruction, Observation(images, state, objects, features), actions, counted, targets, done)
 
     def _chunks(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the actions to learn [B, H, A], in the dataset's units, and which of them count, bool [B, H]."""
         rows, action_mask = self.ahead(frame, range(self.spec.horizon))
-        # A sum of deltas is then the place that the demonstrator aimed at, wherever noise had pushed the robot.
+        # With the noise added, summed deltas lead to where the demonstrator aimed, wherever the robot was pushed.
         chunks = self.actions[rows]
         chunks[:, 1:] += self.actuation_noise[rows[:, :-1]]
-        # What follows a disturbance answers something that this frame cannot show, and could only be memorised.
+        # Actions after a disturbance react to something that this frame cannot show, so they are masked.
         disturbed = self.disturbed[rows]
         return chunks, action_mask.cpu().numpy() & (disturbed.cumsum(1) == disturbed)
 
     def ahead(self, frame: np.ndarray, steps: Sequence[int]) -> tuple[np.ndarray, Tensor]:
-        """Returns the frames so many `steps` on [B, steps] but for pauses, and which are within their episode."""
+        """Returns the frames [B, steps] so many `steps` later, skipping pauses, and a mask of those in the episode."""
         ahead = np.searchsorted(self.timeline, frame)[:, None] + np.array(steps)
         last = self.ends[self.episode_of[frame], None] - 1
         return self.timeline[np.minimum(ahead, last)], torch.from_numpy(ahead <= last).to(self.device)

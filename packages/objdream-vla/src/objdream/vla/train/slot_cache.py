@@ -24,24 +24,28 @@ from objdream.encoder.targets import Targets, resized_masks, slot_targets
 from objdream.vla.model.tokens import ObjectInputs
 
 CHUNK_FRAMES = 32
-STANDING_IN = 0.25  # of a forecast's lead
+TARGET_TOLERANCE = (
+    0.25  # A cached frame can be a forecast's target if it is early by at most this fraction of the lead.
+)
 
 
 def episode_rng(config: Config, episode: Episode, *purpose: int) -> np.random.Generator:
-    """Returns a generator that follows from the episode itself, so that other episodes can come and go."""
+    """Returns a random generator seeded by the episode's content, so that adding episodes does not change it."""
     return np.random.default_rng([config.seed, int(episode.rows_hash, 16), *purpose])
 
 
 def fixed_augmentation(config: Config, episode: Episode, copy: int) -> Augmentation:
+    """Returns the episode's fixed augmentation number `copy`."""
     return Augmentation.draw(config.stage2.augment, episode_rng(config, episode, 0, copy))
 
 
 def cached_rows(config: Config, episode: Episode) -> range:
+    """Returns the episode's rows whose frames are cached."""
     return range(0, len(episode), config.stage2.frame_stride or 1)
 
 
 def reference_rows(config: Config, episode: Episode) -> np.ndarray:
-    """Returns the rows that can start an episode. DINOv2 is too costly for all, so it sees a spread of them."""
+    """Returns the rows that get an identity reference. Running DINOv2 on all would be slow, so they are spread out."""
     rows = np.array(cached_rows(config, episode))
     is_chosen = np.diff(np.floor(np.arange(len(rows) + 1) * config.stage2.single_frame_share)) > 0
     is_chosen[0] = True
@@ -49,7 +53,7 @@ def reference_rows(config: Config, episode: Episode) -> np.ndarray:
 
 
 def augmented_files(run: Run, name: str, dataset: Dataset, keys: Sequence[object]) -> CacheFiles:
-    """Returns a file for each fixed augmentation of each episode. `keys` say what else each episode's are made from."""
+    """Returns a cache with a file for each episode and fixed augmentation. `keys` has one key for each episode."""
     config = run.config
     settings = config.seed, config.stage2.augment.model_dump(), config.stage2.frame_stride or 1
     copies = range(choose_augmentations(config, dataset))
@@ -61,7 +65,7 @@ def augmented_files(run: Run, name: str, dataset: Dataset, keys: Sequence[object
 
 
 def slot_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation], key: object) -> CacheFiles:
-    """`key` stands for the encoder's weights."""
+    """Returns the cache of the encoder's outputs. `key` identifies the encoder's weights."""
     settings = run.config.stage2.single_frame_share, run.config.policy.mask_size
     keys = []
     for episode in dataset:
@@ -71,13 +75,18 @@ def slot_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation]
 
 
 def slot_cache_bytes(config: Config, frames: int) -> float:
-    """Of one augmentation, with a reference as wide as DINOv2-base's."""
+    """Estimates the slot cache's size for one augmentation, assuming references as wide as DINOv2-base's."""
     slot = 4 * (config.encoder.width + 2 * GEOMETRY_WIDTH) + config.policy.mask_size**2 + 1
     return frames * config.encoder.slots * (slot + 4 * 768 * config.stage2.single_frame_share)
 
 
 class SlotCache:
-    """Frames are numbered through the whole dataset. The spatial stage is stored, and the temporal stage runs live."""
+    """The encoder's outputs and the dynamics module's targets for every cached frame.
+
+    Frame numbers run across episodes.
+
+    Only the output of the encoder's spatial stage is stored. Its temporal stage runs whenever a batch is made.
+    """
 
     def __init__(
         self,
@@ -88,10 +97,10 @@ class SlotCache:
         key: object,
         distributed: DistributedContext,
         self_labelling: bool = True,
-    ):
-        """With `self_labelling`, the encoder's own predictions are the targets wherever a frame has no mask.
+    ) -> None:
+        """Fills the cache. With `self_labelling`, the encoder's predictions are the targets where a frame has no mask.
 
-        `key` stands for the encoder's weights and for that choice.
+        `key` must identify the encoder's weights and the value of `self_labelling`.
         """
         self.self_labelling = self_labelling
         self.copies = choose_augmentations(run.config, dataset)
@@ -111,7 +120,11 @@ class SlotCache:
 
     @torch.no_grad()
     def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> ObjectInputs:
-        """For B samples: `window` [B, T] is negative where short, and the reference is taken from frame `first`."""
+        """Returns the policy's object inputs for B samples.
+
+        `window` [B, T] has the frames that the encoder sees, and is negative where there are fewer than T. The identity
+        reference is taken from the frame `first` [B].
+        """
         queries = Queries(*(part[episode].to(self.device) for part in self.queries))
         slots = self._read("slots", np.maximum(window, first[:, None]), copy)
         state = self.perception.encoder.newest(slots, torch.from_numpy(window >= 0).to(self.device))
@@ -119,17 +132,15 @@ class SlotCache:
         reference = torch.from_numpy(self.arrays.read("references", episode, copy, rows)).to(self.device)
         return ObjectInputs(self.perception.encoder.identity(queries, reference), state, queries.valid)
 
-    def targets(self, copy: np.ndarray, frames: np.ndarray, action_mask: Tensor) -> Targets:
-        """Returns [B, steps, N, ...] for `frames` [B, steps], of which the first step is the present."""
+    def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
+        """Returns the targets [B, steps, N, ...] for `frames` [B, steps], whose first column is the present frame."""
         masks, geometry, labelled = (self._read(field, frames, copy) for field in Targets._fields)
-        # Where not every frame is cached, an earlier one stands in only if it is nearly as far ahead.
-        is_near = frames - self.grid.snapped(frames) <= STANDING_IN * (frames - frames[:, :1])
-        return Targets(
-            masks / 255, geometry, labelled & (action_mask & torch.from_numpy(is_near).to(self.device))[..., None]
-        )
+        is_near = frames - self.grid.snapped(frames) <= TARGET_TOLERANCE * (frames - frames[:, :1])
+        is_usable = in_episode & torch.from_numpy(is_near).to(self.device)
+        return Targets(masks / 255, geometry, labelled & is_usable[..., None])
 
     def _read(self, field: str, frames: np.ndarray, copy: np.ndarray) -> Tensor:
-        """Returns [B, K, ...] for `frames` [B, K]. Each sample's are of one episode."""
+        """Returns [B, K, ...] for `frames` [B, K]. All K frames of a sample must be from one episode."""
         episodes, rows = self.grid.locate(frames)
         return torch.from_numpy(self.arrays.read(field, episodes[:, 0], copy, rows)).to(self.device)
 
@@ -144,21 +155,24 @@ class SlotCache:
         for frames, images in _chunks(episode, annotation.camera, cached_rows(self.config, episode), size):
             starts = torch.from_numpy(self.has_reference[self.grid.bounds[position] + frames])
             masks = resized_masks(annotation, frames, size, self.device)
-            for draw, rng, own in zip(draws, noise, pieces, strict=True):
+            for draw, rng, chunks in zip(draws, noise, pieces, strict=True):
                 encoded, predicted = self._encode(draw.apply(images.to(self.device), draw_seeds(rng)), queries, starts)
                 outputs = encoded | self._targets(annotation, frames, masks, draw, predicted)
-                own.append({field: values.cpu() for field, values in outputs.items()})
-        return [{field: torch.cat([piece[field] for piece in own]).numpy() for field in own[0]} for own in pieces]
+                chunks.append({field: values.cpu() for field, values in outputs.items()})
+        return [
+            {field: torch.cat([chunk[field] for chunk in chunks]).numpy() for field in chunks[0]} for chunks in pieces
+        ]
 
     @torch.no_grad()
     def _encode(self, images: Tensor, queries: Queries, starts: Tensor) -> tuple[dict[str, Tensor], Targets]:
-        """What is stored of the frames, and what the encoder makes of each on its own, in the form of targets."""
+        """Returns the slots and references to cache, and the encoder's single-frame predictions as targets."""
         queries = Queries(*(part.expand(len(images), *part.shape[1:]) for part in queries))
         frame = self.perception.step.frame(images, queries)
         alone = self.perception.encoder.newest(frame.slots[:, None], torch.ones_like(queries.valid[:, :1]))
         references = images.new_zeros(0, self.perception.config.slots, self.perception.widths.reference)
         if starts.any():
-            state, regions = ObjectState(*(part[starts] for part in alone)), frame.mask_logits[starts]
+            state = ObjectState(*(part[starts] for part in alone))
+            regions = frame.mask_logits[starts]
             references = self.perception.predicted_reference(images[starts], regions, state, queries.valid[starts])
         masks = F.adaptive_avg_pool2d(frame.mask_logits.sigmoid(), self.config.policy.mask_size)
         shows = alone.visibility_logit[..., None] > 0
@@ -169,8 +183,10 @@ class SlotCache:
         self, annotation: Annotation, frames: np.ndarray, masks: Tensor, draw: Augmentation, predicted: Targets
     ) -> dict[str, Tensor]:
         targets = slot_targets(annotation, frames, masks, draw, self.perception.config, self.config.policy.mask_size)
-        for own, other in zip(targets, predicted, strict=True) if self.self_labelling else ():
-            own[~targets.labelled] = other[~targets.labelled]  # `labelled` itself comes last
+        if self.self_labelling:
+            unlabelled = ~targets.labelled
+            for annotated, prediction in zip(targets, predicted, strict=True):
+                annotated[unlabelled] = prediction[unlabelled]
         return targets._replace(masks=(255 * targets.masks).round().to(torch.uint8))._asdict()
 
 
