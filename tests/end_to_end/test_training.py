@@ -80,13 +80,14 @@ def test_an_interrupted_stage_resumes_to_the_same_weights(trained_run, run_copy,
 
 
 def test_a_finished_stage_is_never_replaced_unasked(run_copy):
-    stored = {path: path.read_bytes() for path in [run_copy / "run.json", *run_copy.glob("*.safetensors")]}
+    stored = {path: path.read_bytes() for path in run_copy.glob("*.safetensors")}
+    config = Run.open(run_copy).config
     assert objdream("train", "--run", run_copy)["stage2"]["steps"] == 20
     assert objdream("train", "--steps", 5, "--run", run_copy)["stage2"]["steps"] == 20
     assert "stage 1 is out of date, since encoder.window was 4" in refusal(
         "train", "--stage=2", "--run", run_copy, "--set=encoder.window=3"
     )
-    assert stored == {path: path.read_bytes() for path in stored}
+    assert stored == {path: path.read_bytes() for path in stored} and Run.open(run_copy).config == config
 
 
 def test_weights_of_different_trainings_are_never_put_together(run_copy):
