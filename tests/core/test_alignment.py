@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from objdream.core import open_dataset
-from objdream.core.data.alignment import Span, UnalignedError, frames_by_time
+from objdream.core.data.alignment import UnalignedError, VideoSpan, frames_by_time
 from objdream.core.data.checks import check_dataset
 from tests.support import frame_number, numbered_frame, write_lerobot, write_video
 
@@ -24,7 +24,7 @@ many = settings(max_examples=200)
 def test_rows_get_the_frames_of_their_times_at_any_two_rates(row_hz, video_fps, seconds, origin):
     rows = np.arange(round(seconds * row_hz)) / row_hz
     frames = np.arange(round(seconds * video_fps)) / video_fps
-    found = frames_by_time(frames, Span(), origin + rows, row_hz)
+    found = frames_by_time(frames, VideoSpan(), origin + rows, row_hz)
     assert np.abs(frames[found] - rows).max() <= max(1 / video_fps, 1 / row_hz)
 
 
@@ -35,7 +35,7 @@ def test_dropped_and_spare_frames_never_make_rows_slip(fps, length, drops, spare
     taken = np.array([number for number in range(length + spare) if number not in dropped])
     if len(taken) != length:  # one frame for each row is read in order, whatever its clock
         with pytest.raises(UnalignedError, match=r"fps.*Hz"):
-            frames_by_time(taken / fps, Span(), np.arange(length) / fps, fps)
+            frames_by_time(taken / fps, VideoSpan(), np.arange(length) / fps, fps)
 
 
 @many
@@ -44,10 +44,10 @@ def test_a_video_at_the_rows_rate_may_have_two_spare_frames_and_lack_none(fps, l
     frames = np.arange(max(0, length + spare)) / fps
     rows = (np.arange(length) / fps).astype(np.float32).astype(float)
     if 0 <= spare <= 2:
-        assert frames_by_time(frames, Span(), rows, fps).tolist() == list(range(length))
+        assert frames_by_time(frames, VideoSpan(), rows, fps).tolist() == list(range(length))
     else:
         with pytest.raises(UnalignedError):
-            frames_by_time(frames, Span(), rows, fps)
+            frames_by_time(frames, VideoSpan(), rows, fps)
 
 
 @many
@@ -58,7 +58,7 @@ def test_episodes_that_share_a_video_get_their_own_frames_or_none(fps, lengths, 
     starts = [*(edges[:-1] / fps).astype(np.float32).tolist(), np.inf]
     for number, length in enumerate(lengths):
         end_s = (edges[number + 1] - ends_at_last_frame) / fps
-        span = Span(starts[number], end_s, starts[number + 1], edges[number], edges[-1])
+        span = VideoSpan(starts[number], end_s, starts[number + 1], edges[number], edges[-1])
         try:
             found = frames_by_time(frames, span, np.arange(length) / fps, fps)
         except UnalignedError:
@@ -69,7 +69,7 @@ def test_episodes_that_share_a_video_get_their_own_frames_or_none(fps, lengths, 
 
 def test_a_short_episode_does_not_borrow_the_next_one_s_first_frame():
     with pytest.raises(UnalignedError, match="has 9 frames"):
-        frames_by_time(np.arange(19) / 10, Span(0, 0.9, 0.9, 0, 20), np.arange(10) / 10, 10)
+        frames_by_time(np.arange(19) / 10, VideoSpan(0, 0.9, 0.9, 0, 20), np.arange(10) / 10, 10)
 
 
 def _numbers(episode):

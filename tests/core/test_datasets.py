@@ -93,7 +93,8 @@ def _edit_info(root, **changes):
 
 
 def test_cameras_roll_over_at_different_episodes_whatever_codec_is_declared(tmp_path):
-    top, side = "observation.images.top", "observation.images.side"
+    top = "observation.images.top"
+    side = "observation.images.side"
     _edit_info(
         write_lerobot(tmp_path, "v3.0", LENGTHS), features={side: {"dtype": "video", "info": {"video.codec": "h264"}}}
     )
@@ -129,8 +130,9 @@ def test_pickled_columns_are_never_read_and_modality_groups_can_be_chosen(tmp_pa
 
 
 def test_datasets_join_and_keep_their_episodes_apart(tmp_path):
-    first, second = write_lerobot(tmp_path / "a", "v2.1", LENGTHS), write_lerobot(tmp_path / "b", "v3.0", {0: 20})
-    assert [each.index for each in open_dataset(first, second)] == [0, 3, 4, 1_000_000]
+    first = write_lerobot(tmp_path / "a", "v2.1", LENGTHS)
+    second = write_lerobot(tmp_path / "b", "v3.0", {0: 20})
+    assert [episode.index for episode in open_dataset(first, second)] == [0, 3, 4, 1_000_000]
     assert "different frame rates, 10 and 30" in refusal("inspect", first, _edit_info(second, fps=30))
     _edit_info(first, robot_type="panda")
     assert "different robots, panda and ur5" in refusal("inspect", first, _edit_info(second, fps=10, robot_type="ur5"))
@@ -139,7 +141,8 @@ def test_datasets_join_and_keep_their_episodes_apart(tmp_path):
 
 def test_a_dataset_is_fetched_by_its_hub_id(tmp_path, monkeypatch):
     """From the real client's cache, since tests reach no hub that has datasets."""
-    commit, repo = "a" * 40, tmp_path / "datasets--someone--cups"
+    commit = "a" * 40
+    repo = tmp_path / "datasets--someone--cups"
     write_lerobot(repo / "snapshots" / commit, "v2.1", LENGTHS)
     (repo / "refs").mkdir()
     (repo / "refs/main").write_text(commit)
@@ -164,15 +167,15 @@ def test_recordings_give_their_measured_values(shared_data, name):
     facts = json.loads((shared_data / "facts.json").read_text())[name]
     columns = {} if facts["action_width"] else {"action": "action.joints", "state": "state.joints"}
     dataset = check_dataset(open_dataset(shared_data / name, **columns))
-    assert {str(each.index): len(each) for each in dataset} == facts["rows_per_episode"]
-    assert {str(each.index): each.instruction for each in dataset} == facts["instruction_per_episode"]
+    assert {str(episode.index): len(episode) for episode in dataset} == facts["rows_per_episode"]
+    assert {str(episode.index): episode.instruction for episode in dataset} == facts["instruction_per_episode"]
     assert sorted(dataset.cameras) == sorted(facts["cameras_on_disk"])
     assert not [problem for problem in dataset.problems if "still picture" in problem]
     assert (len(dataset.action_names), len(dataset.state_names)) == (
         dataset[0].actions.shape[1],
         dataset[0].states.shape[1],
     )
-    actions = np.concatenate([each.actions for each in dataset])
+    actions = np.concatenate([episode.actions for episode in dataset])
     assert actions[:, 0].mean(dtype=np.float64) == pytest.approx(
         facts["col0_mean_by_action_column"][columns.get("action", "action")], rel=1e-5
     )

@@ -15,7 +15,8 @@ from objdream.core.data.motion import Motion
 
 def recorded(carry_out, episodes=20, length=40, fps=10):
     """A robot that is sent deltas. `carry_out` gives what it really moves, from the episode's number and its deltas."""
-    rng, made = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    made = []
     for index in range(episodes):
         deltas = np.sin(np.arange(length)[:, None] * 8 / length + rng.uniform(0, 6, 2))
         moves = carry_out(index, deltas.copy())
@@ -40,7 +41,8 @@ def test_the_horizon_is_a_second_or_half_a_demonstration(length, fps, horizon):
 
 
 def test_a_fast_robot_replans_sooner_and_a_small_dataset_is_augmented_more():
-    fast, slow = recorded(exactly, length=12), recorded(exactly, length=600)
+    fast = recorded(exactly, length=12)
+    slow = recorded(exactly, length=600)
     assert choose_replan(fast, 30) <= 2 and choose_replan(slow, 30) == 15
     unset = override(Config(), {"stage2.augmentations": None})
     assert [choose_augmentations(unset, dataset) for dataset in (fast, slow)] == [4, 1]

@@ -22,7 +22,8 @@ def write_libero(path, demos, original):
             data.attrs["problem_info"] = json.dumps({"language_instruction": "turn the stove on"})
         for number, length in demos.items():
             steps = 10 * number + np.arange(length)
-            seen, demo = steps + original, data.create_group(f"demo_{number}")
+            seen = steps + original
+            demo = data.create_group(f"demo_{number}")
             demo["actions"] = steps[:, None].repeat(7, 1).astype(float)
             for name, width in {"ee_pos": 3, "ee_ori": 3, "gripper_states": 2}.items():
                 demo[f"obs/{name}"] = seen[:, None].repeat(width, 1).astype(float)
@@ -52,7 +53,7 @@ def write_robotwin(folder, episodes):
 @pytest.mark.parametrize("original", [True, False])
 def test_libero_rows_pair_each_observation_with_the_action_that_followed(tmp_path, original):
     dataset = open_dataset(write_libero(tmp_path / TASK, {0: 4, 2: 5, 10: 3}, original))
-    assert {each.index: len(each) + original for each in dataset} == {0: 4, 2: 5, 10: 3}
+    assert {episode.index: len(episode) + original for episode in dataset} == {0: 4, 2: 5, 10: 3}
     assert dataset[0].instruction == "turn on the stove"
     assert (dataset.fps, dataset.external_camera(), dataset.conventions.gripper.open) == (20, "agentview_rgb", -1)
     for episode in dataset:
@@ -65,7 +66,7 @@ def test_robotwin_actions_are_the_next_joints_and_its_colours_are_put_back(tmp_p
     write_robotwin(tmp_path / "click_bell/demo_clean", {0: 4, 2: 3, 11: 5})
     write_robotwin(tmp_path / "turn_switch/demo_clean", {0: 2})
     dataset = open_dataset(tmp_path)
-    assert {each.index: len(each) for each in dataset} == {0: 3, 2: 2, 11: 4, 1000: 1}
+    assert {episode.index: len(episode) for episode in dataset} == {0: 3, 2: 2, 11: 4, 1000: 1}
     assert (dataset[0].instruction, dataset.external_camera()) == ("ring the bell", "head_camera")
     for episode in dataset:
         assert list(map(frame_number, episode.frames("left_camera"))) == episode.states[:, 0].tolist()

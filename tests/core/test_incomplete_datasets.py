@@ -93,7 +93,7 @@ def test_unlisted_episodes_that_do_not_fill_the_video_are_left_out(tmp_path):
     pq.write_table(pq.read_table(tmp_path / TABLE)[:1], tmp_path / TABLE)
     _edit_rows(tmp_path, lambda rows: rows[:-1])
     dataset = open_dataset(tmp_path, skip_faulty=True)
-    assert _numbers(dataset) == [0, 1, 2, 3] and "entry for it is missing" in dataset.faults[1]
+    assert _numbers(dataset) == [0, 1, 2, 3] and "video entry is missing" in dataset.faults[1]
 
 
 def test_videos_that_are_not_found_are_named_with_those_that_are_there(tmp_path):

@@ -17,7 +17,8 @@ def test_run_lengths_are_lossless(mask):
 
 @given(masks)
 def test_geometry_is_that_of_the_pixels(mask):
-    (rows, columns), (height, width) = np.nonzero(mask), mask.shape
+    (rows, columns) = np.nonzero(mask)
+    (height, width) = mask.shape
     expected = np.zeros(7)
     if mask.any():
         pixels = [columns.mean() + 0.5, rows.mean() + 0.5, columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]

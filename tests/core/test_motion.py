@@ -82,7 +82,8 @@ def test_actions_can_be_taken_from_a_later_row(tmp_path):
 
 def test_a_glitch_moves_no_limit_and_a_rare_closing_is_no_glitch():
     actions = np.tile(WAVES, (10, 1)) * [1, 1, 1e-3]
-    actions[77, 0], actions[300:310, 2] = 1e6, 1
+    actions[77, 0] = 1e6
+    actions[300:310, 2] = 1
     made = dataset(actions, np.roll(actions, 1, axis=0))
     cleaned = Motion.measure(made).rows(made).actions
     assert cleaned[:, 0].max() <= 1 and (cleaned != actions).sum() == 1
@@ -100,10 +101,10 @@ def test_cached_frames_are_read_in_any_order(tmp_path, cache_gb):
     episodes = open_dataset(write_lerobot(tmp_path / "data", "v3.0", {0: 7, 3: 10, 4: 5}))
     run = Run.open(tmp_path / "run", {"data.cache_gb": cache_gb}, "tiny", create=True)
     store = FrameStore(
-        run, "views", {each: len(each) for each in episodes}, episodes.cameras * 2, 64, DistributedContext()
+        run, "views", {episode: len(episode) for episode in episodes}, episodes.cameras * 2, 64, DistributedContext()
     )
     rows = np.random.default_rng(0).permutation(22)
     for view in store[rows].unbind(1):
         pictures = view.permute(0, 2, 3, 1).numpy()[:, np.arange(48) * 4 // 3]
         assert list(map(frame_number, pictures)) == rows.tolist()
-    assert (sum(each.stat().st_size for each in run.folder.glob("cache/views/*")) < 22 * 2 * 64 * 64) == (not cache_gb)
+    assert (sum(file.stat().st_size for file in run.folder.glob("cache/views/*")) < 22 * 2 * 64 * 64) == (not cache_gb)

@@ -16,13 +16,15 @@ from objdream.core import ObjDreamError, open_dataset
 from objdream.core.config.overrides import preset_config
 from objdream.core.config.schema import DataConfig
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.data.joining import joined
+from objdream.core.data.joining import join_datasets
 from objdream.core.data.motion import Motion
 from objdream.vla.spec.policy_spec import PolicySpec
 from objdream.vla.train.robot_statistics import measure_robot
 
 NAMES = ["x", "y", "z", "yaw", "qx", "qy", "qz", "qw", "gripper"]
-TURN, HORIZON, LENGTH = 2 * np.pi, 8, 60
+TURN = 2 * np.pi
+HORIZON = 8
+LENGTH = 60
 
 
 def poses(episode, spin=0.3):
@@ -47,7 +49,9 @@ class Writing:
     """One way to write the poses down: in an order, in units, with a wrap point and with signs."""
 
     def __init__(self, order=range(9), metre=1, turn=TURN, start=None, seed=None):
-        self.order, self.start, self.seed = list(order), start, seed
+        self.order = list(order)
+        self.start = start
+        self.seed = seed
         self.scale = np.array([metre] * 3 + [turn / TURN] + [1] * 5)
 
     def __call__(self, values):
@@ -67,7 +71,7 @@ class Writing:
 
 def driven(writing, named, spin):
     """What a robot is sent by a policy whose network has learnt an episode, and always errs by the same."""
-    dataset = recorded(writing, [NAMES[at] for at in writing.order] if named else [], spin)
+    dataset = recorded(writing, [NAMES[index] for index in writing.order] if named else [], spin)
     spec = PolicySpec.model_construct(**measure_robot(preset_config("tiny"), dataset, HORIZON))
     episode = dataset[1]
     error = 0.02 * (np.array(writing.order) < 4)
@@ -171,19 +175,20 @@ def test_an_action_keeps_its_own_zero_where_the_state_has_another():
     dataset = of_arm(-3 + 0.1 * SWAY, TURN - 3 + 0.1 * np.roll(SWAY, 1), [*"abc", "yaw"])
     given = DataConfig(dimensions=[{"action": 3, "state": 3, "period": TURN}])
     motion = Motion.measure(replace(dataset, settings=given))
-    actions, states = dataset[0].actions, dataset[0].states
+    actions = dataset[0].actions
+    states = dataset[0].states
     np.testing.assert_allclose(motion.near(actions, states[0]), actions, atol=1e-5)
     np.testing.assert_allclose(StepLimits(motion.model_dump()).limited(actions, None, states[0]), actions, atol=1e-5)
 
 
 @pytest.mark.parametrize("spin", [0.3, 7])
 def test_datasets_with_different_wrap_points_join_without_jumps(spin):
-    both = joined([recorded(Writing(start=start), spin=spin) for start in (-np.pi, 0)])
+    both = join_datasets([recorded(Writing(start=start), spin=spin) for start in (-np.pi, 0)])
     assert Motion.measure(both).largest_change[3] < 0.2
 
 
 def test_a_joint_that_one_task_leaves_idle_is_not_in_other_units():
-    assert len(joined([of_arm(size * SWAY, size * np.roll(SWAY, 1)) for size in (0.003, 0.1)])) == 8
+    assert len(join_datasets([of_arm(size * SWAY, size * np.roll(SWAY, 1)) for size in (0.003, 0.1)])) == 8
 
 
 def test_a_setting_overrides_each_guess():
@@ -205,7 +210,7 @@ def test_a_setting_overrides_each_guess():
 @given(st.permutations(range(9)))
 def test_named_columns_in_another_order_are_put_in_the_first_datasets(order):
     first = recorded(Writing())
-    both = joined([first, recorded(Writing(order), [NAMES[at] for at in order])])
+    both = join_datasets([first, recorded(Writing(order), [NAMES[index] for index in order])])
     assert np.array_equal(both[4].actions, first[0].actions) and np.array_equal(both[4].states, first[0].states)
 
 
@@ -219,7 +224,7 @@ def test_named_columns_in_another_order_are_put_in_the_first_datasets(order):
 )
 def test_other_units_and_unnamed_columns_in_another_order_are_refused(other, names, message):
     with pytest.raises(ObjDreamError, match=message):
-        joined([recorded(Writing(), names), recorded(other, names, path="other")])
+        join_datasets([recorded(Writing(), names), recorded(other, names, path="other")])
 
 
 def test_sessions_in_different_units_within_one_dataset_are_refused():
@@ -227,7 +232,7 @@ def test_sessions_in_different_units_within_one_dataset_are_refused():
     for episode in dataset.episodes[2:]:
         episode.states[:] *= 57
     with pytest.raises(ObjDreamError, match=r"as large in episode \d of arm as in episode [01]"):
-        joined([dataset])
+        join_datasets([dataset])
 
 
 def test_the_kinds_of_action_are_told_from_the_recorded_motion(tabletop):
@@ -237,7 +242,8 @@ def test_the_kinds_of_action_are_told_from_the_recorded_motion(tabletop):
     dataset = Dataset(Path(), "", 10, [Episode(0, "", np.c_[joint[1:], rng.normal(size=50)], joint[:-1], {})])
     motion = Motion.measure(dataset)
     assert motion.kinds == ["target", "unknown"] and 0 < motion.leads[0][2] < motion.leads[0][3] < 1
-    moves, opening = rng.normal(size=(51, 2)), np.sin(joint / 5)  # only the unnamed gripper follows its state
+    moves = rng.normal(size=(51, 2))
+    opening = np.sin(joint / 5)
     states = np.c_[np.cumsum(moves, 0), opening]
     reaching = Dataset(Path(), "", 10, [Episode(0, "", np.c_[moves, opening][1:], states[:-1], {})])
     assert Motion.measure(reaching).kinds == ["delta", "delta", "target"]
@@ -249,7 +255,7 @@ def test_every_joint_of_an_arm_is_a_target_with_a_limited_first_step(shared_data
     assert set(motion.kinds) <= {"target", "gripper"}
     # The GR1's hands take commands of -3 and 3, which are no angles of their joints.
     assert len(motion.kinds) - len(motion.leads) == (6 if name == "gr1_sim_v20" else 0)
-    assert np.allclose(motion.unwrapped_rows(dataset).actions, np.concatenate([own.actions for own in dataset]))
+    assert np.allclose(motion.unwrapped_rows(dataset).actions, np.concatenate([episode.actions for episode in dataset]))
 
 
 def test_liberos_rotations_are_never_repeated_and_a_folded_one_is_read_as_it_was_recorded(shared_data):

@@ -1,4 +1,4 @@
-"""Episodes and datasets, whatever format they were read from."""
+"""The `Episode` and `Dataset` classes, which are the same for every dataset format."""
 
 import hashlib
 import re
@@ -12,53 +12,61 @@ import numpy as np
 
 from objdream.core.config.schema import DataConfig
 from objdream.core.data.conventions import Conventions
-from objdream.core.errors import ObjDreamError, suggest
+from objdream.core.errors import ErrorCode, ObjDreamError, suggest
 from objdream.core.utils.files import digest
 
 _WRIST = re.compile(r"wrist|hand|gripper", re.IGNORECASE)
 
 
-def is_named(camera: str, name: str | None) -> bool:
-    """Says whether `name` is the camera's, in full or by its last part."""
+def camera_has_name(camera: str, name: str | None) -> bool:
+    """Returns whether `name` is the camera's full name or the part of it after the last dot."""
     return name in (camera, camera.rpartition(".")[2])
 
 
 def used_cameras(cameras: Sequence[str], config: DataConfig, external: str | None = None) -> list[str]:
-    """Returns the cameras that the policy or the object encoder sees. A fault in another costs no episode."""
-    chosen = [camera for camera in cameras if any(is_named(camera, name) for name in config.cameras)]
+    """Returns the cameras that the policy or the object encoder sees.
+
+    A fault in any other camera does not cause an episode to be left out.
+    """
+    chosen = [camera for camera in cameras if any(camera_has_name(camera, name) for name in config.cameras)]
     if not chosen:
         return list(cameras)
     fixed = [camera for camera in cameras if not _WRIST.search(camera)]
     external = config.camera or external or (fixed[0] if len(fixed) == 1 else None)
-    return [camera for camera in cameras if camera in chosen or is_named(camera, external)]
+    return [camera for camera in cameras if camera in chosen or camera_has_name(camera, external)]
 
 
 class FrameSource(Protocol):
-    """One camera of one episode."""
+    """A reader of the frames that one camera recorded in one episode."""
 
     @property
-    def path(self) -> Path: ...
-
-    def read(self, start: int) -> Iterator[np.ndarray]:
-        """uint8 [H, W, 3] as they are stored, one for each row from `start` on."""
+    def path(self) -> Path:
+        """The file that error messages name."""
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        """Yields the same for `rows`, which rise, in one pass over the file."""
+        """Yields the stored uint8 [H, W, 3] frame of each of `rows`, which are in increasing order."""
 
     def check(self) -> None:
-        """Raises if frames are missing, at far less cost than decoding them."""
+        """Raises `ObjDreamError` if frames are missing. The check should be much faster than decoding them all."""
 
     def fingerprint(self) -> object:
-        """Returns JSON values that tell these frames from others, wherever they lie and whatever shares their file."""
+        """Returns JSON values that change when the frames change.
+
+        The values must not depend on the file's path, or on other episodes in the same file.
+        """
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
+    """One demonstration: an instruction and T rows of actions, states and frames. Frames are decoded on demand."""
+
     index: int
+    """The episode's number, which stays the same when other episodes are left out."""
     instruction: str
-    actions: np.ndarray  # float32 [T, A]: each is what was done on seeing its row's frames and state
+    actions: np.ndarray  # float32 [T, A]. Action t is the response to the frames and the state of row t.
     states: np.ndarray  # float32 [T, S]
     sources: Mapping[str, FrameSource]
+    """The reader of each camera's frames, by camera name."""
     conventions: Conventions = field(default_factory=Conventions)
 
     def __len__(self) -> int:
@@ -69,12 +77,11 @@ class Episode:
         return list(self.sources)
 
     def stream(self, camera: str, start: int = 0) -> Iterator[np.ndarray]:
-        """uint8 [H, W, 3] frames, RGB and upright, decoded one at a time."""
-        stored = zip(range(start, len(self)), self._source(camera).read(start), strict=False)
-        return (self.conventions.as_seen(frame) for _, frame in stored)
+        """Yields upright RGB frames, uint8 [H, W, 3], from row `start` to the end, decoding one at a time."""
+        return self.sample(camera, range(start, len(self)))
 
     def sample(self, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        """Yields the frames of `rows`, which rise, in one pass over the file."""
+        """Yields the upright RGB frames of `rows`, which must be in increasing order, in one pass over the file."""
         return (self.conventions.as_seen(frame) for frame in self._source(camera).pick(rows))
 
     def _source(self, camera: str) -> FrameSource:
@@ -83,15 +90,15 @@ class Episode:
         return self.sources[camera]
 
     def frames(self, camera: str) -> np.ndarray:
-        """uint8 [T, H, W, 3], RGB, upright."""
+        """Returns all frames of a camera as upright RGB, uint8 [T, H, W, 3]."""
         return np.fromiter(self.stream(camera), (np.uint8, (*self.image_size(camera), 3)), len(self))
 
     def frame(self, camera: str, row: int) -> np.ndarray:
-        """uint8 [H, W, 3], RGB, upright."""
+        """Returns one frame of a camera as upright RGB, uint8 [H, W, 3]."""
         return next(self.stream(camera, range(len(self))[row]))
 
     def image_size(self, camera: str) -> tuple[int, int]:
-        """Height and width, from the pictures themselves, since metadata can be wrong."""
+        """Returns a camera's height and width. They come from a decoded frame, because metadata can be wrong."""
         if camera not in self._sizes:
             self._sizes[camera] = self.frame(camera, 0).shape[:2]
         return self._sizes[camera]
@@ -101,7 +108,7 @@ class Episode:
         return {}
 
     def fingerprint(self, camera: str) -> str:
-        """Returns a hash that changes when the camera's frames do, and not when they are moved or renumbered."""
+        """Returns a hash of a camera's frames. Moving the files or renumbering the episode does not change it."""
         if camera not in self._fingerprints:
             content = self._source(camera).fingerprint()
             self._fingerprints[camera] = digest(len(self), camera, content, self.conventions.picture_changes())
@@ -119,29 +126,39 @@ class Episode:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """A sequence of episodes of one robot, with a record of what was wrong in the files."""
+
     path: Path
     format: str
+    """The name of the format, as `objdream inspect` prints it."""
     fps: float
     episodes: Sequence[Episode]
     problems: Sequence[str] = ()
-    """Oddities that cost no episode."""
+    """Warnings that did not cause any episode to be left out."""
     faults: Mapping[int | str, str] = field(default_factory=dict)
-    """Why each episode that is left out is, by its index, or by its file where that cannot be known."""
+    """Maps each episode that was left out to the reason.
+
+    The key is the episode's index, or the path of its file if the index is unknown.
+    """
     doubts: Sequence[str] = ()
-    """What the files cannot tell, and the settings must before a run starts."""
+    """Messages about facts that the files do not give. A setting must give each fact before a run can start."""
     robot: str | None = None
     action_names: Sequence[str] = ()
-    """One for each dimension, or none where the format neither gives nor implies them."""
+    """The name of each action dimension. The sequence is empty if the format gives no names."""
     state_names: Sequence[str] = ()
+    """The name of each state dimension. The sequence is empty if the format gives no names."""
     settings: DataConfig = field(default_factory=DataConfig)
-    """Those that it was opened with."""
+    """The `data` settings with which the dataset was opened."""
     external: str | None = None
-    """The external camera, in a format that fixes it."""
+    """The name of the external camera, if the format defines which camera that is."""
 
     def __post_init__(self) -> None:
         if not self.episodes:
-            more = f" (and so for {len(self.faults) - 1} more)" if len(self.faults) > 1 else ""
-            raise ObjDreamError(next(iter(self.faults.values()), f"{self.path} has no episodes left to use") + more)
+            more = f" (and {len(self.faults) - 1} more episodes or files are faulty)" if len(self.faults) > 1 else ""
+            raise ObjDreamError(
+                next(iter(self.faults.values()), f"{self.path} has no episodes left to use") + more,
+                ErrorCode.INVALID_DATASET,
+            )
 
     def __iter__(self) -> Iterator[Episode]:
         return iter(self.episodes)
@@ -161,33 +178,42 @@ class Dataset:
         return self.episodes[0].conventions
 
     def may_hold(self, index: int) -> bool:
-        """Whether an episode that is not here may only be unreadable. A file that holds many cannot say which."""
+        """Returns whether an absent episode may exist but be unreadable.
+
+        An unreadable file that holds several episodes could hold any index.
+        """
         return any(key == index or isinstance(key, str) for key in self.faults)
 
     def without(self, indices: Collection[int]) -> Self:
+        """Returns a copy without the episodes that have these indices."""
         return replace(self, episodes=[episode for episode in self if episode.index not in indices])
 
     def with_faults(self, faults: Mapping[int, str]) -> Self:
+        """Returns a copy in which the episodes in `faults` are left out, with the reasons recorded."""
         episodes = [episode for episode in self if episode.index not in faults]
         return replace(self, episodes=episodes, faults=dict([*self.faults.items(), *faults.items()]))
 
-    def without_camera(self, camera: str, why: str) -> Self:
+    def without_camera(self, camera: str, reason: str) -> Self:
+        """Returns a copy without a camera, with the reason added to `problems`."""
         episodes = [
             replace(episode, sources={name: source for name, source in episode.sources.items() if name != camera})
             for episode in self
         ]
-        problem = f"camera {camera} is not used, and is left out since {why}"
+        problem = f"camera {camera} is not used, and is left out since {reason}"
         return replace(self, episodes=episodes, problems=[*self.problems, problem])
 
     def with_conventions(self, **changes: object) -> Self:
+        """Returns a copy in which these fields of every episode's `Conventions` are changed."""
         episodes = [replace(episode, conventions=episode.conventions.model_copy(update=changes)) for episode in self]
         return replace(self, episodes=episodes)
 
     def camera(self, name: str) -> str:
-        """The camera called `name`, in full or by its last part."""
-        matches = [camera for camera in self.cameras if is_named(camera, name)]
+        """Returns the full name of a camera, given its full name or the part after the last dot."""
+        matches = [camera for camera in self.cameras if camera_has_name(camera, name)]
         if len(matches) != 1:
-            raise ObjDreamError(f"{self.path} has no camera {name!r}: {suggest(name, self.cameras)}")
+            raise ObjDreamError(
+                f"{self.path} has no camera {name!r}: {suggest(name, self.cameras)}", ErrorCode.INVALID_SETTING
+            )
         return matches[0]
 
     def policy_cameras(self, names: Sequence[str]) -> list[str]:
@@ -195,11 +221,17 @@ class Dataset:
         return list(dict.fromkeys(map(self.camera, names))) or self.cameras
 
     def external_camera(self, name: str | None = None) -> str:
-        """The view for the object encoder: `name`, or else the only one that is not on a wrist."""
+        """Returns the camera that the object encoder sees.
+
+        That is `name` if given, or else the format's external camera, or else the only camera that is not on a wrist.
+        """
         if name := name or self.external:
             return self.camera(name)
         candidates = [camera for camera in self.cameras if not _WRIST.search(camera)]
         if len(candidates) != 1:
             cause = "several cameras could be the external one" if candidates else "every camera is on a wrist"
-            raise ObjDreamError(f"in {self.path}, {cause}: name one with --camera ({', '.join(self.cameras)})")
+            raise ObjDreamError(
+                f"in {self.path}, {cause}: name one with --camera ({', '.join(self.cameras)})",
+                ErrorCode.INVALID_SETTING,
+            )
         return candidates[0]

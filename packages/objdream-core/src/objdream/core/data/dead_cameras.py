@@ -1,4 +1,4 @@
-"""Finding the episodes in which a camera was black or frozen while the robot moved."""
+"""Finds the episodes in which a camera was black or frozen while the robot moved."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,30 +11,38 @@ from PIL import Image
 from objdream.core.data.dataset import Episode
 
 SAMPLES = 7
-FIRST_SAMPLE = 0.05  # of the episode: a camera's first frames are often black
+FIRST_SAMPLE = 0.05  # Sampling starts at this fraction of the episode, because the first frames are often black.
 THUMBNAIL = (32, 24)
 BLACK_LEVEL = 16
-CODEC_NOISE = 8  # the levels by which a thumbnail of one picture differs, when that is encoded again and again
-MOVED, STIRRED = 0.2, 0.02  # of a state dimension's range in the dataset
+CODEC_NOISE = 8  # Thumbnails of one repeated picture differ by up to this many levels after video encoding.
+# A state dimension has moved clearly, or slightly, if it travels these fractions of its range in the dataset.
+MOVED = 0.2
+MOVED_SLIGHTLY = 0.02
 SMALLEST_RANGE = 1e-3
-FEWEST_MOVED = 0.25  # of the dimensions that move in the episode: fingers alone can be too small to see
+# At least this fraction of the episode's moving dimensions must move, because a movement of the fingers alone can be
+# too small to see.
+MIN_MOVED_FRACTION = 0.25
+# A freeze must last this many intervals between samples. A camera on an arm is often still for longer.
+SHORTEST_FREEZE = 2
+SHORTEST_FREEZE_ON_ARM = 3
 _ON_AN_ARM = re.compile(r"wrist|hand|gripper|left|right|arm|image2", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Glimpse:
-    """What a few frames of one camera show of an episode, for each interval between two of them."""
+class CameraActivity:
+    """A record of whether one camera was black or still in each interval between an episode's sampled frames."""
 
     is_black: np.ndarray  # bool [SAMPLES - 1]
     is_still: np.ndarray  # bool [SAMPLES - 1]
 
 
 def sampled_rows(episode: Episode) -> list[int]:
+    """Returns the evenly spaced rows of an episode whose frames are compared."""
     return np.ceil(np.linspace(FIRST_SAMPLE, 1, SAMPLES) * (len(episode) - 1)).astype(int).tolist()
 
 
-def glimpse(episode: Episode, camera: str) -> Glimpse | None:
-    """Returns None for an episode that is too short to judge."""
+def measure_activity(episode: Episode, camera: str) -> CameraActivity | None:
+    """Compares a few frames of one camera in an episode. Returns None if the episode is too short to judge."""
     rows = sampled_rows(episode)
     if len(set(rows)) < SAMPLES:
         return None
@@ -42,46 +50,53 @@ def glimpse(episode: Episode, camera: str) -> Glimpse | None:
     thumbnails = np.array([Image.fromarray(frame).resize(THUMBNAIL, Image.Resampling.BOX) for frame in frames], int)
     is_dark = thumbnails.max((1, 2, 3)) <= BLACK_LEVEL
     is_black = is_dark[1:] & is_dark[:-1]
-    return Glimpse(is_black, is_black | (np.abs(np.diff(thumbnails, axis=0)).max((1, 2, 3)) <= CODEC_NOISE))
+    is_unchanged = np.abs(np.diff(thumbnails, axis=0)).max((1, 2, 3)) <= CODEC_NOISE
+    return CameraActivity(is_black, is_black | is_unchanged)
 
 
-def dead_camera(camera: str, glimpses: dict[Episode, Glimpse], is_external: bool) -> tuple[dict[int, str], str | None]:
-    """Returns why each episode is to be left out, and a problem if the camera never shows a change at all.
+def find_dead_episodes(
+    camera: str, activities: dict[Episode, CameraActivity], is_external: bool
+) -> tuple[dict[int, str], str | None]:
+    """Returns the reason to leave out each affected episode, and a warning if the camera never changes at all.
 
-    A still picture is a fault only where the same part of comparable episodes shows a change. The robot may work out
+    A still picture is a fault only if comparable episodes show a change at the same stage. The robot may be working out
     of view, and a camera on an idle arm sees nothing move.
     """
-    if not glimpses:
+    if not activities:
         return {}, None
-    episodes = list(glimpses)
-    still = np.array([glimpses[episode].is_still for episode in episodes])
+    episodes = list(activities)
+    still = np.array([activities[episode].is_still for episode in episodes])
     lowest, highest = _extremes(episodes)
     if still.all():
-        look = "black" if all(own.is_black.all() for own in glimpses.values()) else "a still picture"
+        symptom = "black" if all(activity.is_black.all() for activity in activities.values()) else "a still picture"
         has_moved = (highest > lowest).any()
-        return {}, f"camera {camera} is {look} in every episode, though the robot moves" if has_moved else None
+        return {}, f"camera {camera} is {symptom} in every episode, though the robot moves" if has_moved else None
     is_on_an_arm = not is_external and bool(_ON_AN_ARM.search(camera))
+    shortest_freeze = SHORTEST_FREEZE_ON_ARM if is_on_an_arm else SHORTEST_FREEZE
     faults = {}
     for position, episode in enumerate(episodes):
         moving = (highest[position].max(0) - lowest[position].min(0) > MOVED).sum()
-        for stretch, look in _stretches(glimpses[episode], 3 if is_on_an_arm else 2):
+        for stretch, symptom in _stretches(activities[episode], shortest_freeze):
             travel = highest[:, stretch].max(1) - lowest[:, stretch].min(1)
-            if (travel[position] > (STIRRED if look == "black" else MOVED)).sum() < max(1, FEWEST_MOVED * moving):
+            threshold = MOVED_SLIGHTLY if symptom == "black" else MOVED
+            if (travel[position] > threshold).sum() < max(1, MIN_MOVED_FRACTION * moving):
                 continue
-            if is_on_an_arm and look == "frozen":
-                comparable = ~((travel > MOVED) & (travel[position] < STIRRED)).any(1) & (travel > MOVED).any(1)
+            if is_on_an_arm and symptom == "frozen":
+                # Compare only with episodes that move no joint which is at rest in this episode.
+                moves_other_joints = ((travel > MOVED) & (travel[position] < MOVED_SLIGHTLY)).any(1)
+                comparable = ~moves_other_joints & (travel > MOVED).any(1)
             else:
                 comparable = ~still.all(1)
             comparable[position] = False
             changes = (~still[comparable, stretch]).mean(1) >= 0.5
-            is_usual = changes.mean() < 0.5 if len(changes) else look == "frozen"
+            is_usual = changes.mean() < 0.5 if len(changes) else symptom == "frozen"
             if is_usual:
                 continue
             rows = sampled_rows(episode)
             faults[episode.index] = (
-                f"{episode.sources[camera].path}: camera {camera} is {look} in episode {episode.index}, at least from "
-                f"row {rows[stretch.start]} to {rows[stretch.stop]}, while the robot moves: record the episode again, "
-                "or leave the camera out of data.cameras"
+                f"{episode.sources[camera].path}: camera {camera} is {symptom} in episode {episode.index}, at least "
+                f"from row {rows[stretch.start]} to {rows[stretch.stop]}, while the robot moves: record the episode "
+                "again, or leave the camera out of data.cameras"
             )
             break
     return faults, None
@@ -89,15 +104,18 @@ def dead_camera(camera: str, glimpses: dict[Episode, Glimpse], is_external: bool
 
 def _extremes(episodes: Sequence[Episode]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the lowest and highest state [E, SAMPLES - 1, S] of each interval, as fractions of the whole range."""
-    pieces = [[episode.states[a : b + 1] for a, b in pairwise(sampled_rows(episode))] for episode in episodes]
-    lowest = np.array([[piece.min(0) for piece in own] for own in pieces])
-    highest = np.array([[piece.max(0) for piece in own] for own in pieces])
+    pieces = [
+        [episode.states[start : end + 1] for start, end in pairwise(sampled_rows(episode))] for episode in episodes
+    ]
+    lowest = np.array([[piece.min(0) for piece in intervals] for intervals in pieces])
+    highest = np.array([[piece.max(0) for piece in intervals] for intervals in pieces])
     whole = highest.max((0, 1)) - lowest.min((0, 1))
     whole[whole < SMALLEST_RANGE] = np.inf
     return lowest / whole, highest / whole
 
 
-def _stretches(seen: Glimpse, shortest_freeze: int) -> Iterator[tuple[slice, str]]:
-    for look, flags, shortest in (("black", seen.is_black, 1), ("frozen", seen.is_still, shortest_freeze)):
+def _stretches(activity: CameraActivity, shortest_freeze: int) -> Iterator[tuple[slice, str]]:
+    """Yields each run of intervals in which the camera is "black" or "frozen", with that word."""
+    for symptom, flags, shortest in (("black", activity.is_black, 1), ("frozen", activity.is_still, shortest_freeze)):
         edges = np.flatnonzero(np.diff(np.concatenate([[0], flags, [0]]))).reshape(-1, 2)
-        yield from ((slice(start, stop), look) for start, stop in edges.tolist() if stop - start >= shortest)
+        yield from ((slice(start, stop), symptom) for start, stop in edges.tolist() if stop - start >= shortest)

@@ -1,4 +1,4 @@
-"""Finding the steps in which a robot did not do as it was told: it slipped, was pushed, or was taken over."""
+"""Finds the steps in which the robot did not follow its command, because it slipped, was pushed or was taken over."""
 
 from collections.abc import Sequence
 
@@ -6,45 +6,48 @@ import numpy as np
 
 from objdream.core.data.rows import Rows, correlations
 
-PREDICTABLE = 5  # a state dimension counts if a disturbance is so many times the usual error of a linear model
-DISTURBANCE = 0.5  # of the largest usual change in one step
-SMALLEST_DISTURBANCE = 0.05  # of the range of a state dimension. Less may be a sensor that updates late
-MOST_EPISODES = 2 / 3  # what happens in more of them than this, such as a contact, is part of the task
-WHITE = 0.2  # the most that noise may correlate from one step to the next. Lag and contact correlate far more
+PREDICTABLE = 5  # A state dimension is checked only if its limit is this many times the linear model's median error.
+DISTURBANCE = 0.5  # An error is a disturbance if it exceeds this fraction of the largest usual change in one step.
+SMALLEST_DISTURBANCE = 0.05  # An error below this fraction of the dimension's range may only be a late sensor.
+MIN_ROWS_PER_COEFFICIENT = 4  # With fewer rows, the linear model is not fitted.
+MAX_EPISODE_FRACTION = 2 / 3  # An event in more of the episodes than this, such as a contact, is part of the task.
+MAX_NOISE_CORRELATION = 0.2  # Errors from lag or contact correlate far more than this from step to step.
 
 
 def actuation_noise(rows: Rows, gains: Sequence[tuple[int, int, float]], usable: np.ndarray) -> np.ndarray:
-    """Returns float32 [frames, A]: by how much each movement in `gains` was overshot, where `usable`, bool [frames].
+    """Returns by how much the robot overshot each movement in `gains`, as float32 [frames, A] in action units.
 
-    It is zero but in dimensions whose errors are mere noise, as when that is injected to show how to correct errors.
+    Only the rows marked in `usable`, bool [frames], are measured. A dimension stays zero unless its errors are white
+    noise, as when noise was injected to demonstrate corrections.
     """
     noise = np.zeros_like(rows.actions)
-    own = rows.stepping[usable[rows.stepping]]
-    for at, joint, gain in gains:
-        errors = (rows.states[own + 1, joint] - rows.states[own, joint]) / gain - rows.actions[own, at]
-        if correlations(errors[1:, None], errors[:-1, None], about_zero=True).item() < WHITE:
-            noise[own, at] = errors
+    steps = rows.transitions[usable[rows.transitions]]
+    for index, joint, gain in gains:
+        errors = (rows.states[steps + 1, joint] - rows.states[steps, joint]) / gain - rows.actions[steps, index]
+        if correlations(errors[1:, None], errors[:-1, None], about_zero=True).item() < MAX_NOISE_CORRELATION:
+            noise[steps, index] = errors
     return noise
 
 
 def disturbed_steps(rows: Rows, moving: np.ndarray) -> np.ndarray:
-    """Returns bool [frames]: the rows after which the state changed in a way that their action does not explain.
+    """Returns a bool mask [frames] of the rows after which the state changed in a way the action does not explain.
 
-    Only the rows that are `moving`, bool [frames], are looked at.
+    A linear model predicts each change from the action and the last two states. Only the rows marked in `moving`, bool
+    [frames], are examined.
     """
     states = rows.states.astype(np.float64)
     disturbed = np.zeros(len(states), bool)
-    own = rows.stepping[moving[rows.stepping]]
-    earlier = np.maximum(own - 1, rows.bounds[rows.episodes[own]])
-    causes = np.column_stack([rows.actions[own], states[own], states[earlier], np.ones(len(own))])
-    if len(own) < 4 * causes.shape[1]:
+    steps = rows.transitions[moving[rows.transitions]]
+    earlier = np.maximum(steps - 1, rows.bounds[rows.episodes[steps]])
+    inputs = np.column_stack([rows.actions[steps], states[steps], states[earlier], np.ones(len(steps))])
+    if len(steps) < MIN_ROWS_PER_COEFFICIENT * inputs.shape[1]:
         return disturbed
-    changes = states[own + 1] - states[own]
-    errors = np.abs(changes - causes @ np.linalg.lstsq(causes, changes, rcond=None)[0])
+    changes = states[steps + 1] - states[steps]
+    errors = np.abs(changes - inputs @ np.linalg.lstsq(inputs, changes, rcond=None)[0])
     limits = DISTURBANCE * np.quantile(np.abs(changes), 0.99, axis=0)
     limits = np.maximum(limits, SMALLEST_DISTURBANCE * np.ptp(states, axis=0))
     predictable = PREDICTABLE * np.median(errors, axis=0) < limits
     for wrong in (errors > limits).T[predictable]:
-        if len(np.unique(rows.episodes[own[wrong]])) <= MOST_EPISODES * (len(rows.bounds) - 1):
-            disturbed[own[wrong]] = True
+        if len(np.unique(rows.episodes[steps[wrong]])) <= MAX_EPISODE_FRACTION * (len(rows.bounds) - 1):
+            disturbed[steps[wrong]] = True
     return disturbed

@@ -1,6 +1,5 @@
-"""The one description of a robot: what each number of its actions and states is, and how it moved.
+"""`Motion`, the description of a robot that is measured from its demonstrations.
 
-It is measured from the demonstrations and stored with the policy. Training, the interlocks and the driver all read it.
 Axes: K steps, A action width, S state width.
 """
 
@@ -12,7 +11,7 @@ from pydantic import Field
 
 from objdream.core.config.schema import Kind, Strict
 from objdream.core.data.dataset import Dataset
-from objdream.core.data.kinds import carried_out, copied_states, followed_states, measure_kinds
+from objdream.core.data.kinds import copied_states, followed_states, measure_gains, measure_kinds
 from objdream.core.data.rows import Rows
 from objdream.core.data.space import Space
 
@@ -20,14 +19,20 @@ MOVEMENTS = ("delta", "velocity")
 
 
 class Motion(Strict):
+    """A description of a robot: what each action and state dimension means, and how far each moved.
+
+    It is measured from the demonstrations and saved with the policy. Training, the interlocks and the driver all read
+    it. A "target" is a position that a joint should reach. A "movement" is a delta or a velocity.
+    """
+
     kinds: list[Kind]
-    """Of each action dimension."""
+    """The kind of each action dimension."""
     largest_change: list[float]
-    """From one action to the next."""
+    """The largest recorded change of each action dimension from one step to the next."""
     leads: list[tuple[int, int, float, float]]
-    """For each target of a joint: its action and state dimensions, and the least and most that it was ahead."""
+    """For each action that a joint follows: its index, the state's index, and the range of action minus state."""
     gains: list[tuple[int, int, float]] = Field(default_factory=list)
-    """For each movement that the state shows: its action and state dimensions, and the change for a unit of it."""
+    """For each movement that the state reflects: its index, the state's index, and the state's change per unit."""
     copies: list[int] = Field(default_factory=list)
     """The action dimensions that were recorded as copies of the state. Each is learnt from the next row."""
     actions: Space = Space()
@@ -36,7 +41,7 @@ class Motion(Strict):
     @classmethod
     @lru_cache(4)
     def measure(cls, dataset: Dataset) -> Self:
-        """The settings that the dataset was opened with replace what would be measured."""
+        """Measures the description from a dataset. The settings that the dataset was opened with take precedence."""
         stored_actions = [episode.actions for episode in dataset]
         stored_states = [episode.states for episode in dataset]
         actions = Space.measure(stored_actions, dataset.action_names, dataset.settings.dimensions, "action")
@@ -46,63 +51,71 @@ class Motion(Strict):
         rows = motion.rows(dataset)
         followed = followed_states(rows, actions, states)
         kinds = measure_kinds(dataset, rows, actions, followed)
-        pairs = [(at, joint) for at, joint in followed.items() if kinds[at] in ("target", "gripper")]
-        # An action may count its angle from another zero than the state does, a whole turn away.
-        gaps = {
-            pair: float(
-                np.median(np.concatenate([own.actions[:, pair[0]] - own.states[:, pair[1]] for own in dataset]))
-            )
-            for pair in pairs
-        }
+        pairs = [(index, joint) for index, joint in followed.items() if kinds[index] in ("target", "gripper")]
+        # An action's angle may be a whole turn away from the state's angle. These provisional leads record that offset.
+        gaps = {pair: _median_lead(dataset, *pair) for pair in pairs}
         motion = motion.model_copy(update={"kinds": kinds, "leads": [(*pair, gap, gap) for pair, gap in gaps.items()]})
 
-        rows = motion.rows(dataset)  # now with each angle's target beside its joint
+        rows = motion.rows(dataset)  # Each target angle is now on the same turn as its joint.
         values = rows.actions.astype(np.float64)
-        changes = [values[rows.stepping + 1] - values[rows.stepping], values[rows.bounds[:-1]] * motion.is_movement]
-        ahead = {(at, joint): values[:, at] - rows.states[:, joint] for at, joint in pairs}
+        changes = [
+            values[rows.transitions + 1] - values[rows.transitions],
+            values[rows.bounds[:-1]] * motion.is_movement,
+        ]
+        ahead = {(index, joint): values[:, index] - rows.states[:, joint] for index, joint in pairs}
         limits = {
             "largest_change": np.abs(np.concatenate(changes)).max(0).tolist(),
             "leads": [(*pair, float(lead.min()), float(lead.max())) for pair, lead in ahead.items()],
-            "gains": carried_out(rows, np.flatnonzero(motion.is_movement).tolist()),
+            "gains": measure_gains(rows, np.flatnonzero(motion.is_movement).tolist()),
         }
         return motion.model_copy(update=limits)
 
     @property
     def is_movement(self) -> np.ndarray:
-        """bool [A]: the deltas and velocities, which add up along a chunk."""
+        """A bool mask [A] of the deltas and velocities, which add up along a chunk."""
         return np.array([kind in MOVEMENTS for kind in self.kinds])
 
     @property
     def grippers(self) -> list[int]:
-        return [at for at, kind in enumerate(self.kinds) if kind == "gripper"]
+        """The indices of the action dimensions that drive grippers."""
+        return [index for index, kind in enumerate(self.kinds) if kind == "gripper"]
 
     @property
     def joints(self) -> dict[int, int]:
-        """The state dimension of each target that a joint follows."""
-        return {at: joint for at, joint, _, _ in self.leads if self.kinds[at] == "target"}
+        """Maps the index of each target to the index of the state dimension that follows it."""
+        return {index: joint for index, joint, _, _ in self.leads if self.kinds[index] == "target"}
 
     def rows(self, dataset: Dataset) -> Rows:
-        """Returns the actions and states to train on and to take statistics from."""
+        """Returns the unwrapped, glitch-free actions and states that training and normalisation statistics use."""
         return self.unwrapped_rows(dataset).without_glitches()
 
     def unwrapped_rows(self, dataset: Dataset) -> Rows:
+        """Returns the dataset's rows with rotations made continuous, and with `copies` taken from the next row."""
         states = [self.states.continuous(episode.states) for episode in dataset]
-        actions = [self.near(episode.actions, own[0]) for episode, own in zip(dataset, states, strict=True)]
+        actions = [self.near(episode.actions, path[0]) for episode, path in zip(dataset, states, strict=True)]
         rows = Rows.join(actions, states)
         rows.actions[:, self.copies] = rows.actions[:, self.copies][rows.later(1)]
         return rows
 
     def near(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """Returns `actions` [..., K, A] without wraps, and with each angle on the turn that `state` [..., S] is on."""
+        """Returns `actions` [..., K, A] unwrapped, with each angle on the same turn as in `state` [..., S]."""
         if not self.actions.rotations:
             return actions
         anchors = np.tile(self.actions.centre, (*state.shape[:-1], 1))
         periods = dict(self.actions.angles)
-        for at, joint, least, most in self.leads:
-            if at in periods and periods[at] == dict(self.states.angles).get(joint):
-                anchors[..., at] = state[..., joint] + periods[at] * round((least + most) / 2 / periods[at])
+        for index, joint, min_lead, max_lead in self.leads:
+            if index in periods and periods[index] == dict(self.states.angles).get(joint):
+                anchors[..., index] = state[..., joint] + periods[index] * round(
+                    (min_lead + max_lead) / 2 / periods[index]
+                )
         return self.actions.continuous(actions, anchors)
 
     def path(self, actions: np.ndarray) -> np.ndarray:
-        """Returns where `actions` [..., K, A] lead: movements are summed, and the others are as they were."""
+        """Returns the trajectory of `actions` [..., K, A]. Movements are summed, and other dimensions are unchanged."""
         return np.where(self.is_movement, actions.cumsum(-2, np.float64), actions)
+
+
+def _median_lead(dataset: Dataset, action_index: int, state_index: int) -> float:
+    """Returns the median difference between an action dimension and a state dimension, as they were recorded."""
+    leads = [episode.actions[:, action_index] - episode.states[:, state_index] for episode in dataset]
+    return float(np.median(np.concatenate(leads)))

@@ -1,4 +1,4 @@
-"""What a dimension's name says of it."""
+"""Interprets the names of action and state dimensions, such as "left_wrist_roll"."""
 
 import re
 
@@ -18,12 +18,15 @@ GRIPPER_WORDS = {"gripper", "grip", "jaw"}
 
 
 def words_of(name: str) -> set[str]:
-    """Returns {"left", "wrist", "roll"} for "leftWrist_roll"."""
+    """Splits a name into lower-case words. For example, "leftWrist_roll" gives {"left", "wrist", "roll"}."""
     return {word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
 
 
 def named_kind(name: str) -> Kind | None:
-    """Returns `velocity`, `delta` or `gripper` if the name says so. A `gripper_yaw` is a pose, and no gripper."""
+    """Returns `velocity`, `delta` or `gripper` if a dimension's name implies that kind, and otherwise None.
+
+    A name such as `gripper_yaw` is part of a pose, so it does not count as a gripper.
+    """
     words = words_of(name)
     is_twist = words & TWIST_WORDS or ("twist" in words and words & AXES)
     if words & VELOCITY_WORDS or (is_twist and not words & (POSITION_WORDS | {"rail", "actuator", "axis"})):

@@ -1,4 +1,4 @@
-"""Object phrases, the slots they go into, and looking them up by instruction."""
+"""Object phrases such as "red cup": their normalisation, their order, their slots and their lookup by instruction."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,39 +12,43 @@ from objdream.core.errors import ObjDreamError
 GRIPPER = "robot gripper"
 MAX_PHRASE_CHARS = 200
 PREPOSITIONS = "on|onto|in|into|inside|to|at|from|under|over|above|below|beside|behind|near|next to|between|against"
-UNPARSED = "give the phrases"  # ends each message of the parser's about an instruction that it cannot read
+UNPARSED = "give the phrases"  # The advice that ends the parser's errors about an instruction that it cannot read.
 
 
 class Phrase(Strict):
+    """The text that names one object, or one of the robot's grippers, in a scene."""
+
     text: str
     role: Literal["object", "robot"] = "object"
 
 
 def canonical(text: str) -> str:
-    """Without the differences of case, spacing and closing punctuation that change no meaning."""
+    """Normalises text for comparison: lower case, single spaces and no closing punctuation."""
     return " ".join(text.casefold().split()).strip(" .!")
 
 
 def split_side(phrase: str) -> tuple[str, str]:
-    """The side that tells look-alikes apart, if there is one, and the rest: "left cup" -> ("left", "cup")."""
+    """Splits a phrase into its side and the rest. "left cup" gives ("left", "cup"), and "cup" gives ("", "cup")."""
     match = re.fullmatch(r"(left|right) (.+)|(.+) on the (left|right)", phrase)
     return (match[1] or match[4], match[2] or match[3]) if match else ("", phrase)
 
 
 def gripper_phrases(count: int) -> list[str]:
+    """Returns the phrases that name the grippers of a robot that has `count` of them."""
     return [f"left {GRIPPER}", f"right {GRIPPER}"] if count == 2 else [GRIPPER] * count
 
 
 def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
-    """The order in which the instruction mentions `phrases`. Those it does not mention come last, as given.
+    """Returns the indices of `phrases` in the order in which the instruction mentions them.
 
-    A place that opens the sentence counts as said last: "on the plate, put the cup" mentions the cup first.
+    Phrases that are not mentioned come last, in their given order. A place that opens the sentence counts as mentioned
+    last, so "on the plate, put the cup" mentions the cup first.
     """
     text = unfronted(canonical(instruction))
 
     def position(index: int) -> int:
         words = canonical(phrases[index]).split()
-        # "left red cup" is mentioned where "red cup" is, or failing that "cup".
+        # "left red cup" is mentioned where "red cup" is, or else where "cup" is.
         tails = (re.search(rf"\b{re.escape(' '.join(words[start:]))}", text) for start in range(len(words)))
         return next((match.start() for match in tails if match), len(text))
 
@@ -52,7 +56,10 @@ def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
 
 
 def unfronted(text: str) -> str:
-    """Returns "put the cup on the plate" for "on the plate, put the cup", and any other sentence as it is."""
+    """Moves an opening place to the end: "on the plate, put the cup" becomes "put the cup on the plate".
+
+    Any other sentence is returned unchanged.
+    """
     match = re.fullmatch(rf"\s*((?:{PREPOSITIONS}) [^,]+), (.+?)[\s.!]*", text, re.IGNORECASE)
     return f"{match[2]} {match[1]}" if match else text
 
@@ -64,37 +71,47 @@ def follows_preposition(phrase: str, instruction: str) -> bool:
 
 
 def slot_indices(objects: Sequence[Phrase], slots: int) -> list[int]:
-    """The slot of each phrase: objects fill the first slots, and grippers the last two."""
-    room = {"object": range(slots - ROBOT_SLOTS), "robot": range(slots - ROBOT_SLOTS, slots)}
-    for role, places in room.items():
+    """Returns the slot of each phrase. Objects fill the first slots, and grippers fill the last two."""
+    slots_by_role = {"object": range(slots - ROBOT_SLOTS), "robot": range(slots - ROBOT_SLOTS, slots)}
+    for role, available in slots_by_role.items():
         texts = [phrase.text for phrase in objects if phrase.role == role]
-        if len(texts) > len(places):
+        if len(texts) > len(available):
             fix = "name fewer" + (", or train with more encoder.slots" if role == "object" else "")
-            raise ObjDreamError(f"{len(texts)} {role} phrases for {len(places)} slots ({', '.join(texts)}): {fix}")
-    free = {role: iter(places) for role, places in room.items()}
+            raise ObjDreamError(
+                f"there are {len(texts)} {role} phrases for {len(available)} slots ({', '.join(texts)}): {fix}"
+            )
+    free = {role: iter(available) for role, available in slots_by_role.items()}
     return [next(free[phrase.role]) for phrase in objects]
 
 
 class PhraseBook(Strict):
-    """The object phrases of each training instruction, and the robot's gripper count."""
+    """A table of the object phrases of each training instruction, with the number of the robot's grippers."""
 
     grippers: int
     entries: dict[str, list[list[str]]]
-    """By canonical instruction: each list of phrases that it was given, commonest first."""
+    """Maps each canonical instruction to the lists of phrases that its episodes have, most common first."""
 
     @classmethod
     def collect(cls, episodes: Iterable[tuple[str, Sequence[Phrase]]]) -> Self:
-        """From each episode's instruction and phrases."""
-        seen: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+        """Builds the table from each episode's instruction and phrases."""
+        phrase_counts: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
         grippers = 0
         for instruction, objects in episodes:
-            seen[canonical(instruction)][tuple(each.text for each in objects if each.role == "object")] += 1
-            grippers = max(grippers, sum(each.role == "robot" for each in objects))
-        entries = {text: [list(phrases) for phrases, _ in counts.most_common()] for text, counts in seen.items()}
+            phrase_counts[canonical(instruction)][
+                tuple(phrase.text for phrase in objects if phrase.role == "object")
+            ] += 1
+            grippers = max(grippers, sum(phrase.role == "robot" for phrase in objects))
+        entries = {
+            text: [list(phrases) for phrases, _ in counts.most_common()] for text, counts in phrase_counts.items()
+        }
         return cls(grippers=grippers, entries=entries)
 
     def commonest(self, instruction: str) -> list[str] | None:
-        """Returns None if the instruction is neither a training one, nor one with other training phrases in it."""
+        """Returns the most common phrases of a training instruction.
+
+        A training instruction in which phrases were replaced by other training phrases gives those other phrases. Any
+        other instruction gives None.
+        """
         text = canonical(instruction)
         if text in self.entries:
             return list(self.entries[text][0])
@@ -103,7 +120,11 @@ class PhraseBook(Strict):
 
     @cached_property
     def _sentences(self) -> tuple[re.Pattern[str], set[tuple[str, ...]]]:
-        """A pattern for the training phrases, and the words around them in each instruction that names just its own."""
+        """A pattern that matches any training phrase, and the templates of the training instructions.
+
+        A template is the text around the phrases. An instruction gives one only if the pattern finds exactly that
+        instruction's phrases in it.
+        """
         known = {canonical(phrase) for lists in self.entries.values() for phrases in lists for phrase in phrases}
         alternatives = "|".join(map(re.escape, sorted(known, key=len, reverse=True))) or "(?!)"
         pattern = re.compile(rf"\b({alternatives})\b")
@@ -111,12 +132,19 @@ class PhraseBook(Strict):
         return pattern, {tuple(pattern.split(text)[::2]) for text in literal}
 
     def settled(self, instruction: str) -> list[str] | None:
-        """Its commonest phrases. None if it is new, or took a left or right from the scene, which may now differ."""
+        """Returns an instruction's most common phrases if they hold for any scene, and otherwise None.
+
+        The result is None for an unknown instruction. It is also None if a phrase has a "left" or "right" that the
+        instruction lacks, because that side came from a training scene.
+        """
         entries = self.entries.get(canonical(instruction), [])
         sides = {split_side(phrase)[0] for phrases in entries for phrase in phrases} - {""}
         return self.commonest(instruction) if sides <= set(re.findall(r"\w+", canonical(instruction))) else None
 
     def with_grippers(self, phrases: Sequence[str]) -> list[Phrase]:
-        """The valid slots of an episode: they follow from the phrases and the robot, never from detection."""
+        """Returns the phrases of an episode's valid slots: the given objects, followed by the robot's grippers.
+
+        Which slots are valid never depends on what a detector finds.
+        """
         robots = [Phrase(text=text, role="robot") for text in gripper_phrases(self.grippers)]
         return [*(Phrase(text=text) for text in phrases), *robots]

@@ -1,4 +1,4 @@
-"""Frames that are stored one by one: inside parquet or HDF5, or as files."""
+"""Frame sources for images that are stored one by one: as files, inside parquet or inside HDF5."""
 
 import io
 import zlib
@@ -11,13 +11,13 @@ import numpy as np
 from PIL import Image
 
 from objdream.core.data.faults import reading
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 
 BATCH_ROWS = 32
 
 
 def decode_picture(content: bytes) -> np.ndarray:
-    """uint8 [H, W, 3] from the bytes of a PNG, JPEG or WebP file."""
+    """Decodes the bytes of a PNG, JPEG or WebP file to RGB, uint8 [H, W, 3]."""
     return np.array(Image.open(io.BytesIO(content), formats=["PNG", "JPEG", "WEBP"]).convert("RGB"))
 
 
@@ -28,7 +28,7 @@ def _read_picture(path: Path) -> np.ndarray:
 
 @dataclass(frozen=True)
 class PictureFiles:
-    """One file for each row."""
+    """A frame source that has one image file for each row."""
 
     files: Sequence[Path]
 
@@ -36,14 +36,11 @@ class PictureFiles:
     def path(self) -> Path:
         return self.files[0]
 
-    def read(self, start: int) -> Iterator[np.ndarray]:
-        return self.pick(range(start, len(self.files)))
-
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         return (_read_picture(self.files[row]) for row in rows)
 
     def check(self) -> None:
-        _read_picture(self.files[-1])  # the one that a killed recorder was writing
+        _read_picture(self.files[-1])  # A recorder that is killed leaves its last file unfinished.
 
     def fingerprint(self) -> object:
         with reading(self.path, "is not a readable picture"):
@@ -52,16 +49,15 @@ class PictureFiles:
 
 @dataclass(frozen=True)
 class ParquetPictures:
-    """An episode's rows of an image column, whose cells hold pictures or the paths of files in the dataset."""
+    """A frame source for one episode's rows of a parquet image column.
+
+    A cell holds either an encoded image or the path of an image file inside the dataset.
+    """
 
     path: Path
     column: str
     episode: int
-    length: int
     root: Path
-
-    def read(self, start: int) -> Iterator[np.ndarray]:
-        return self.pick(range(start, self.length))
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         cells = enumerate(self._cells())
@@ -75,13 +71,16 @@ class ParquetPictures:
             yield picture
 
     def check(self) -> None:
-        """Looks for the files that cells name. Embedded pictures are whole, or the parquet file would not open."""
+        """Checks that the files named by the cells exist.
+
+        Embedded images need no check, because a truncated parquet file does not open.
+        """
         for cell in self._cells():
             if not isinstance(self._content(cell), Path):
                 return
 
     def fingerprint(self) -> object:
-        """Only the first picture is read, since reaching another would read them all."""
+        """Returns a checksum of the first image only, because reaching the last one would read them all."""
         content = self._content(next(self._cells(), None))
         return zlib.crc32(content.read_bytes() if isinstance(content, Path) else content)
 
@@ -95,25 +94,31 @@ class ParquetPictures:
 
         with reading(self.path, self._failure, pa.ArrowException):
             table = ds.dataset(self.path)
-            own = ds.field("episode_index") == self.episode if "episode_index" in table.schema.names else None
-            batches = table.to_batches([self.column], own, batch_size=BATCH_ROWS, batch_readahead=0, use_threads=False)
+            in_episode = ds.field("episode_index") == self.episode if "episode_index" in table.schema.names else None
+            batches = table.to_batches(
+                [self.column], in_episode, batch_size=BATCH_ROWS, batch_readahead=0, use_threads=False
+            )
             for batch in batches:
                 yield from batch[0]
 
     def _content(self, cell: Any) -> bytes | Path:
+        """Returns a cell's encoded image, or the path of the file that the cell names."""
         value = None if cell is None else cell.as_py()
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str):
             return self._file(value)
         if not isinstance(value, bytes):
-            raise ObjDreamError(f"{self.path} {self._failure}: a row has neither a picture nor a path")
+            raise ObjDreamError(
+                f"{self.path} {self._failure}: a row has neither a picture nor a path", ErrorCode.INVALID_DATASET
+            )
         return value
 
     def _file(self, name: str) -> Path:
+        """Returns the image file that a cell names, which must be inside the dataset."""
         path = PurePosixPath(name.replace("\\", "/"))
         candidates = [self.root / path]
-        if "images" in path.parts and ".." not in path.parts:  # a recorder writes the path on its own machine
+        if "images" in path.parts and ".." not in path.parts:  # The path may be from the recording machine.
             last = len(path.parts) - 1 - path.parts[::-1].index("images")
             candidates.append(self.root.joinpath(*path.parts[last:]))
         root = self.root.resolve()
@@ -123,24 +128,28 @@ class ParquetPictures:
             inside = [file for file in candidates if any(map(file.resolve().is_relative_to, folders))]
             found = next((file for file in inside if file.is_file()), None)
         if not inside:
-            raise ObjDreamError(f"{self.path} names the picture {name}, which is outside the dataset: embed it")
+            raise ObjDreamError(
+                f"{self.path} names the picture {name}, which is outside the dataset: embed it",
+                ErrorCode.INVALID_DATASET,
+            )
         if not found:
-            raise ObjDreamError(f"{self.path} names the picture {inside[-1]}, which is missing: copy the pictures too")
+            raise ObjDreamError(
+                f"{self.path} names the picture {inside[-1]}, which is missing: copy the pictures too",
+                ErrorCode.NOT_FOUND,
+            )
         return found
 
 
 @dataclass(frozen=True)
 class Hdf5Pictures:
-    """An array of pictures [T, H, W, 3], or of T encoded ones."""
+    """A frame source for an HDF5 array that holds raw images [T, H, W, 3] or T encoded images."""
 
     path: Path
     name: str
     length: int
+    """The number of rows in the episode."""
     stored: int
-    """How many rows the file has, of which the last may lack an action."""
-
-    def read(self, start: int) -> Iterator[np.ndarray]:
-        return self.pick(range(start, self.length))
+    """The number of rows in the file. It exceeds `length` if the last row has no action."""
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         import h5py
@@ -150,15 +159,20 @@ class Hdf5Pictures:
             is_raw = pictures.ndim == 4
             if not self._fits(pictures) or (is_raw and (pictures.shape[3], pictures.dtype) != (3, np.uint8)):
                 found = f"{pictures.dtype} {list(pictures.shape)}"
-                raise ObjDreamError(f"{self.path}: {self.name} is {found}, and not {self.length} RGB pictures")
+                raise ObjDreamError(
+                    f"{self.path}: {self.name} is {found}, and not {self.length} RGB pictures",
+                    ErrorCode.INVALID_DATASET,
+                )
             for first in range(0, len(rows), BATCH_ROWS):
                 batch = rows[first : first + BATCH_ROWS]
-                is_run = list(batch) == list(range(batch[0], batch[-1] + 1))
-                for picture in pictures[batch[0] : batch[-1] + 1] if is_run else (pictures[row] for row in batch):
+                is_consecutive = list(batch) == list(range(batch[0], batch[-1] + 1))
+                for picture in (
+                    pictures[batch[0] : batch[-1] + 1] if is_consecutive else (pictures[row] for row in batch)
+                ):
                     yield picture if is_raw else decode_picture(bytes(picture))
 
     def check(self) -> None:
-        """Reading the first frame checks the array's length, and a file that was cut off does not open."""
+        """Does nothing: reading any frame checks the array's length, and a truncated file does not open."""
 
     def fingerprint(self) -> object:
         import h5py
@@ -167,5 +181,5 @@ class Hdf5Pictures:
             return [zlib.crc32(bytes(file[self.name][row])) for row in (0, self.length - 1)]
 
     def _fits(self, pictures: Any) -> bool:
-        # One more is the view after the last action. Beyond that, nothing says which pictures are the rows'.
+        # One extra picture is the view after the last action. With more, the pairing with rows is unknown.
         return bool(pictures.ndim and self.length <= len(pictures) <= self.stored + 1)

@@ -1,4 +1,7 @@
-"""Finding the dimensions in which one pose can be written in several ways. Axes: T rows, D dimensions."""
+"""Finds the dimensions that hold rotations: angles that wrap, rotation vectors and quaternions.
+
+The functions take `values` for T rows, and `steps`, the changes from row to row within episodes.
+"""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -7,34 +10,43 @@ import numpy as np
 
 from objdream.core.data.names import QUATERNION_WORDS, ROTATION_VECTOR_WORDS, named_kind, words_of
 
-TURNS = {"rad": 2 * np.pi, "deg": 360.0, "mdeg": 360_000.0}
-NEAR_THE_WRAP = 0.03  # of a turn
-SWITCH_LEVELS = 3  # what has no more distinct values than this is no angle
-UNIT_NORM = 0.02  # how far a stored quaternion's length may be from 1
-MOST_SEARCHED = 16  # columns, among which a quaternion is looked for in any order
+TURNS = {"rad": 2 * np.pi, "deg": 360.0, "mdeg": 360_000.0}  # The size of a whole turn in each unit.
+NEAR_THE_WRAP = 0.03  # An angle within this fraction of a turn of its wrap point may wrap when the policy runs.
+SWITCH_LEVELS = 3  # A dimension with at most this many distinct values is not an angle.
+UNIT_NORM = 0.02  # A stored quaternion's squared length may differ from 1 by this much.
+UNIT_NORM_ROWS = 0.98  # A quaternion has unit length in more than this fraction of the rows.
+SAMPLED_ROWS = 200
+MAX_SEARCHED = 16  # Among at most this many dimensions, every combination of four is tried as a quaternion.
+MAX_GLITCHES = 2  # An angle may change by over a quarter turn in at most this many steps.
+WRAP_JUMP = 0.75  # A step of more than this fraction of a turn is a wrap.
+FLIP_JUMP = 1.9  # A step of this many times a vector's length is a sign flip. An exact flip gives 2.
+COMPONENT_JUMP = 0.5  # In a sign flip, a rotation vector's component jumps if it changes by more radians than this.
+MAX_UNFOLDED = 1.5 * np.pi  # The greatest length of a rotation vector that was recorded past half a turn.
+ROUNDING = 1e-3
 
 
 def period_of(values: np.ndarray, steps: np.ndarray, name: str, unit: str | None) -> float:
-    """Returns the period of an angle [T] that wraps in the recordings, or that comes so near that it may. Else 0."""
+    """Returns the period of a dimension [T] that is an angle which wraps or nearly wraps. Otherwise returns 0."""
     if named_kind(name) or len(np.unique(values)) <= SWITCH_LEVELS:
         return 0
-    for period in [turn for own, turn in TURNS.items() if unit in (None, own)]:
+    for period in [turn for turn_unit, turn in TURNS.items() if unit in (None, turn_unit)]:
         turned = np.abs((steps + period / 2) % period - period / 2)
-        if np.count_nonzero(turned > period / 4) > 2:  # but for a glitch, only a switch or a velocity changes so fast
+        if np.count_nonzero(turned > period / 4) > MAX_GLITCHES:  # Only a switch or a velocity changes so fast.
             continue
-        # Recordings of both conventions, joined, have one pose a whole turn apart.
-        is_joined = -period / 2 - 1e-3 <= values.min() < 0 and period / 2 < values.max() <= period + 1e-3
+        has_wrapped = (np.abs(steps) > WRAP_JUMP * period).any()
+        # If recordings in [-pi, pi] and in [0, 2 pi] were joined, one pose appears twice, a whole turn apart.
+        is_joined = -period / 2 - ROUNDING <= values.min() < 0 and period / 2 < values.max() <= period + ROUNDING
         is_apart = np.ptp(values) > period / 2 >= shortest_arc(values, period)[1]
-        if is_joined and (is_apart or (np.abs(steps) > 0.75 * period).any()):
+        if is_joined and (is_apart or has_wrapped):
             return period
         for start in -period / 2, 0:
             low = (values.min() - start) / period
             high = (values.max() - start) / period
             if low < -NEAR_THE_WRAP / 10 or high > 1 + NEAR_THE_WRAP / 10:
                 continue
-            # Many things are near zero, so only a name makes that a place to wrap.
+            # Many quantities are near zero, so zero counts as a wrap point only for a known angle.
             is_near = high > 1 - NEAR_THE_WRAP or (low < NEAR_THE_WRAP and bool(start or unit))
-            if (np.abs(steps) > 0.75 * period).any() or (is_near and shortest_arc(values, period)[1] <= period / 2):
+            if has_wrapped or (is_near and shortest_arc(values, period)[1] <= period / 2):
                 return period
     return 0
 
@@ -47,48 +59,48 @@ def shortest_arc(values: np.ndarray, period: float) -> tuple[float, float]:
 
 
 def find_rotation_vectors(values: np.ndarray, steps: np.ndarray, names: Sequence[str]) -> list[list[int]]:
-    """Returns the runs of three dimensions that are an axis-angle near half a turn.
+    """Returns each group of three adjacent dimensions of `values` [T, D] that is an axis-angle near half a turn.
 
-    Euler angles pass pi in their length together, and none does so alone.
+    Three Euler angles can have a combined length above pi, although no single one of them exceeds pi.
     """
     found: list[list[int]] = []
     for start in range(len(names) - 2):
         group = [start, start + 1, start + 2]
-        words = [words_of(names[at]) for at in group]
+        words = [words_of(names[index]) for index in group]
         longest = np.linalg.norm(values[:, group], axis=1).max()
-        is_unfolded = np.pi + 1e-3 < np.abs(values[:, group]).max() and longest < 1.5 * np.pi and all(words)
-        if not (is_unfolded or np.pi * (1 - 2 * NEAR_THE_WRAP) < longest < np.pi + 1e-3) or (
-            found and start in found[-1]
-        ):
+        is_unfolded = np.pi + ROUNDING < np.abs(values[:, group]).max() and longest < MAX_UNFOLDED and all(words)
+        reaches_half_turn = np.pi * (1 - 2 * NEAR_THE_WRAP) < longest < np.pi + ROUNDING
+        if not (is_unfolded or reaches_half_turn) or (found and start in found[-1]):
             continue
-        # At a change of sign, more than one of the three jumps, which no Euler angles do together.
-        flips = steps[np.linalg.norm(steps[:, group], axis=1) > 1.9 * np.pi][:, group]
-        is_named = all(own & ROTATION_VECTOR_WORDS for own in words)
-        if is_named or (not any(words) and ((np.abs(flips) > 0.5).sum(1) > 1).any()):
+        # In a sign flip, several components jump at once. Euler angles wrap one at a time.
+        flips = steps[np.linalg.norm(steps[:, group], axis=1) > FLIP_JUMP * np.pi][:, group]
+        is_named = all(name_words & ROTATION_VECTOR_WORDS for name_words in words)
+        if is_named or (not any(words) and ((np.abs(flips) > COMPONENT_JUMP).sum(1) > 1).any()):
             found.append(group)
     return found
 
 
 def find_quaternions(values: np.ndarray, steps: np.ndarray, names: Sequence[str]) -> list[list[int]]:
-    """Returns the groups of four dimensions whose length is always 1."""
-    squares = values[np.linspace(0, len(values) - 1, min(len(values), 200), dtype=int)] ** 2
+    """Returns the groups of four dimensions of `values` [T, D] that are unit quaternions."""
+    squares = values[np.linspace(0, len(values) - 1, min(len(values), SAMPLED_ROWS), dtype=int)] ** 2
 
     def is_unit(group: Sequence[int]) -> bool:
-        return bool((np.abs(squares[:, group].sum(1) - 1) < UNIT_NORM).mean() > 0.98)
+        return bool((np.abs(squares[:, group].sum(1) - 1) < UNIT_NORM).mean() > UNIT_NORM_ROWS)
 
     def is_named(group: Sequence[int]) -> bool:
-        return all(words_of(names[at]) & (QUATERNION_WORDS | {"orientation"}) for at in group)
+        return all(words_of(names[index]) & (QUATERNION_WORDS | {"orientation"}) for index in group)
 
     def is_certain(group: Sequence[int]) -> bool:
-        """A unit vector, or a sine and a cosine, also has length 1 beside zeros. Its sign matters, and never jumps."""
-        flips = (np.linalg.norm(steps[:, group], axis=1) > 1.9).any() and (np.ptp(squares[:, group], 0) > 0).sum() > 1
+        """Rules out a unit vector, or a sine and a cosine, beside zeros. Their signs matter and never flip."""
+        jumps = (np.linalg.norm(steps[:, group], axis=1) > FLIP_JUMP).any()
+        flips = jumps and (np.ptp(squares[:, group], 0) > 0).sum() > 1
         return is_named(group) or flips or not any(map(is_unit, map(list, combinations(group, 3))))
 
     small = np.flatnonzero(squares.max(0) < 1 + UNIT_NORM).tolist()
-    candidates = [list(range(at, at + 4)) for at in small if set(range(at, at + 4)) <= set(small)]
-    named = [at for at in small if is_named([at])]
+    candidates = [list(range(index, index + 4)) for index in small if set(range(index, index + 4)) <= set(small)]
+    named = [index for index in small if is_named([index])]
     for pool in named, small:
-        if len(pool) <= MOST_SEARCHED:
+        if len(pool) <= MAX_SEARCHED:
             candidates += map(list, combinations(pool, 4))
     found: list[list[int]] = []
     for group in sorted(filter(is_unit, candidates), key=lambda group: not is_named(group)):

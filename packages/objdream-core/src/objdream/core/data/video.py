@@ -1,4 +1,4 @@
-"""Reading frames from video files, and writing video."""
+"""Reads frames from video files, and writes video files."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,32 +16,37 @@ from objdream.core.config.schema import DataConfig
 from objdream.core.data.alignment import (
     SPARE_FRACTION,
     SPARE_FRAMES,
-    Span,
     UnalignedError,
+    VideoSpan,
     frames_by_time,
     frames_in_order,
 )
 from objdream.core.data.faults import reading
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 
-REMEMBERED_VIDEOS = 4096
-KEYFRAME_TAIL = 16  # bytes. Joining videos of these codecs puts their parameters at the start of each keyframe
+CACHED_VIDEOS = 4096
+# Joining videos of these codecs adds codec parameters to the start of each keyframe. So that joining changes no
+# fingerprint, only the last bytes of their keyframes are hashed.
+KEYFRAME_TAIL = 16
 IN_BAND_CODECS = ("h264", "hevc")
-SHORTEST_SEEK = 8  # frames: fewer are decoded sooner than a seek is made
+SHORTEST_SEEK = 8  # Decoding fewer frames than this is faster than seeking past them.
 
 
 class VideoIndex(NamedTuple):
-    """What a video's packets say without being decoded. A file that was cut off gives only the frames that it holds."""
+    """An index of a video's N frames, built from its packets without decoding them.
 
-    stamps: np.ndarray  # int [N], in the stream's own units
+    The index of a truncated file has only the frames that the file still holds.
+    """
+
+    stamps: np.ndarray  # int [N], presentation timestamps in the stream's time base
     times: np.ndarray  # float [N], in seconds from the first frame
     keyframes: np.ndarray  # int [K], as positions among the frames
-    is_stamped: bool  # whether a decoded frame's stamp says which it is
-    checksums: np.ndarray  # int [N], of each frame's packet
+    is_stamped: bool  # Whether a decoded frame's timestamp identifies the frame.
+    checksums: np.ndarray  # int [N], the checksum of each frame's packet
 
 
 class Turn(NamedTuple):
-    """What a player does to the stored frames, in this order."""
+    """The rotation or reflection that a video's header asks for: a transposition, followed by flips."""
 
     transposes: bool = False
     flipped_axes: tuple[int, ...] = ()
@@ -52,18 +57,15 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class VideoClip:
-    """The frames of a video that belong to one episode's rows."""
+    """A frame source for the part of a video file that belongs to one episode."""
 
     path: Path
     row_times: np.ndarray  # float [T], in seconds
     fps: float
     config: DataConfig
-    span: Span = field(default_factory=Span)
+    span: VideoSpan = field(default_factory=VideoSpan)
     is_disputed: bool = False
-    """Whether the metadata also gives another span, which `in_order` would read."""
-
-    def read(self, start: int) -> Iterator[np.ndarray]:
-        return self.pick(range(start, len(self.row_times)))
+    """Whether the metadata also gives a different span, which `data.video_timing=in_order` would read."""
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         turn = self.turn()
@@ -75,13 +77,16 @@ class VideoClip:
             count = len(self._in_order())
             rows = len(self.row_times)
             if count > rows * (1 + SPARE_FRACTION) + SPARE_FRAMES:
-                raise ObjDreamError(f"{self.path} has {count} frames from {self.span.start_s:g} s on, for {rows} rows")
+                raise ObjDreamError(
+                    f"{self.path} has {count} frames from {self.span.start_s:g} s on, for {rows} rows",
+                    ErrorCode.INVALID_DATASET,
+                )
 
     def fingerprint(self) -> object:
         return video_index(self.path).checksums[self.positions()].tolist(), list(self.turn())
 
     def positions(self) -> np.ndarray:
-        """Returns int [T], each row's position in the video."""
+        """Returns the position in the video of each row's frame, int [T]."""
         if self.config.video_timing == "in_order":
             return np.array(self._in_order()[: len(self.row_times)])
         with self._aligning():
@@ -93,35 +98,39 @@ class VideoClip:
 
     @contextmanager
     def _aligning(self) -> Iterator[None]:
+        """Turns an `UnalignedError` into an `ObjDreamError` that names the video."""
         try:
             yield
         except UnalignedError as error:
-            raise ObjDreamError(f"{self.path} {error}") from None
+            raise ObjDreamError(f"{self.path} {error}", ErrorCode.INVALID_DATASET) from None
 
     def turn(self) -> Turn:
+        """Returns the transform that the video's header asks for, or the identity if `data.rotation_tags` is false."""
         return _tagged_turn(self.path, _version(self.path)) if self.config.rotation_tags else Turn()
 
 
 def video_index(path: Path) -> VideoIndex:
+    """Returns the index of a video. The result is cached until the file changes."""
     return _video_index(path, _version(path))
 
 
 def _version(path: Path) -> tuple[int, int]:
+    """Returns a file's size and modification time, for use in a cache key."""
     with reading(path, "cannot be decoded"):
         status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
-@lru_cache(REMEMBERED_VIDEOS)
+@lru_cache(CACHED_VIDEOS)
 def _video_index(path: Path, _version: tuple[int, int]) -> VideoIndex:
     with _opened(path) as (container, stream):
-        sound = (packet for packet in container.demux(stream) if not (packet.is_corrupt or packet.is_discard))
+        intact = (packet for packet in container.demux(stream) if not (packet.is_corrupt or packet.is_discard))
         packets = sorted(
-            (packet.pts, packet.is_keyframe, _checksum(packet)) for packet in sound if packet.pts is not None
+            (packet.pts, packet.is_keyframe, _checksum(packet)) for packet in intact if packet.pts is not None
         )
         stamps, is_key, checksums = np.array(packets, np.int64).reshape(-1, 3).T
         times = (stamps - (stream.start_time or 0)) * float(stream.time_base)
-        # AVI stamps frames in the order of decoding, so reordered ones can only be counted from the start.
+        # AVI timestamps are in decoding order, so reordered frames can only be counted from the start.
         is_stamped = not (container.format.name == "avi" and stream.codec_context.has_b_frames)
         keyframes = np.union1d([0], np.flatnonzero(is_key & is_stamped))
         return VideoIndex(stamps.copy(), times, keyframes, is_stamped, checksums.astype(np.uint32))
@@ -133,9 +142,9 @@ def _checksum(packet: Any) -> int:
     return zlib.crc32(content[-KEYFRAME_TAIL:] if is_prefixed else content)
 
 
-@lru_cache(REMEMBERED_VIDEOS)
+@lru_cache(CACHED_VIDEOS)
 def _tagged_turn(path: Path, _version: tuple[int, int]) -> Turn:
-    """Reads the display matrix, which FFmpeg hands over only with a decoded frame."""
+    """Reads a video's display matrix. FFmpeg provides the matrix only with a decoded frame."""
     with _opened(path) as (container, stream):
         frame = next(container.decode(stream), None)
         tag = frame.side_data.get("DISPLAYMATRIX") if frame else None
@@ -148,10 +157,13 @@ def _tagged_turn(path: Path, _version: tuple[int, int]) -> Turn:
 
 
 def _decoded(path: Path, positions: Sequence[int]) -> Iterator[np.ndarray]:
-    """Yields the frames at `positions`, which never fall. Each is known by its own stamp, so none can slip."""
+    """Yields the frames at `positions`, which must not decrease.
+
+    Frames are identified by their timestamps, so a frame that fails to decode cannot shift the later ones.
+    """
     index = video_index(path)
     with _opened(path) as (container, stream):
-        converter = av.video.reformatter.VideoReformatter()  # made once: a frame would make its own
+        converter = av.video.reformatter.VideoReformatter()  # Reusing one is faster than one for each frame.
         frames = _numbered(container.decode(stream), index)
         position = -1
         frame = None
@@ -168,25 +180,29 @@ def _decoded(path: Path, positions: Sequence[int]) -> Iterator[np.ndarray]:
             while position < wanted:
                 position, frame = next(frames, (len(index.stamps), None))
             if position != wanted or frame is None:
-                raise ObjDreamError(f"{path} is damaged at frame {wanted}, which cannot be decoded: copy it again")
+                raise ObjDreamError(
+                    f"{path} is damaged at frame {wanted}, which cannot be decoded: copy it again",
+                    ErrorCode.DAMAGED_FILE,
+                )
             yield converter.reformat(frame, format="rgb24").to_ndarray()
 
 
 def _numbered(frames: Iterator[Any], index: VideoIndex) -> Iterator[tuple[int, Any]]:
+    """Yields each decoded frame with its position in the video."""
     position = -1
     for frame in frames:
         stamped = 0
         if index.is_stamped and frame.pts is not None:
             stamped = int(np.searchsorted(index.stamps, frame.pts))
             if frame.pts not in index.stamps[stamped : stamped + 1]:
-                continue  # its packet is damaged or is meant to be discarded
-        position = max(position + 1, stamped)  # two frames can share a stamp
+                continue  # The frame's packet is damaged, or is marked to be discarded.
+        position = max(position + 1, stamped)  # Two frames can have the same timestamp.
         yield position, frame
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    # A file that is really a playlist must not lead anywhere but to other files.
+    # A video file may really be a playlist. The whitelist stops FFmpeg from following its links to the network.
     with (
         reading(path, "cannot be decoded", av.FFmpegError, IndexError),
         av.open(str(path.absolute()), container_options={"protocol_whitelist": "file"}) as container,
@@ -201,7 +217,7 @@ def video_writer(path: Path, fps: float, size: tuple[int, int]) -> Iterator[Call
     with av.open(str(path), "w", "mp4") as container:
         options = {"crf": "14", "g": "10", "preset": "veryfast"}
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
-        stream.height, stream.width = (side + side % 2 for side in size)  # the format needs even sides
+        stream.height, stream.width = (side + side % 2 for side in size)  # yuv420p needs even sides.
         stream.pix_fmt = "yuv420p"
         yield lambda frame: container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

@@ -1,1 +1,1 @@
-"""One reader for each format in which demonstrations are stored."""
+"""The readers of the dataset formats. `registry` chooses the reader for a path, and plug-ins can add more."""

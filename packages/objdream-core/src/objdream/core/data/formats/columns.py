@@ -1,4 +1,4 @@
-"""Which of a LeRobot dataset's columns are its action and state, their names, and reading them as numbers."""
+"""Chooses the columns of a LeRobot dataset that form its action and state, names their dimensions and reads them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from objdream.core.data.faults import finite, reading
-from objdream.core.errors import ObjDreamError, suggest
+from objdream.core.data.faults import finite_float32, reading
+from objdream.core.errors import ErrorCode, ObjDreamError, suggest
 
 USUAL_COLUMNS = {"action": ("action", "actions"), "state": ("observation.state", "state")}
 
 
 class Feature(BaseModel):
-    """An entry of `meta/info.json`."""
+    """The description of one column or camera, from the `features` of `meta/info.json`."""
 
     dtype: str = ""
     names: Any = None
@@ -32,12 +32,15 @@ class Feature(BaseModel):
         return any(str(value).lower() in ("true", "1") for value in self.details("is_depth_map"))
 
     def details(self, name: str) -> list[Any]:
-        """Returns the values that a camera gives for `name`. Writers differ in where they put them."""
+        """Returns the values of a camera property such as `fps`. Recording tools store these in different places."""
         tables = [table for table in (self.info, self.video_info) if isinstance(table, dict)]
         return [value for table in tables for key, value in table.items() if key.rpartition(".")[2] == name]
 
     def flat_names(self) -> list[str]:
-        """Writers give a list, a list in a list, a list under a key such as "motors", or each name's position."""
+        """Returns the names of the dimensions as a flat list.
+
+        Tools store them as a list, a nested list, a list under a key such as "motors", or a map from name to position.
+        """
         names = self.names or []
         if isinstance(names, dict):
             is_numbered = all(isinstance(value, int) for value in names.values())
@@ -46,7 +49,7 @@ class Feature(BaseModel):
         return [str(name) for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
 
 
-class Group(BaseModel):
+class ModalityGroup(BaseModel):
     """A named slice in GR00T's `meta/modality.json`."""
 
     start: int
@@ -56,37 +59,46 @@ class Group(BaseModel):
     rotation_type: str | None = None
 
 
-class Part(NamedTuple):
+class ColumnSlice(NamedTuple):
+    """A column, or a slice of its dimensions, that forms part of the action or the state."""
+
     column: str
     span: slice = slice(None)
 
 
 def choose_parts(
-    features: Mapping[str, Feature], groups: Mapping[str, Group], role: str, chosen: Sequence[str]
-) -> list[Part]:
-    """The `chosen` columns or groups, or else the usual column."""
-    # Only numbers are ever read: other columns can hold pickles.
-    known = {name: Part(name) for name, feature in features.items() if feature.is_numeric}
+    features: Mapping[str, Feature], groups: Mapping[str, ModalityGroup], role: str, chosen: Sequence[str]
+) -> list[ColumnSlice]:
+    """Returns the `chosen` columns or groups for the `role` ("action" or "state"), or else the usual column."""
+    # Only numeric columns are ever read, because other columns can hold pickles.
+    known = {name: ColumnSlice(name) for name, feature in features.items() if feature.is_numeric}
     usual = [name for name in USUAL_COLUMNS[role] if name in known][:1]
     for name, group in groups.items():
         if (column := group.original_key or USUAL_COLUMNS[role][0]) in known:
-            known.setdefault(f"{role}.{name}", Part(column, slice(group.start, group.end)))
+            known.setdefault(f"{role}.{name}", ColumnSlice(column, slice(group.start, group.end)))
     for name in chosen:
         if name not in known:
-            raise ObjDreamError(f"data.{role}: there is no numeric column {name!r}: {suggest(name, known)}")
+            raise ObjDreamError(
+                f"data.{role}: there is no numeric column {name!r}: {suggest(name, known)}", ErrorCode.INVALID_SETTING
+            )
     if not (chosen or usual):
         candidates = ", ".join([name for name in known if role in name] or known)
-        raise ObjDreamError(f"no column is clearly the {role}: choose with --set data.{role}=A,B from {candidates}")
+        raise ObjDreamError(
+            f"no column is clearly the {role}: choose with --set data.{role}=A,B from {candidates}",
+            ErrorCode.INVALID_DATASET,
+        )
     return [known[name] for name in chosen or usual]
 
 
-def column_names(column: str, width: int, feature: Feature, groups: Mapping[str, Group], role: str) -> list[str]:
-    """Returns a name for each dimension of a column, which is empty where nothing gives one."""
-    own = feature.flat_names()
-    if len(own) != width:
-        own = [""] * width
-    # GR00T's writers number their motors, and keep what each one is in the groups.
-    names = list(own)
+def column_names(
+    column: str, width: int, feature: Feature, groups: Mapping[str, ModalityGroup], role: str
+) -> list[str]:
+    """Returns a name for each dimension of a column. A dimension that has no name gets an empty string."""
+    declared = feature.flat_names()
+    if len(declared) != width:
+        declared = [""] * width
+    # GR00T's tools name dimensions "motor_0" and so on, and give their meaning only in the groups.
+    names = list(declared)
     for title, group in groups.items():
         if (group.original_key or USUAL_COLUMNS[role][0]) != column:
             continue
@@ -94,34 +106,39 @@ def column_names(column: str, width: int, feature: Feature, groups: Mapping[str,
         is_quaternion = group.rotation_type == "quaternion" and len(dimensions) == 4
         title = title if group.absolute or "delta" in title else f"delta_{title}"
         for position, dimension in enumerate(dimensions):
-            if own[dimension].rstrip("0123456789_") in ("", "motor", role):
+            if declared[dimension].rstrip("0123456789_") in ("", "motor", role):
                 names[dimension] = f"{title}_{('qw', 'qx', 'qy', 'qz')[position] if is_quaternion else position}"
     if column in USUAL_COLUMNS[role]:
         return names
     title = column.removeprefix("observation.").removeprefix(f"{role}s.").removeprefix(f"{role}.")
-    return [
-        name if title in name else f"{title}_{name or position}" if width > 1 else title
-        for position, name in enumerate(names)
+    for position, name in enumerate(names):
+        if title not in name:
+            names[position] = f"{title}_{name or position}" if width > 1 else title
+    return names
+
+
+def read_matrix(rows: pa.Table, parts: Sequence[ColumnSlice], path: Path, episode: int) -> np.ndarray:
+    """Reads `parts` from an episode's rows and concatenates them to float32 [T, D]."""
+    pieces = [
+        finite_float32(read_column(rows, name, path, episode)[:, span], path, name, episode) for name, span in parts
     ]
-
-
-def matrix(rows: pa.Table, parts: Sequence[Part], path: Path, episode: int) -> np.ndarray:
-    """float32 [T, D]: the parts side by side."""
-    pieces = [finite(numbers(rows, name, path, episode)[:, span], path, name, episode) for name, span in parts]
     return np.concatenate(pieces, axis=1)
 
 
-def numbers(rows: pa.Table, name: str, path: Path, episode: int | str) -> np.ndarray:
-    """Returns a column as [T, D], from numbers or from lists of them."""
+def read_column(rows: pa.Table, name: str, path: Path, episode: int | str) -> np.ndarray:
+    """Reads a column of numbers, or of lists of numbers, as an array [T, D]."""
     values = rows[name].combine_chunks()
     while pa.types.is_nested(values.type) and hasattr(values, "value_lengths") and _is_even(values):
         values = values.flatten()
     if not (pa.types.is_primitive(values.type) and len(values)):
-        raise ObjDreamError(f"{path}: the rows of {name} in episode {episode} are not numbers of one width")
+        raise ObjDreamError(
+            f"{path}: the rows of {name} in episode {episode} are not numbers of one width", ErrorCode.INVALID_DATASET
+        )
     return values.to_numpy(zero_copy_only=False).reshape(len(rows), -1)
 
 
 def _is_even(lists: Any) -> bool:
+    """Returns whether all lists in an Arrow array are present and have the same length."""
     if lists.null_count or pa.types.is_fixed_size_list(lists.type):
         return not lists.null_count
     lengths = np.diff(lists.offsets)
@@ -133,9 +150,9 @@ def parquet_files(folder: Path) -> list[Path]:
 
 
 def read_parquet(path: Path, needed: Sequence[str], is_wanted: Callable[[str], bool]) -> pa.Table:
-    """Returns the `needed` columns, and the wanted ones that the file has."""
+    """Reads the `needed` columns, which must exist, and any others for which `is_wanted` returns true."""
     with reading(path, "cannot be read as parquet", pa.ArrowException), pq.ParquetFile(path, pre_buffer=False) as file:
         names = file.schema_arrow.names
         if missing := [name for name in needed if name not in names]:
-            raise ObjDreamError(f"{path} has no column {missing[0]!r}")
+            raise ObjDreamError(f"{path} has no column {missing[0]!r}", ErrorCode.INVALID_DATASET)
         return file.read([name for name in names if name in needed or is_wanted(name)], use_threads=False)

@@ -1,4 +1,4 @@
-"""What the readers of the HDF5 formats share."""
+"""Classes and helpers that the readers of the HDF5 layouts have in common."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,13 +10,13 @@ import h5py
 import numpy as np
 
 from objdream.core.data.dataset import Episode
-from objdream.core.data.faults import finite
-from objdream.core.errors import ObjDreamError
+from objdream.core.data.faults import finite_float32
+from objdream.core.errors import ErrorCode, ObjDreamError
 
 
 @dataclass
 class Recording:
-    """What one HDF5 file holds. Its fields are those of a `Dataset`."""
+    """The contents of one HDF5 file. Fields that `Dataset` also has mean the same here."""
 
     fps: float
     robot: str | None = None
@@ -28,11 +28,11 @@ class Recording:
     problems: Sequence[str] = ()
     is_orientation_known: bool = True
     is_regenerated: bool = False
-    """Whether its orientation had to be told from its pictures."""
+    """Whether this is a regenerated LIBERO file, whose orientation must be inferred from its images."""
 
     def add_demos(self, data: Any, path: Path, base: int, read: Callable[[Any, int], Episode]) -> None:
-        """Reads each `demo_<n>` group for itself, so that an unfinished one costs no other."""
-        for number, demo in demos(data).items():
+        """Reads each `demo_<n>` group as episode `base + n`. A group that fails is a fault, and the others are kept."""
+        for number, demo in demo_groups(data).items():
             try:
                 self.episodes.append(read(demo, base + number))
             except ObjDreamError as error:
@@ -41,36 +41,47 @@ class Recording:
                 self.faults[base + number] = f"{path}: {demo.name} is damaged ({error}): copy the file again"
 
 
-def demos(data: Any) -> dict[int, Any]:
-    """Returns the `demo_<n>` groups by their number, in its order."""
+def demo_groups(data: Any) -> dict[int, Any]:
+    """Returns the `demo_<n>` groups by their number, in increasing order."""
     names = [name for name in data if re.fullmatch(r"demo_\d+", name)] if isinstance(data, h5py.Group) else []
     found = {int(name.removeprefix("demo_")): data[name] for name in names}
     return {number: found[number] for number in sorted(found) if isinstance(found[number], h5py.Group)}
 
 
-def side_by_side(group: Any, keys: Sequence[str], path: Path, index: int) -> np.ndarray:
-    """Returns float32 [T, D] from arrays of numbers that have one row for each step."""
+def read_arrays(group: Any, keys: Sequence[str], path: Path, index: int) -> np.ndarray:
+    """Reads the numeric arrays named by `keys`, which have T rows each, and concatenates them to float32 [T, D]."""
     pieces = []
     for key in keys:
         array = group.get(key)
         name = f"{group.name}/{key}".lstrip("/")
         if not isinstance(array, h5py.Dataset):
-            raise ObjDreamError(f"{path} lacks {name}, so episode {index} was not recorded to its end")
+            raise ObjDreamError(
+                f"{path} lacks {name}, so episode {index} was not recorded to its end", ErrorCode.DAMAGED_FILE
+            )
         if array.dtype.kind not in "fiub" or array.ndim not in (1, 2) or not array.size:
-            raise ObjDreamError(f"{path}: {name} is {array.dtype} {list(array.shape)}, and not rows of numbers")
-        pieces.append(finite(array[()].reshape(len(array), -1), path, name, index))
+            raise ObjDreamError(
+                f"{path}: {name} is {array.dtype} {list(array.shape)}, and not rows of numbers",
+                ErrorCode.INVALID_DATASET,
+            )
+        pieces.append(finite_float32(array[()].reshape(len(array), -1), path, name, index))
         if len(pieces[-1]) != len(pieces[0]):
-            raise ObjDreamError(f"{path}: {name} has {len(pieces[-1])} rows, and {keys[0]} has {len(pieces[0])}")
+            raise ObjDreamError(
+                f"{path}: {name} has {len(pieces[-1])} rows, and {keys[0]} has {len(pieces[0])}",
+                ErrorCode.INVALID_DATASET,
+            )
     return np.hstack(pieces)
 
 
-def require_pairs(actions: np.ndarray, states: np.ndarray, path: Path, index: int) -> None:
+def check_lengths(actions: np.ndarray, states: np.ndarray, path: Path, index: int) -> None:
+    """Raises an error unless an episode has as many actions as states, and at least two of each."""
     if len(actions) != len(states) or len(actions) < 2:
-        raise ObjDreamError(f"{path}: episode {index} has {len(actions)} actions and {len(states)} states")
+        raise ObjDreamError(
+            f"{path}: episode {index} has {len(actions)} actions and {len(states)} states", ErrorCode.INVALID_DATASET
+        )
 
 
-def text(group: Any, key: str) -> str:
-    """Returns the string in the attribute or array `key`, the first if there are several, or else an empty one."""
+def read_string(group: Any, key: str) -> str:
+    """Returns the string in the attribute or array `key`, the first if there are several, or "" if there is none."""
     value = group.attrs.get(key)
     if value is None and isinstance(array := group.get(key), h5py.Dataset) and array.dtype.kind in "OS":
         value = array[()]
@@ -82,4 +93,5 @@ def text(group: Any, key: str) -> str:
 
 
 def arm_names(side: str, joints: int) -> list[str]:
+    """Returns the names of one arm's joints and gripper, each starting with `side`."""
     return [*(f"{side}joint_{number}" for number in range(joints)), f"{side}gripper"]

@@ -15,38 +15,47 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from objdream.core.config.schema import DataConfig
-from objdream.core.data.dataset import Dataset, Episode, FrameSource, is_named, used_cameras
+from objdream.core.data.dataset import Dataset, Episode, FrameSource, camera_has_name, used_cameras
 from objdream.core.data.formats.columns import (
-    Part,
+    ColumnSlice,
     choose_parts,
     column_names,
-    matrix,
-    numbers,
     parquet_files,
+    read_column,
+    read_matrix,
     read_parquet,
 )
 from objdream.core.data.formats.lerobot_meta import Metadata
 from objdream.core.data.formats.lerobot_videos import CameraVideos
-from objdream.core.data.formats.libero_conversions import as_libero
+from objdream.core.data.formats.libero_conversions import with_libero_conventions
 from objdream.core.data.pictures import ParquetPictures, PictureFiles
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
+from objdream.core.utils.hub import LEROBOT_INFO
 
 GROOT_TASK = "annotation.human.action.task_description"
+MAX_THREADS = 8
 _OPTIONAL_COLUMNS = ("episode_index", "frame_index", "timestamp", "task")
 
 
-class _Rows(NamedTuple):
+class _EpisodeRows(NamedTuple):
     """One episode's rows, and the file that holds them."""
 
     file: Path
     table: pa.Table
 
 
+def is_lerobot(path: Path) -> bool:
+    return (path / LEROBOT_INFO).is_file()
+
+
 def read_lerobot(root: Path, config: DataConfig) -> Dataset:
-    return as_libero(_Reader(root, config).read(), config)
+    """Reads the LeRobot dataset in the folder `root`. An episode that cannot be read is listed in `faults`."""
+    return with_libero_conventions(_LeRobotReader(root, config).read(), config)
 
 
-class _Reader:
+class _LeRobotReader:
+    """A reader of one LeRobot dataset, which collects faults and warnings as it goes."""
+
     def __init__(self, root: Path, config: DataConfig) -> None:
         self.root = root
         self.config = config
@@ -62,13 +71,13 @@ class _Reader:
 
     def read(self) -> Dataset:
         copies = defaultdict(list)
-        for index, own in self._episode_rows():
-            copies[index].append(own)
+        for index, episode_rows in self._episode_rows():
+            copies[index].append(episode_rows)
         if not (copies or self.faults):
-            raise ObjDreamError(f"{self.root / 'data'} holds no episodes")
+            raise ObjDreamError(f"{self.root / 'data'} holds no episodes", ErrorCode.INVALID_DATASET)
         if len(copies) < (listed := self.meta.info.total_episodes):
             self.problems.append(f"the metadata lists {listed} episodes and {len(copies)} are on disk")
-        rows: dict[int, _Rows] = {}
+        rows: dict[int, _EpisodeRows] = {}
         episodes = []
         for index in sorted(copies):
             try:
@@ -89,10 +98,11 @@ class _Reader:
             state_names=self._names(self.state, "state", rows[episodes[0].index]) if episodes else (),
         )
 
-    def _episode_rows(self) -> Iterator[tuple[int, _Rows]]:
+    def _episode_rows(self) -> Iterator[tuple[int, _EpisodeRows]]:
+        """Yields each episode's index and rows. An episode that is in several files is yielded once for each."""
         # Rows are found by their own episode_index: converters have written stale file numbers and row ranges.
         files = parquet_files(self.root / "data")
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
             for file, found in zip(files, pool.map(self._read_file, files), strict=True):
                 if found is None:
                     continue
@@ -102,10 +112,10 @@ class _Reader:
                     indices = np.sort(indices)
                 starts = [0, *(np.flatnonzero(indices[1:] != indices[:-1]) + 1)]
                 for start, end in zip(starts, [*starts[1:], len(table)], strict=True):
-                    yield int(indices[start]), _Rows(file, table.slice(start, end - start))
+                    yield int(indices[start]), _EpisodeRows(file, table.slice(start, end - start))
 
     def _read_file(self, file: Path) -> tuple[pa.Table, np.ndarray] | None:
-        """Returns a file's rows, and the episode of each."""
+        """Returns a file's rows and each row's episode index, or None if the file is empty or unreadable."""
         number = file.stem.removeprefix("episode_")
         needed = [part.column for part in (*self.action, *self.state)]
         if not number.isdecimal():
@@ -121,8 +131,8 @@ class _Reader:
             self.faults[int(number) if number.isdecimal() else str(file)] = str(error)
             return None
 
-    def _current(self, index: int, copies: Sequence[_Rows]) -> _Rows:
-        """Chooses among an episode's rows in several files. The Hub keeps the files of earlier versions."""
+    def _current(self, index: int, copies: Sequence[_EpisodeRows]) -> _EpisodeRows:
+        """Chooses the current copy of an episode that is in several files. The Hub keeps files of earlier versions."""
         if all(copy.table.equals(copies[0].table) for copy in copies[1:]):
             return copies[0]
         entry = self.meta.entries.get(index, [{}])[0]
@@ -132,20 +142,32 @@ class _Reader:
             for copy in copies:
                 if copy.file == named and len(copy.table) == entry.get("length"):
                     return copy
-        raise ObjDreamError(f"episode {index} has rows in both {copies[0].file} and {copies[1].file}: remove one")
+        raise ObjDreamError(
+            f"episode {index} has rows in both {copies[0].file} and {copies[1].file}: remove one",
+            ErrorCode.INVALID_DATASET,
+        )
 
     def _episode(self, index: int, file: Path, table: pa.Table) -> Episode:
         if "frame_index" in table.schema.names and (np.diff(_integers(table, "frame_index", file)) != 1).any():
-            raise ObjDreamError(f"{file}: episode {index} has rows missing or out of order, so its frames are unknown")
+            raise ObjDreamError(
+                f"{file}: episode {index} has rows missing or out of order, so its frames are unknown",
+                ErrorCode.INVALID_DATASET,
+            )
         instruction, *others = self._instructions(index, file, table)
         if others:
-            raise ObjDreamError(f"{file}: the instruction changes within episode {index}: split it into one per task")
-        actions = matrix(table, self.action, file, index)
-        states = matrix(table, self.state, file, index)
+            raise ObjDreamError(
+                f"{file}: the instruction changes within episode {index}: split it into one episode for each task",
+                ErrorCode.INVALID_DATASET,
+            )
+        actions = read_matrix(table, self.action, file, index)
+        states = read_matrix(table, self.state, file, index)
         return Episode(index, instruction, actions, states, {})
 
     def _instructions(self, index: int, file: Path, table: pa.Table) -> set[str]:
-        """Returns those that the rows point at or hold, or else the episodes table's, or else the only task."""
+        """Returns the distinct instructions of an episode.
+
+        They come from the rows' task numbers or task column, or else the episodes table, or else the only task.
+        """
         tasks = self.meta.tasks
         numbered = set(_integers(table, self.task, file).tolist()) if self.task in table.schema.names else set()
         if numbered and numbered <= tasks.keys():
@@ -158,24 +180,31 @@ class _Reader:
             return texts
         if numbered and (tasks or len(numbered) > 1):
             unknown = min(numbered - tasks.keys())
-            raise ObjDreamError(f"{file}: episode {index} uses task {unknown}, which the tasks file lacks")
+            raise ObjDreamError(
+                f"{file}: episode {index} uses task {unknown}, which the tasks file lacks", ErrorCode.INVALID_DATASET
+            )
         return set(tasks.values()) if len(tasks) == 1 else {""}
 
-    def _names(self, parts: Sequence[Part], role: str, rows: _Rows) -> list[str]:
+    def _names(self, parts: Sequence[ColumnSlice], role: str, rows: _EpisodeRows) -> list[str]:
+        """Returns the names of the action's or the state's dimensions, or an empty list if none has a name."""
         groups = self.meta.groups(role)
         names = []
         for column, span in parts:
-            width = numbers(rows.table, column, rows.file, "").shape[1]
+            width = read_column(rows.table, column, rows.file, "").shape[1]
             names += column_names(column, width, self.meta.features[column], groups, role)[span]
         return [name or f"{role}_{position}" for position, name in enumerate(names)] if any(names) else []
 
-    def _with_cameras(self, episodes: list[Episode], rows: dict[int, _Rows]) -> list[Episode]:
+    def _with_cameras(self, episodes: list[Episode], rows: dict[int, _EpisodeRows]) -> list[Episode]:
+        """Attaches frame sources to the episodes.
+
+        A fault in a camera that is used leaves out the episode. A fault in any other camera leaves out that camera.
+        """
         found = {}
         absent = []
         for camera, feature in self.meta.features.items():
             if feature.dtype not in ("video", "image"):
                 continue
-            if feature.is_depth and not any(is_named(camera, name) for name in self.config.cameras):
+            if feature.is_depth and not any(camera_has_name(camera, name) for name in self.config.cameras):
                 self.problems.append(f"camera {camera} is a depth map, and is left out")
                 continue
             sources, faults, has_files = self._sources(camera, rows)
@@ -185,7 +214,7 @@ class _Reader:
                 absent.append(next(iter(faults.values())))
                 self.problems.append(f"camera {camera} is declared but has no files, and is left out")
         if not found:
-            raise ObjDreamError(self._no_camera(absent))
+            raise ObjDreamError(self._no_camera(absent), ErrorCode.INVALID_DATASET)
         used = used_cameras(list(found), self.config)
         for camera in used:
             for index, cause in found[camera][1].items():
@@ -193,8 +222,8 @@ class _Reader:
         episodes = [episode for episode in episodes if episode.index not in self.faults]
         cameras = {}
         for camera, (sources, faults) in found.items():
-            if why := next((faults[episode.index] for episode in episodes if episode.index in faults), None):
-                self.problems.append(f"camera {camera} is not used, and is left out since {why}")
+            if reason := next((faults[episode.index] for episode in episodes if episode.index in faults), None):
+                self.problems.append(f"camera {camera} is not used, and is left out since {reason}")
             else:
                 cameras[camera] = sources
         return [
@@ -202,23 +231,26 @@ class _Reader:
             for episode in episodes
         ]
 
-    def _sources(self, camera: str, rows: dict[int, _Rows]) -> tuple[dict[int, FrameSource], dict[int, str], bool]:
-        """Returns a camera's source or its fault for each episode, and whether it has any files."""
+    def _sources(
+        self, camera: str, rows: dict[int, _EpisodeRows]
+    ) -> tuple[dict[int, FrameSource], dict[int, str], bool]:
+        """Returns a camera's frame sources by episode, its faults by episode, and whether it has any files."""
         sources: dict[int, FrameSource] = {}
         if self.meta.features[camera].dtype == "image":
             faults = {}
-            for index, (file, table) in rows.items():
+            for index, (file, _) in rows.items():
                 if camera in self.columns(file):
-                    sources[index] = ParquetPictures(file, camera, index, len(table), self.root)
+                    sources[index] = ParquetPictures(file, camera, index, self.root)
                 else:
-                    faults[index] = f"{file}'s column for it is missing"
+                    faults[index] = f"the column {camera} is missing from {file}"
+            missing = set(faults)
             has_files = bool(sources)
         else:
-            videos = CameraVideos(
-                self.meta, camera, {index: self._times(*own) for index, own in rows.items()}, self.config
-            )
+            row_times = {index: self._times(file, table) for index, (file, table) in rows.items()}
+            videos = CameraVideos(self.meta, camera, row_times, self.config)
             sources |= videos.clips
             faults = videos.faults
+            missing = videos.missing
             has_files = videos.has_files
             self.problems += videos.problems
         for index in list(faults):
@@ -227,28 +259,29 @@ class _Reader:
                 has_files = True
                 del faults[index]
         if has_files:
-            others = f", though other episodes have camera {camera}"
-            faults = {index: why + others * ("is missing" in why) for index, why in faults.items()}
+            for index in missing & faults.keys():
+                faults[index] += f", though other episodes have camera {camera}"
         return sources, faults, has_files
 
     def _unencoded(self, camera: str, index: int, length: int) -> list[Path]:
-        """Returns the pictures that a recorder was stopped before making into a video, if every row has its own."""
-        for mark in "_-":
-            folder = self.root / "images" / camera / f"episode{mark}{index:06d}"
+        """Returns the PNG files that a stopped recorder left unencoded, provided that every row has one."""
+        for separator in "_-":
+            folder = self.root / "images" / camera / f"episode{separator}{index:06d}"
             files = sorted(folder.glob("frame*.png"))
-            if [file.stem for file in files] == [f"frame{mark}{row:06d}" for row in range(length)]:
+            if [file.stem for file in files] == [f"frame{separator}{row:06d}" for row in range(length)]:
                 return files
         return []
 
     def _times(self, file: Path, table: pa.Table) -> np.ndarray:
-        """Returns the rows' timestamps or, where those are absent or do not rise, the times that the rate implies."""
+        """Returns the rows' timestamps. If they are absent or do not increase, returns times from the frame rate."""
         with suppress(KeyError, TypeError, ValueError):
-            times = numbers(table, "timestamp", file, "")[:, 0].astype(float)
+            times = read_column(table, "timestamp", file, "")[:, 0].astype(float)
             if np.isfinite(times).all() and (np.diff(times) > 0).all():
                 return times
         return np.arange(len(table)) / self.meta.fps
 
     def _no_camera(self, absent: Sequence[str]) -> str:
+        """Returns the error message for a dataset in which no camera has files."""
         tried = f" ({absent[0]})" if absent else ""
         if video := next(self.root.rglob("*.mp4"), None):
             fix = f"correct video_path in meta/info.json or the episodes table, to name such files as {video}"
@@ -258,9 +291,9 @@ class _Reader:
 
 
 def _integers(table: pa.Table, name: str, file: Path) -> np.ndarray:
-    """Returns int [T], from a column of numbers or of one-item lists."""
+    """Returns a column of numbers, or of one-item lists, as int [T]."""
     with suppress(ValueError, TypeError):
-        values = numbers(table, name, file, "")[:, 0]
+        values = read_column(table, name, file, "")[:, 0]
         if np.isfinite(values).all():
             return values.astype(np.int64)
-    raise ObjDreamError(f"{file}: {name} is not a number in every row")
+    raise ObjDreamError(f"{file}: {name} is not a number in every row", ErrorCode.INVALID_DATASET)

@@ -1,4 +1,4 @@
-"""Reads a LeRobot dataset's `meta` folder, and makes up for what is missing from it where the files can tell."""
+"""Reads a LeRobot dataset's `meta` folder, and infers missing metadata from the other files where possible."""
 
 import re
 from collections import defaultdict
@@ -13,14 +13,16 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 from objdream.core.config.overrides import validate
 from objdream.core.config.schema import DataConfig
 from objdream.core.data.faults import read_json, read_json_lines
-from objdream.core.data.formats.columns import USUAL_COLUMNS, Feature, Group, parquet_files, read_parquet
-from objdream.core.errors import ObjDreamError
+from objdream.core.data.formats.columns import USUAL_COLUMNS, Feature, ModalityGroup, parquet_files, read_parquet
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.utils.hub import LEROBOT_INFO, LEROBOT_VERSIONS
 
 _ENTRY_COLUMNS = ("tasks", "length", "videos/", "data/")
 
 
 class Info(BaseModel):
+    """The fields of `meta/info.json` that ObjDream uses."""
+
     codebase_version: str | float | None = None
     fps: PositiveFloat | None = None
     features: dict[str, Feature] = {}
@@ -32,7 +34,7 @@ class Info(BaseModel):
 
 
 class Metadata:
-    """All that a dataset says of itself. Only `info.json` must be readable."""
+    """The metadata of a LeRobot dataset. Of its files, only `info.json` must be readable."""
 
     def __init__(self, root: Path, config: DataConfig) -> None:
         self.root = root
@@ -48,19 +50,27 @@ class Metadata:
         self.tasks = self._tasks()
         self.entries = self._entries()
 
-    def groups(self, role: str) -> dict[str, Group]:
-        """Returns GR00T's named slices of the action or the state. Other tools keep other things in that file."""
+    def groups(self, role: str) -> dict[str, ModalityGroup]:
+        """Returns the named slices of the action or the state from GR00T's `meta/modality.json`.
+
+        Entries of any other form are ignored, because other tools use the same file name.
+        """
         found = {}
         with suppress(ObjDreamError):
             modality = read_json(self.root / "meta/modality.json")
             listed = modality.get(role) if isinstance(modality, dict) else None
-            for name, group in listed.items() if isinstance(listed, dict) else ():
+            if not isinstance(listed, dict):
+                return {}
+            for name, group in listed.items():
                 with suppress(ValidationError):
-                    found[name] = Group.model_validate(group)
+                    found[name] = ModalityGroup.model_validate(group)
         return found
 
     def entry(self, index: int, length: int) -> dict[str, Any]:
-        """Returns an episode's line of the episodes table. The Hub keeps old tables, whose stale lines come later."""
+        """Returns the first entry of the episodes table that fits an episode's index and length.
+
+        An episode can have several entries, because the Hub keeps old tables. The stale entries come later.
+        """
         entries = self.entries.get(index, [{}])
         return next((entry for entry in entries if entry.get("length") in (length, None)), entries[0])
 
@@ -71,10 +81,13 @@ class Metadata:
         parts = re.match(r"v?(\d+)(?:\.(\d+))?", str(stated))
         if not parts or (version := f"v{parts[1]}.{parts[2] or 0}") not in LEROBOT_VERSIONS:
             known = ", ".join(LEROBOT_VERSIONS)
-            raise ObjDreamError(f"{self.root / LEROBOT_INFO} is LeRobot {stated}; ObjDream reads {known}")
+            raise ObjDreamError(
+                f"{self.root / LEROBOT_INFO} is LeRobot {stated}; ObjDream reads {known}", ErrorCode.INVALID_DATASET
+            )
         return version
 
     def _features(self) -> dict[str, Feature]:
+        """Returns the declared features, adding any columns or videos that are needed and were not declared."""
         features = {name: feature for name, feature in self.info.features.items() if feature.dtype}
         if not all(features.keys() & set(columns) for columns in USUAL_COLUMNS.values()):
             for name, dtype in _stored_types(self.root / "data").items():
@@ -87,16 +100,21 @@ class Metadata:
 
     def _fps(self, config: DataConfig) -> float:
         rates = {rate for feature in self.features.values() for rate in feature.details("fps") if _is_rate(rate)}
-        if fps := self.info.fps or config.fps or (rates.pop() if len(rates) == 1 else None):
+        video_fps = rates.pop() if len(rates) == 1 else None
+        if fps := self.info.fps or config.fps or video_fps:
             return fps
-        raise ObjDreamError(f"{self.root / LEROBOT_INFO} gives no fps: --set data.fps to the rate of its rows")
+        raise ObjDreamError(
+            f"{self.root / LEROBOT_INFO} gives no fps: --set data.fps to the rate of its rows",
+            ErrorCode.INVALID_DATASET,
+        )
 
     def _tasks(self) -> dict[int, str]:
         tasks: dict[int, str] = {}
-        for name in ("tasks.parquet", "tasks.jsonl")[:: 1 if self.is_v3 else -1]:
+        names = ("tasks.parquet", "tasks.jsonl") if self.is_v3 else ("tasks.jsonl", "tasks.parquet")
+        for name in names:
             for position, row in enumerate(self._rows(self.root / "meta" / name, ("task", "__index_level_0__"))):
                 index = row.get("task_index", position if name.endswith("parquet") else None)
-                text = row.get("task", row.get("__index_level_0__"))  # pandas' index, which may have no name
+                text = row.get("task", row.get("__index_level_0__"))  # pandas stores an unnamed index under this name.
                 with suppress(TypeError, ValueError):
                     tasks[int(index)] = text if isinstance(text, str) else ""  # type: ignore[arg-type]
             if tasks:
@@ -104,6 +122,7 @@ class Metadata:
         return tasks
 
     def _entries(self) -> dict[int, list[dict[str, Any]]]:
+        """Returns the entries of the episodes table, by episode index."""
         files = parquet_files(self.root / "meta/episodes") if self.is_v3 else []
         entries = defaultdict(list)
         for file in files or [self.root / "meta/episodes.jsonl"]:
@@ -113,6 +132,7 @@ class Metadata:
         return dict(entries)  # type: ignore[arg-type]
 
     def _rows(self, file: Path, prefixes: tuple[str, ...]) -> list[dict[str, Any]]:
+        """Returns the rows of a metadata file. An unreadable file gives no rows, and is added to `problems`."""
         if not file.exists():
             return []
         try:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from objdream.core.config.schema import DataConfig, Orientation
-from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
+from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions, is_libero
 from objdream.core.data.dataset import Episode
-from objdream.core.data.formats.hdf5_parts import Recording, demos, require_pairs, side_by_side, text
-from objdream.core.data.formats.libero_orientation import shown_orientation
-from objdream.core.data.formats.libero_robot import ACTION_NAMES, LIBERO, STATE_NAMES, is_libero_name
+from objdream.core.data.formats.hdf5_parts import Recording, check_lengths, demo_groups, read_arrays, read_string
+from objdream.core.data.formats.libero_orientation import infer_orientation
+from objdream.core.data.formats.libero_robot import ACTION_NAMES, LIBERO, STATE_NAMES
 from objdream.core.data.pictures import Hdf5Pictures
 
 FPS = 20
@@ -20,24 +20,26 @@ STATE = ("obs/ee_pos", "obs/ee_ori", "obs/gripper_states")
 
 
 def matches(file: Any) -> bool:
-    return any(all(key in demo for key in STATE) for demo in demos(file.get("data")).values())
+    """Returns whether an open HDF5 file has LIBERO's layout."""
+    return any(all(key in demo for key in STATE) for demo in demo_groups(file.get("data")).values())
 
 
 def read(file: Any, path: Path, base: int, config: DataConfig) -> Recording:
+    """Reads an open file. Demonstration n becomes episode `base + n`."""
     data = file["data"]
     is_original = "problem_info" in data.attrs
-    is_simulated = is_libero_name(config.robot or LIBERO)
-    convention = text(data, "macros_image_convention")
+    is_simulated = is_libero(config.robot or LIBERO)
+    convention = read_string(data, "macros_image_convention")
     orientation: Orientation = "upright" if convention == "opencv" else "upside_down"
     conventions = Conventions(orientation=orientation, gripper=LIBERO_GRIPPER if is_simulated else None)
     instruction = _instruction(data, path)
 
-    def episode(demo: Any, index: int) -> Episode:
-        actions = side_by_side(demo, ["actions"], path, index)
-        states = side_by_side(demo, STATE, path, index)
-        require_pairs(actions, states, path, index)
+    def read_episode(demo: Any, index: int) -> Episode:
+        actions = read_arrays(demo, ["actions"], path, index)
+        states = read_arrays(demo, STATE, path, index)
+        check_lengths(actions, states, path, index)
         stored = len(actions)
-        if is_original:  # each observation was saved after its row's action, so it is the next that follows from it
+        if is_original:  # An observation was saved after its row's action, so it pairs with the next action.
             actions = actions[1:]
             states = states[:-1]
         cameras = [camera for camera in CAMERAS if camera in demo["obs"]]
@@ -45,19 +47,19 @@ def read(file: Any, path: Path, base: int, config: DataConfig) -> Recording:
         return Episode(index, instruction, actions, states, sources, conventions)
 
     recording = Recording(FPS, LIBERO, CAMERAS[0], ACTION_NAMES, STATE_NAMES)
-    recording.add_demos(data, path, base, episode)
+    recording.add_demos(data, path, base, read_episode)
     # Some scripts that regenerate the files turn the pictures and others do not, and none records which.
     if is_simulated and recording.episodes and not (is_original or convention or config.orientation):
-        shown = shown_orientation(recording.episodes, CAMERAS[0])
+        shown = infer_orientation(recording.episodes, CAMERAS[0])
         turned = conventions.model_copy(update={"orientation": shown or orientation})
-        recording.episodes = [replace(own, conventions=turned) for own in recording.episodes]
+        recording.episodes = [replace(episode, conventions=turned) for episode in recording.episodes]
         recording.is_orientation_known = shown is not None
         recording.is_regenerated = True
     return recording
 
 
 def _instruction(data: Any, path: Path) -> str:
-    """Returns the words of the file's name, with which LIBERO prompts. The stored ones are often different."""
-    if not path.stem.endswith("_demo") and (problem := text(data, "problem_info")):  # the file was renamed
+    """Returns the instruction from the file's name, as LIBERO's evaluation does. The stored one often differs."""
+    if not path.stem.endswith("_demo") and (problem := read_string(data, "problem_info")):  # The file was renamed.
         return "".join(json.loads(problem)["language_instruction"]).strip('"')
     return re.sub(r"^.*SCENE\d+_|_demo$", "", path.stem).replace("_", " ")

@@ -13,53 +13,62 @@ import numpy as np
 from objdream.core.config.schema import DataConfig, Gripper
 from objdream.core.data.conventions import Conventions
 from objdream.core.data.dataset import Episode
-from objdream.core.data.formats.hdf5_parts import Recording, demos, require_pairs, side_by_side, text
+from objdream.core.data.formats.hdf5_parts import Recording, check_lengths, demo_groups, read_arrays, read_string
 from objdream.core.data.pictures import Hdf5Pictures
-from objdream.core.errors import ObjDreamError, suggest
+from objdream.core.errors import ErrorCode, ObjDreamError, suggest
 
-FPS = 20  # robosuite's own
+FPS = 20  # robosuite's default
 EXTERNAL = "agentview_image"
 POSE = ("x", "y", "z", "rx", "ry", "rz")
+ARM_WIDTH = len(POSE) + 1  # Each arm's action is a pose and a gripper.
+MAX_SCALED_ACTION = 1.001
 AXES = {("pos", 3): ("x", "y", "z"), ("quat", 4): ("qx", "qy", "qz", "qw")}
 
 
 def matches(file: Any) -> bool:
-    return any("actions" in demo for demo in demos(file.get("data")).values())
+    """Returns whether an open HDF5 file has robomimic's layout."""
+    return any("actions" in demo for demo in demo_groups(file.get("data")).values())
 
 
 def read(file: Any, path: Path, base: int, config: DataConfig) -> Recording:
+    """Reads an open file. Demonstration n becomes episode `base + n`."""
     data = file["data"]
-    first = next((demo for demo in demos(data).values() if _cameras(demo)), None)
+    first = next((demo for demo in demo_groups(data).values() if _cameras(demo)), None)
     if first is None:
-        raise ObjDreamError(f"{path} holds no pictures: render them with robomimic's dataset_states_to_obs.py")
+        raise ObjDreamError(
+            f"{path} holds no pictures: render them with robomimic's dataset_states_to_obs.py",
+            ErrorCode.INVALID_DATASET,
+        )
     action_keys = _chosen(first, config.action, "action") or ["actions"]
     state_keys = _chosen(first["obs"], config.state, "state") or _usual_state(first["obs"], path)
 
-    def episode(demo: Any, index: int) -> Episode:
-        actions = side_by_side(demo, action_keys, path, index)
-        states = side_by_side(demo, [f"obs/{key}" for key in state_keys], path, index)
-        require_pairs(actions, states, path, index)
+    def read_episode(demo: Any, index: int) -> Episode:
+        actions = read_arrays(demo, action_keys, path, index)
+        states = read_arrays(demo, [f"obs/{key}" for key in state_keys], path, index)
+        check_lengths(actions, states, path, index)
         rows = len(actions)
         sources = {camera: Hdf5Pictures(path, f"{demo.name}/obs/{camera}", rows, rows) for camera in _cameras(demo)}
-        return Episode(index, str(_object(demo, "ep_meta").get("lang") or ""), actions, states, sources)
+        return Episode(index, str(_json_object(demo, "ep_meta").get("lang") or ""), actions, states, sources)
 
-    options = _object(data, "env_args").get("env_kwargs") or {}
+    options = _json_object(data, "env_args").get("env_kwargs") or {}
     robots = options.get("robots") or []
     recording = Recording(options.get("control_freq") or FPS)
     recording.robot = (robots if isinstance(robots, str) else "+".join(map(str, robots))) or None
     recording.external = EXTERNAL if EXTERNAL in first["obs"] else None
     recording.state_names = [name for key in state_keys for name in _state_names(key, first["obs"][key])]
     if not (options.get("control_freq") or config.fps):
-        recording.problems = [f"the files give no rate, so robosuite's {FPS} Hz is taken: --set data.fps otherwise"]
-    recording.add_demos(data, path, base, episode)
+        recording.problems = [
+            f"the files give no rate, so robosuite's {FPS} Hz is assumed: --set data.fps if that is wrong"
+        ]
+    recording.add_demos(data, path, base, read_episode)
     if recording.episodes and action_keys in (["actions"], ["actions_abs"]):
         _describe_actions(recording, options.get("controller_configs"), action_keys == ["actions_abs"])
     return recording
 
 
-def _object(group: Any, key: str) -> dict[str, Any]:
+def _json_object(group: Any, key: str) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(value := json.loads(text(group, key)), dict):
+        if isinstance(value := json.loads(read_string(group, key)), dict):
             return value
     return {}
 
@@ -74,14 +83,20 @@ def _cameras(demo: Any) -> list[str]:
 
 
 def _chosen(group: Any, keys: Sequence[str], role: str) -> list[str]:
+    """Returns the array names that a setting gives, after checking that the arrays exist."""
     for key in keys:
         if key not in group:
-            raise ObjDreamError(f"data.{role}: there is no array {key!r}: {suggest(key, _arrays(group))}")
+            raise ObjDreamError(
+                f"data.{role}: there is no array {key!r}: {suggest(key, _arrays(group))}", ErrorCode.INVALID_SETTING
+            )
     return list(keys)
 
 
 def _usual_state(observations: Any, path: Path) -> list[str]:
-    """Returns each hand's pose and fingers, or else its joints. The objects' poses are no robot's to know."""
+    """Returns the keys of the default state: each hand's pose, or else its arm's joints, and its fingers.
+
+    Object poses are left out, because a real robot does not know them.
+    """
     keys = []
     for robot in ("robot0_", "robot1_", ""):
         arm = ("eef_pos", "eef_quat") if f"{robot}eef_pos" in observations else ("joint_pos",)
@@ -91,7 +106,8 @@ def _usual_state(observations: Any, path: Path) -> list[str]:
     if not keys:
         candidates = ", ".join(name for name, array in _arrays(observations).items() if array.ndim < 3)
         raise ObjDreamError(
-            f"no array of {path} is clearly the state: choose with --set data.state=A,B from {candidates}"
+            f"no array of {path} is clearly the state: choose with --set data.state=A,B from {candidates}",
+            ErrorCode.INVALID_DATASET,
         )
     return keys
 
@@ -105,17 +121,17 @@ def _state_names(key: str, array: Any) -> list[str]:
 
 
 def _describe_actions(recording: Recording, controller: Any, is_absolute: bool) -> None:
-    """Names the actions and their grippers, under the controller that takes a pose and a gripper for each arm."""
-    if isinstance(controller, dict) and "body_parts" in controller:  # from robosuite 1.5
+    """Sets the action names and the gripper convention, if the controller takes a pose and a gripper for each arm."""
+    if isinstance(controller, dict) and "body_parts" in controller:  # robosuite 1.5 and later
         controller = controller["body_parts"].get("right")
-    arms, rest = divmod(recording.episodes[0].actions.shape[1], 7)
+    arms, rest = divmod(recording.episodes[0].actions.shape[1], ARM_WIDTH)
     if rest or not isinstance(controller, dict) or controller.get("type") != "OSC_POSE":
         return
     # Copies with absolute poses keep the settings of their originals, but deltas never leave [-1, 1].
-    is_scaled = all(np.abs(episode.actions).max() <= 1.001 for episode in recording.episodes)
+    is_scaled = all(np.abs(episode.actions).max() <= MAX_SCALED_ACTION for episode in recording.episodes)
     is_declared = controller.get("control_delta", True) and controller.get("input_type", "delta") == "delta"
-    kind = "delta_" if is_scaled and is_declared and not is_absolute else "eef_"
-    own = [*(kind + axis for axis in POSE), "gripper"]
-    recording.action_names = [f"robot{arm}_{name}" for arm in range(arms) for name in own]
-    gripper = Gripper(open=-1, closed=1, dimensions=(*range(6, 7 * arms - 1, 7), -1))
+    prefix = "delta_" if is_scaled and is_declared and not is_absolute else "eef_"
+    per_arm = [*(prefix + axis for axis in POSE), "gripper"]
+    recording.action_names = [f"robot{arm}_{name}" for arm in range(arms) for name in per_arm]
+    gripper = Gripper(open=-1, closed=1, dimensions=(*range(len(POSE), ARM_WIDTH * arms - 1, ARM_WIDTH), -1))
     recording.episodes = [replace(episode, conventions=Conventions(gripper=gripper)) for episode in recording.episodes]

@@ -13,14 +13,14 @@ from objdream.core.config.schema import DataConfig, Gripper
 from objdream.core.data.conventions import Conventions
 from objdream.core.data.dataset import Episode
 from objdream.core.data.faults import read_json
-from objdream.core.data.formats.hdf5_parts import Recording, arm_names, require_pairs, side_by_side, text
+from objdream.core.data.formats.hdf5_parts import Recording, arm_names, check_lengths, read_arrays, read_string
 from objdream.core.data.pictures import Hdf5Pictures
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 
 PHYSICS_HZ = 250
-USUAL_STRIDE = 15  # the steps of the physics from one row to the next
+USUAL_STRIDE = 15  # The number of physics steps from one row to the next.
 RGB_MARK = b"XPL-RGB1"
-# The simulator's own names, so that both layouts give one policy.
+# Maps the current layout's camera names to the simulator's, so that both layouts give the same policy.
 CAMERAS = {
     "cam_head": "head_camera",
     "cam_left_wrist": "left_camera",
@@ -34,17 +34,24 @@ class _Instructions(BaseModel):
 
 
 def matches(file: Any) -> bool:
+    """Returns whether an open HDF5 file has either of RoboTwin's layouts."""
     return "joint_action" in file or all(key in file for key in ("state", "action", "vision"))
 
 
 def read(file: Any, path: Path, index: int, config: DataConfig) -> Recording:
-    return _earlier(file, path, index) if "joint_action" in file else _current(file, path, index)
+    """Reads an open file as the single episode `index`."""
+    return (
+        _read_earlier_layout(file, path, index) if "joint_action" in file else _read_current_layout(file, path, index)
+    )
 
 
-def _earlier(file: Any, path: Path, index: int) -> Recording:
-    joints = side_by_side(file, ["joint_action/vector"], path, index)
+def _read_earlier_layout(file: Any, path: Path, index: int) -> Recording:
+    joints = read_arrays(file, ["joint_action/vector"], path, index)
     if len(joints) < 2:
-        raise ObjDreamError(f"{path} has {len(joints)} rows, and an action is the row after its state")
+        raise ObjDreamError(
+            f"{path} has {len(joints)} rows, but needs two, since each action is the next row's joints",
+            ErrorCode.INVALID_DATASET,
+        )
     width = joints.shape[1]
     left_arm = file["joint_action/left_arm"].shape[1] if "joint_action/left_arm" in file else width // 2 - 1
     names = [*arm_names("left_", left_arm), *arm_names("right_", width - left_arm - 2)]
@@ -55,14 +62,16 @@ def _earlier(file: Any, path: Path, index: int) -> Recording:
     return Recording(PHYSICS_HZ / USUAL_STRIDE, "RoboTwin", "head_camera", names, names, [episode])
 
 
-def _current(file: Any, path: Path, index: int) -> Recording:
+def _read_current_layout(file: Any, path: Path, index: int) -> Recording:
     sides = [side for side in ("left_", "right_", "") if f"state/{side}arm_joint_states" in file]
     if not sides:
-        raise ObjDreamError(f"{path} holds no joints: collect it with them, or convert it to LeRobot")
+        raise ObjDreamError(
+            f"{path} holds no joints: collect it with them, or convert it to LeRobot", ErrorCode.INVALID_DATASET
+        )
     keys = [f"{side}{part}_joint_states" for side in sides for part in ("arm", "ee")]
-    states = side_by_side(file["state"], keys, path, index)
-    actions = side_by_side(file["action"], keys, path, index)
-    require_pairs(actions, states, path, index)
+    states = read_arrays(file["state"], keys, path, index)
+    actions = read_arrays(file["action"], keys, path, index)
+    check_lengths(actions, states, path, index)
     names = [name for key in keys for name in _names(key, file["action"][key].size // len(actions))]
     sources = {
         CAMERAS.get(camera, camera): Hdf5Pictures(path, f"vision/{camera}/colors", len(actions), len(actions))
@@ -74,8 +83,8 @@ def _current(file: Any, path: Path, index: int) -> Recording:
     )
     frequency = float(file["additional_info/frequency"][()]) if "additional_info/frequency" in file else 0
     frequency = frequency if frequency > 0 else USUAL_STRIDE
-    # RoboTwin stores its stride under this name, and other writers of the layout a rate.
-    is_robotwin = text(file, "source_format") == "RoboTwin" or frequency == USUAL_STRIDE
+    # RoboTwin stores its stride as "frequency". Other tools that write this layout store a rate in hertz.
+    is_robotwin = read_string(file, "source_format") == "RoboTwin" or frequency == USUAL_STRIDE
     fps = PHYSICS_HZ / frequency if is_robotwin else frequency
     external = "head_camera" if "head_camera" in sources else None
     state_names = names if states.shape[1] == len(names) else ()
@@ -90,22 +99,25 @@ def _names(key: str, width: int) -> list[str]:
 
 
 def _conventions(file: Any, path: Path, sources: Mapping[str, Hdf5Pictures], names: Sequence[str]) -> Conventions:
-    # Until its JPEGs were marked, RoboTwin gave OpenCV the simulator's RGB, which that took for BGR.
+    # Older RoboTwin versions gave RGB to OpenCV, which expects BGR. Newer versions mark their correct JPEGs.
     arrays = [file[source.name] for source in sources.values()]
     swapped = {array.ndim < 4 and RGB_MARK not in bytes(array[0]) for array in arrays if len(array)}
     if len(swapped) > 1:
-        raise ObjDreamError(f"the cameras of {path} store their colours in different orders: collect it again")
+        raise ObjDreamError(
+            f"the cameras of {path} store their colours in different orders: collect it again",
+            ErrorCode.INVALID_DATASET,
+        )
     grippers = [position for position, name in enumerate(names) if name.endswith("gripper")]
     dimensions = tuple(-1 if position == len(names) - 1 else position for position in grippers)
     return Conventions(bgr=any(swapped), gripper=Gripper(open=1, closed=0, dimensions=dimensions) if grippers else None)
 
 
 def _instruction(file: Any, path: Path) -> str:
-    """Returns the first wording that is meant for training."""
+    """Returns the first of the episode's instructions that are meant for training."""
     for folder in ("instructions", "instruction"):
         if (wordings := path.parent.parent / folder / f"{path.stem}.json").exists():
             return next(iter(validate(_Instructions, read_json(wordings), str(wordings)).seen), "")
-    stored = text(file, "instructions") or text(file, "instruction")
+    stored = read_string(file, "instructions") or read_string(file, "instruction")
     with suppress(ValueError):
         if isinstance(listed := json.loads(stored), list):
             return str(listed[0]) if listed else ""
