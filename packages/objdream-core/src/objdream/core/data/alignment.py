@@ -58,8 +58,9 @@ def frames_by_time(frame_times: np.ndarray, span: VideoSpan, row_times: np.ndarr
         cause = _cause(span_times, row_times, frame_period, row_period)
     else:
         cause = "the video ends too early" if not len(span_times) else "its frames have no times"
+    video_fps = 1 / (frame_period or np.inf)
     raise UnalignedError(
-        f"has {len(span_times)} frames at {1 / (frame_period or np.inf):.4g} fps from {span.start_s:g} s on, for {rows} rows "
+        f"has {len(span_times)} frames at {video_fps:.4g} fps from {span.start_s:g} s on, for {rows} rows "
         f"at {1 / row_period:.4g} Hz, and {cause}"
     )
 
@@ -82,11 +83,10 @@ def _paired(
 ) -> np.ndarray | None:
     """Returns each row's frame when the two counts differ, or None if no pairing fits the times."""
     # Row times may start late because the first rows were trimmed, or only because their clock has another origin.
-    if (
-        row_times[0] > 0.5 * row_period
-        and (found := _at_times(frame_times, row_times, frame_period, row_period)) is not None
-    ):
-        return found
+    if row_times[0] > 0.5 * row_period:
+        found = _at_times(frame_times, row_times, frame_period, row_period)
+        if found is not None:
+            return found
     is_regular = bool((np.abs(np.diff(frame_times) - frame_period) < IRREGULAR * frame_period).all())
     has_spares = is_regular and len(row_times) < len(frame_times) <= len(row_times) + SPARE_FRAMES
     is_same_rate = abs(frame_period - row_period) * len(row_times) < 0.5 * frame_period

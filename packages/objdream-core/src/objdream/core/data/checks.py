@@ -43,7 +43,8 @@ def check_dataset(dataset: Dataset, pictures: bool = True) -> Dataset:
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress("Checking videos", len(dataset)) as advance:
         for episode, by_camera in zip(dataset, pool.map(camera_faults, dataset), strict=True):
             used_faults = [by_camera[camera] for camera in used if camera in by_camera]
-            if reason := used_faults[0] if used_faults else _instruction_fault(episode):
+            reason = used_faults[0] if used_faults else _instruction_fault(episode)
+            if reason:
                 faults[episode.index] = reason
             else:
                 unusable = by_camera | unusable

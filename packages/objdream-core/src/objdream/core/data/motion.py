@@ -105,9 +105,8 @@ class Motion(Strict):
         periods = dict(self.actions.angles)
         for index, joint, min_lead, max_lead in self.leads:
             if index in periods and periods[index] == dict(self.states.angles).get(joint):
-                anchors[..., index] = state[..., joint] + periods[index] * round(
-                    (min_lead + max_lead) / 2 / periods[index]
-                )
+                turns = round((min_lead + max_lead) / 2 / periods[index])
+                anchors[..., index] = state[..., joint] + periods[index] * turns
         return self.actions.continuous(actions, anchors)
 
     def path(self, actions: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from objdream.core.data.formats.hdf5_parts import Recording
 from objdream.core.data.formats.libero_orientation import orientation_doubt
 from objdream.core.errors import ErrorCode, ObjDreamError
 
-TASK_STRIDE = 1000  # Episode e of the n-th task gets the index n * TASK_STRIDE + e
+TASK_STRIDE = 1000  # Episode e of the n-th task gets the index n * TASK_STRIDE + e.
 # LIBERO's layout is a special case of robomimic's, so it comes first.
 LAYOUTS = {"LIBERO": libero, "RoboTwin": robotwin, "ALOHA": aloha, "robomimic": robomimic}
 ONE_EPISODE_PER_FILE = ("RoboTwin", "ALOHA")
@@ -155,7 +155,7 @@ def _with_needed_cameras(dataset: Dataset, config: DataConfig) -> Dataset:
     needed = {camera for camera in cameras if any(camera_has_name(camera, name) for name in names)}
     faults = {}
     for episode in dataset:
-        lacking = needed - episode.sources.keys() if episode.sources else needed or cameras
+        lacking = (needed - episode.sources.keys()) if episode.sources else (needed or cameras)
         if lacking:
             faults[episode.index] = (
                 f"episode {episode.index} of {dataset.path} lacks camera {min(lacking)}, which others have"
