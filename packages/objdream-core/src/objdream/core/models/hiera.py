@@ -1,6 +1,7 @@
-"""SAM2's image backbone, Hiera, as a forward over the pretrained weights.
+"""SAM2's image backbone, Hiera, as a faster forward pass over the pretrained weights.
 
-It gives what transformers gives, but projects no window padding, and stops after the stages that are needed.
+Its outputs equal those of transformers. It saves time because it does not project the padding of attention windows,
+and because it stops after the stages that are needed.
 """
 
 from typing import Any
@@ -14,10 +15,12 @@ from objdream.core.models.layers import attend
 
 
 class Hiera(nn.Module):
+    """The first `stages` stages of SAM2's image backbone, for square images of one fixed size."""
+
     position: Tensor
 
     def __init__(self, stock: Any, image_size: int, stages: int = 4) -> None:
-        """`stock` is transformers' `Sam2HieraDetModel`."""
+        """Takes over the weights of `stock`, which is transformers' `Sam2HieraDetModel`."""
         super().__init__()
         self.stage_ends = stock.stage_ends[:stages]
         self.channels: list[int] = list(stock.config.embed_dim_per_stage[:stages])
@@ -27,24 +30,32 @@ class Hiera(nn.Module):
             self.register_buffer("position", stock._get_pos_embed((image_size // 4,) * 2).contiguous())
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, 3, S, S] in 0..1 -> each stage's [B, S / stride, S / stride, C], for strides 4, 8, 16 and 32."""
+        """Encodes images [B, 3, S, S] in 0..1.
+
+        Returns each stage's features [B, S / stride, S / stride, C]. The strides are 4, 8, 16 and 32.
+        """
         pixels = imagenet_normalise(images).to(self.position.dtype)
         x = self.patch_embed(pixels).permute(0, 2, 3, 1) + self.position
         stages = []
         for index, block in enumerate(self.blocks):
-            x = _block(block, x)
+            x = _run_block(block, x)
             if index in self.stage_ends:
                 stages.append(x)
         return stages
 
 
-def _block(block: Any, x: Tensor) -> Tensor:
-    side, heads = x.shape[1], block.attn.num_attention_heads
+def _run_block(block: Any, x: Tensor) -> Tensor:
+    """Runs one of transformers' Hiera blocks on `x` [B, side, side, C]."""
+    side = x.shape[1]
+    heads = block.attn.num_attention_heads
     normed = block.layer_norm1(x)
     query, key_value = block.attn.qkv(normed).split([block.dim_out, 2 * block.dim_out], dim=-1)
-    window = query_window = block.window_size or side
+    window = block.window_size or side
+    query_window = window
     if block.query_stride:
-        x, query, query_window = _pool(block.proj(normed)), _pool(query), window // 2
+        x = _pool(block.proj(normed))
+        query = _pool(query)
+        query_window = window // 2
     query_window = min(query_window, query.shape[1])
 
     # SAM2 pads with zeros before the projection and attends to the padding, whose keys and values are thus the bias.
@@ -71,6 +82,6 @@ def _pad(x: Tensor, window: int) -> Tensor:
 
 
 def _windows(x: Tensor, window: int, heads: int) -> Tensor:
-    """[B, H, W, C] -> [windows, heads, window * window, C / heads]."""
+    """Cuts [B, H, W, C] into attention windows, as [windows, heads, window * window, C / heads]."""
     x = x.unflatten(2, (-1, window)).unflatten(1, (-1, window)).transpose(2, 3)
     return x.reshape(-1, window * window, heads, x.shape[-1] // heads).transpose(1, 2)

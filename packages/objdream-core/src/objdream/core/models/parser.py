@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from objdream.core.config.schema import Config
 from objdream.core.data.phrases import MAX_PHRASE_CHARS, UNPARSED, canonical, mention_order, unfronted
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import load_model, load_model_config
 from objdream.core.runtime.device import pick_device, pick_dtype
 
@@ -31,6 +32,8 @@ _MAX_IMAGE_SIDE = 512
 
 
 class PhraseParser:
+    """A vision-language model that lists the objects which an instruction names, such as "red cup" and "plate"."""
+
     def __init__(self, config: Config) -> None:
         self.source = config.annotate.parser
         self.processor = load_model_config(AutoProcessor, self.source)
@@ -39,42 +42,56 @@ class PhraseParser:
 
     @torch.inference_mode()
     def __call__(self, instruction: str, frame: np.ndarray | None = None) -> list[str]:
-        """Object phrases in order of mention. `frame` is uint8 [H, W, 3]."""
+        """Returns the object phrases in the order of mention. `frame` is the scene's first image, uint8 [H, W, 3]."""
         if not instruction.strip():
-            raise ObjDreamError(f"the instruction is blank, so there are no objects to find: {UNPARSED}")
+            raise ObjDreamError(
+                f"the instruction is blank, so there are no objects to find: {UNPARSED}", ErrorCode.INVALID_INSTRUCTION
+            )
         for token in self.processor.tokenizer.get_added_vocab():  # an instruction is text, never markup
             instruction = instruction.replace(token, " ")
         instruction = unfronted(instruction)  # a small model overlooks a place that opens the sentence
-        turns = [
-            turn for asked, phrases in _EXAMPLES.items() for turn in (f"Instruction: {asked}", json.dumps(phrases))
-        ]
-        turns = [f"{_TASK}\n{turns[0]}", *turns[1:], f"Instruction: {instruction}", _OPENING]
-        contents: list[list[dict[str, object]]] = [[{"type": "text", "text": turn}] for turn in turns]
+        images = None
         if frame is not None:
             picture = Image.fromarray(frame)
             picture.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
-            contents[0].insert(0, {"type": "image"})
-        messages = [{"role": ("user", "assistant")[at % 2], "content": each} for at, each in enumerate(contents)]
+            images = [[picture]]
+        messages = _chat_messages(instruction, with_image=frame is not None)
         prompt = self.processor.apply_chat_template(messages, continue_final_message=True)
         if hasattr(self.processor.image_processor, "do_image_splitting"):
             self.processor.image_processor.do_image_splitting = False  # SmolVLM2 would make 17 tiles of the picture
-        inputs = self.processor(text=[prompt], images=None if frame is None else [[picture]], return_tensors="pt")
+        inputs = self.processor(text=[prompt], images=images, return_tensors="pt")
         inputs = inputs.to(self.model.device)
         tokens = self.model.generate(**inputs, do_sample=False, max_new_tokens=_MAX_REPLY_TOKENS)
         reply = self.processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         return read_reply(_OPENING + reply, instruction)
 
 
+def _chat_messages(instruction: str, with_image: bool) -> list[dict[str, Any]]:
+    """Returns the chat that the parser continues: the task, worked examples, the instruction and the reply's start."""
+    turns = []
+    for example, phrases in _EXAMPLES.items():
+        turns += [f"Instruction: {example}", json.dumps(phrases)]
+    turns[0] = f"{_TASK}\n{turns[0]}"
+    turns += [f"Instruction: {instruction}", _OPENING]
+    contents = [[{"type": "text", "text": turn}] for turn in turns]
+    if with_image:
+        contents[0].insert(0, {"type": "image"})
+    return [{"role": ("user", "assistant")[index % 2], "content": content} for index, content in enumerate(contents)]
+
+
 def read_reply(reply: str, instruction: str) -> list[str]:
-    """The phrases in a parser's reply."""
+    """Returns the distinct phrases in the parser's JSON reply, without articles and in the order of mention."""
     try:
         listed = json.loads(reply[: reply.find("]") + 1])
     except ValueError:
         listed = None
-    if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
-        raise ObjDreamError(f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): {UNPARSED}")
-    phrases = [re.sub(r"^(the|an?) ", "", canonical(each)) for each in listed]
+    if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
+        raise ObjDreamError(
+            f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): {UNPARSED}",
+            ErrorCode.INVALID_INSTRUCTION,
+        )
+    phrases = [re.sub(r"^(the|an?) ", "", canonical(item)) for item in listed]
     phrases = [phrase for phrase in dict.fromkeys(phrases) if 0 < len(phrase) <= MAX_PHRASE_CHARS]
     if not phrases:
-        raise ObjDreamError(f"the parser found no object in {instruction!r}: {UNPARSED}")
+        raise ObjDreamError(f"the parser found no object in {instruction!r}: {UNPARSED}", ErrorCode.INVALID_INSTRUCTION)
     return [phrases[index] for index in mention_order(phrases, instruction)]

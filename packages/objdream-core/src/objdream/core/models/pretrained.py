@@ -1,4 +1,4 @@
-"""Finding and loading pretrained models, named as `repo`, `repo@revision` or a folder."""
+"""Finds and loads pretrained models, named as `repo`, `repo@revision` or a folder."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -10,14 +10,14 @@ from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.errors import ErrorCode, ObjDreamError, first_line
 from objdream.core.utils.hub import download
 
-_DESCRIPTIONS = ["*.json", "*.txt", "*.jinja"]
+_CONFIG_FILES = ["*.json", "*.txt", "*.jinja"]
 
 
-class _SlowOnly(tqdm):
-    """A bar for real downloads, and none for a model that is on disk already."""
+class _DelayedProgressBar(tqdm):
+    """A progress bar that appears only after a second, so that a model which is already on disk shows none."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"delay": 1})
@@ -25,59 +25,77 @@ class _SlowOnly(tqdm):
 
 @cache
 def locate_model(source: str, weights: bool = True) -> Path:
-    """The model's folder, downloaded if need be. Pickled weights are never fetched."""
-    if (folder := Path(source).expanduser()).is_dir():
+    """Returns the model's folder, and downloads the model first if necessary. Pickled weights are never fetched.
+
+    With `weights=False`, only the config and tokenizer files are downloaded.
+    """
+    folder = Path(source).expanduser()
+    if folder.is_dir():
         return folder.resolve()
-    patterns = [*_DESCRIPTIONS, "*.safetensors"] if weights else _DESCRIPTIONS
-    return download(source, "model", allow_patterns=patterns, tqdm_class=_SlowOnly)
+    patterns = [*_CONFIG_FILES, "*.safetensors"] if weights else _CONFIG_FILES
+    return download(source, "model", allow_patterns=patterns, tqdm_class=_DelayedProgressBar)
 
 
 def pin_revision(source: str) -> str:
-    """A name for the same weights that will not change its meaning."""
+    """Returns a name for the model that always means the same weights: `repo@commit`, or an absolute folder."""
     folder = locate_model(source, weights=False)
     return str(folder) if Path(source).expanduser().is_dir() else f"{source.partition('@')[0]}@{folder.name}"
 
 
 def load_model(kind: Any, source: str, **options: Any) -> Any:
-    """A transformers model with every weight from the checkpoint: transformers itself would make up missing ones."""
+    """Loads a model of the transformers class `kind`, in evaluation mode.
+
+    A weight that the checkpoint lacks is an error. transformers itself would silently give it random values.
+    """
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     folder = locate_model(source)
     options.setdefault("dtype", torch.float32)
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # its remarks on a publisher's config are nothing that a user could act on
+    logging.set_verbosity_error()  # a user cannot act on transformers' warnings about a published config
     try:
         model, report = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise ObjDreamError(f"could not load {source} as {kind.__name__}: {first_line(error)}") from error
+        raise ObjDreamError(
+            f"could not load {source} as {kind.__name__}: {first_line(error)}", ErrorCode.DAMAGED_FILE
+        ) from error
     finally:
         logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
-        raise ObjDreamError(f"{source} is no complete {kind.__name__}: it lacks {missing[0]}")
+        raise ObjDreamError(
+            f"{source} is not a complete {kind.__name__}: it lacks the tensor {missing[0]}", ErrorCode.DAMAGED_FILE
+        )
     return model.eval()
 
 
 def load_model_config(kind: Any, source: str) -> Any:
-    """A transformers config, tokenizer or processor."""
+    """Loads a config, tokenizer or processor of the transformers class `kind`, without downloading any weights."""
     folder = locate_model(source, weights=False)
     try:
         return kind.from_pretrained(folder)
     except (OSError, ValueError) as error:
-        raise ObjDreamError(f"could not load {source} with {kind.__name__}: {first_line(error)}") from error
+        raise ObjDreamError(
+            f"could not load {source} with {kind.__name__}: {first_line(error)}", ErrorCode.DAMAGED_FILE
+        ) from error
 
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], source: Path, assign: bool = False) -> None:
+    """Checks `tensors` and loads them into `module`. `source` is the file that an error message names."""
     check_weights(module.state_dict(), tensors, source)
     module.load_state_dict(tensors, assign=assign)
 
 
 def check_weights(expected: Mapping[str, Tensor], tensors: Mapping[str, Tensor], source: Path) -> None:
-    """A missing, extra or misshapen tensor is an error."""
+    """Raises an error that names the file `source` unless `tensors` have exactly the `expected` names and shapes."""
     for name in sorted(expected.keys() | tensors.keys()):
         if name not in tensors:
-            raise ObjDreamError(f"{source} lacks the tensor {name}")
+            raise ObjDreamError(f"{source} lacks the tensor {name}", ErrorCode.DAMAGED_FILE)
         if name not in expected:
-            raise ObjDreamError(f"{source} has a tensor that its model does not: {name}")
+            raise ObjDreamError(f"{source} has a tensor that its model does not: {name}", ErrorCode.DAMAGED_FILE)
         if tensors[name].shape != expected[name].shape:
-            raise ObjDreamError(f"{source}: {name} is {list(tensors[name].shape)}, not {list(expected[name].shape)}")
+            raise ObjDreamError(
+                f"in {source}, the shape of {name} is {list(tensors[name].shape)}, "
+                f"but the model needs {list(expected[name].shape)}",
+                ErrorCode.DAMAGED_FILE,
+            )
