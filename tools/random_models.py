@@ -1,4 +1,4 @@
-"""Policies of a preset's true size with random weights, which need no download."""
+"""Builds policies of a preset's true size with random weights. Tests and benchmarks use them to avoid downloads."""
 
 from pathlib import Path
 from typing import Any
@@ -78,10 +78,11 @@ _MARKUP = "[CLS] [SEP] <|im_start|> <|im_end|> <|vision_start|> <|vision_end|> <
 
 
 def random_config(preset: str, folder: Path, overrides: dict[str, Any] | None = None) -> Config:
-    """The preset, with each pretrained model replaced by a random one of its shape, saved in `folder`."""
+    """Returns the preset's settings, with each pretrained model replaced by a random one that is saved in `folder`."""
     transformers.utils.logging.disable_progress_bar()
     config = override(preset_config(preset), overrides or {})
-    encoder, text = config.encoder, folder / "text"
+    encoder = config.encoder
+    text = folder / "text"
     for name, source in ("backbone", encoder.backbone), ("tracker", config.annotate.tracker):
         hiera = {"model_type": "sam2_hiera_det_model", **ARCHITECTURES[source]}
         sam2 = transformers.Sam2VideoConfig(vision_config={"model_type": "sam2_vision_model", "backbone_config": hiera})
@@ -101,12 +102,12 @@ def random_config(preset: str, folder: Path, overrides: dict[str, Any] | None = 
     sources |= {"encoder.text": "text", "vlm.model": "text"}
     architecture = config.vlm.architecture or ARCHITECTURES[config.vlm.model]
     changes: dict[str, Any] = {key: str(folder / name) for key, name in sources.items()}
-    # Random inputs are rightly taken for faults, and would get no actions to compare.
+    # The interlocks would take random inputs for faults and hold the robot, which would leave no actions to compare.
     return override(config, changes | {"vlm.architecture": architecture, "interlocks": dict(NO_INTERLOCKS)})
 
 
 def random_spec(config: Config, identity_width: int, views: int = 2, horizon: int = 8) -> PolicySpec:
-    """LIBERO's shapes."""
+    """Returns a spec for a robot with LIBERO's shapes: 7 action dimensions and 8 state dimensions."""
     side = config.encoder.image_size
     objects = [*(Phrase(text=text) for text in PHRASES), Phrase(text="robot gripper", role="robot")]
     return PolicySpec(
@@ -128,7 +129,10 @@ def random_spec(config: Config, identity_width: int, views: int = 2, horizon: in
 
 
 def random_parts(config: Config, views: int = 2, horizon: int = 8) -> tuple[PolicySpec, ObjDream, Perception, Any]:
-    """What a `Policy` is made of, and the stock VLM beneath it. The VLM is born in the config's precision, to fit."""
+    """Returns the spec, network and object encoder of a random `Policy`, and the transformers VLM inside the network.
+
+    The VLM is created in the config's precision and on its device, so that a large one fits in memory.
+    """
     torch.manual_seed(0)
     perception = Perception(config.encoder).eval()
     spec = random_spec(config, perception.encoder.identity_width, views, horizon)
@@ -138,8 +142,10 @@ def random_parts(config: Config, views: int = 2, horizon: int = 8) -> tuple[Poli
 
 
 def random_batch(config: Config, spec: PolicySpec, size: int) -> PolicyBatch:
-    """Samples that differ in instruction length, valid slots and distance from their episode's end."""
-    slots, steps, side = config.encoder.slots, 1 + config.policy.future_steps, config.policy.mask_size
+    """Returns random samples that differ in instruction length, valid slots and distance from the episode's end."""
+    slots = config.encoder.slots
+    steps = 1 + config.policy.future_steps
+    side = config.policy.mask_size
     words = INSTRUCTION.split()
     instruction = Tokenizer(config.vlm)([" ".join(words[: len(words) - 3 * (n % 4)]) for n in range(size)])
     valid = torch.arange(slots) < torch.arange(size)[:, None] % 4
@@ -154,7 +160,8 @@ def random_batch(config: Config, spec: PolicySpec, size: int) -> PolicyBatch:
     targets = Targets(torch.rand(*shape, side, side), torch.rand(*shape, 7) - 0.1, torch.rand(shape) < 0.8)
     action_mask = torch.arange(spec.horizon) < spec.horizon - torch.arange(size)[:, None] % spec.horizon
     if not config.components.object_interface:
-        objects = targets = None
+        objects = None
+        targets = None
     features = None
     if config.vlm.image_tower == "sam2":
         cells = (SAM2_CELLS * config.vlm.image_size // SAM2_TOKEN_STRIDE) ** 2

@@ -1,7 +1,8 @@
-"""The paper's equations, transcribed literally onto stock transformers modules: slow, and one sample at a time.
+"""A literal transcription of the paper's equations onto unchanged ("stock") transformers modules.
 
-It shares its weights with the tuned model. Tests compare the two, and benchmarks take this as the baseline, since it is
-how research code runs: nothing is cached but what the paper says is cached, and there is no padding.
+This reference is slow, and takes one sample at a time. It shares its weights with ObjDream's optimised network, and the
+tests compare the two. The benchmarks use it as their baseline, because it runs as research code does: it caches only
+what the paper says is cached, and it uses no padding. Variables are named after the paper's symbols.
 """
 
 import math
@@ -27,13 +28,14 @@ from objdream.vla.model.backbones.pretrained import TokenizedInstruction
 from objdream.vla.model.expert import QUADRATIC_ERROR, TIME_OCTAVES, FlowNoise
 from objdream.vla.model.importance import SUM_WEIGHT, handled_objects
 from objdream.vla.model.network import STATE_OCTAVES, UNFINISHED_LOGIT, PolicyBatch
-from objdream.vla.model.tokens import PROSPECTIVE, ObjectInputs
+from objdream.vla.model.tokens import PROSPECTIVE_TOKENS, ObjectInputs
 from objdream.vla.spec.policy_spec import PolicySpec
 
 
 def routed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    """s = q.k / sqrt(d_k) + eta * b + M, for every row and head."""
-    key, value = (each.repeat_interleave(module.num_key_value_groups, dim=1) for each in (key, value))
+    """Computes attention with the logits s = q.k / sqrt(d_k) + eta * b + M (Eq. 9), for every token and head."""
+    key = key.repeat_interleave(module.num_key_value_groups, dim=1)
+    value = value.repeat_interleave(module.num_key_value_groups, dim=1)
     scores = query @ key.transpose(2, 3) / math.sqrt(query.shape[-1]) + module.routing_and_mask
     return (scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value).transpose(1, 2), None
 
@@ -42,23 +44,33 @@ AttentionInterface.register("routed", routed_attention)
 
 
 class Reference:
+    """The policy's network and its losses, computed literally with the weights of an `ObjDream` model."""
+
     def __init__(self, config: Config, spec: PolicySpec, model: Any, vlm: Any) -> None:
-        """`model` is the tuned model that was built over the stock `vlm`."""
-        self.config, self.spec, self.model, self.vlm, self.text = config, spec, model, vlm, vlm.get_decoder()
+        """Takes the `ObjDream` network `model`, and the stock `vlm` around which that was built."""
+        self.config = config
+        self.spec = spec
+        self.model = model
+        self.vlm = vlm
+        self.text = vlm.get_decoder()
         self.is_qwen = vlm.config.model_type == "qwen3_vl"
         if self.is_qwen:
             half = [0.5] * 3
             patch = vlm.config.vision_config.patch_size
             self.processor = Qwen2VLImageProcessor(patch_size=patch, image_mean=half, image_std=half)
 
-    def object_block(self, objects: ObjectInputs, situation: Tensor) -> tuple[Tensor, list[bool], dict[int, Tensor]]:
-        """X_obj [K, D], which of its tokens are valid, and the importance of the valid slots, for a batch of one."""
-        injection, relation = self.model.tokens.injection, self.model.tokens.relation
+    def object_block(self, objects: ObjectInputs, gate_context: Tensor) -> tuple[Tensor, list[bool], dict[int, Tensor]]:
+        """Returns the object block X_obj [K, D], which of its tokens are valid, and each valid slot's importance.
+
+        `objects` is a batch of one sample.
+        """
+        injection = self.model.tokens.injection
+        relation = self.model.tokens.relation
         features = self.model.tokens.geometry
         appearance, g, visibility_logit, rank = objects.state
         visibility = visibility_logit.sigmoid() * objects.valid
-        e_id = features.other_scale * objects.identity[0]
-        parts = features.other_scale * appearance, features.slots(g, visibility), visibility[..., None], rank
+        e_id = features.non_geometry_scale * objects.identity[0]
+        parts = features.non_geometry_scale * appearance, features.slots(g, visibility), visibility[..., None], rank
         e_state = torch.cat(parts, dim=2)[0]
         nu = objects.valid[0].tolist()
         phi = injection.phi_valid(objects.valid[0].long())
@@ -74,12 +86,12 @@ class Reference:
         delta_g = [relation.pair(differences[i, j]) for i in valid for j in valid if i != j]
         pooled_pairs = torch.stack(delta_g).mean(0) if delta_g else h.new_zeros(self.config.policy.object_width)
         h_rel = relation.phi_rel(torch.cat([h[valid].mean(0), pooled_pairs]))
-        shared = F.layer_norm(torch.cat([situation, h_rel[None]]), h_rel.shape).flatten()
+        shared = F.layer_norm(torch.cat([gate_context, h_rel[None]]), h_rel.shape).flatten()
         read = torch.cat([h, shared.expand(len(h), -1)], 1) if self.config.policy.contextual_gate else h
         gates = {i: relation.gate(read[i])[0].sigmoid() for i in valid}
-        top = sorted(valid, key=lambda i: -gates[i].item())[:PROSPECTIVE]
+        top = sorted(valid, key=lambda i: -gates[i].item())[:PROSPECTIVE_TOKENS]
         h_pro = [gates[i] * relation.phi_pro(torch.cat([h[i], h_rel])) for i in top]
-        spare = PROSPECTIVE - len(top)
+        spare = PROSPECTIVE_TOKENS - len(top)
         tokens = torch.stack([*h, h_rel, *h_pro, *[torch.zeros_like(h_rel)] * spare])
         return tokens, [*nu, True, *[True] * len(top), *[False] * spare], gates
 
@@ -91,16 +103,22 @@ class Reference:
         objects: ObjectInputs | None,
         features: Tensor | None = None,
     ) -> dict[str, Any]:
-        """C_t for one sample: `layers`, a list of [S, D], and `keys` [S], false at invalid slots."""
-        inserted, valid, gates = self.model.state_token(fourier(state, STATE_OCTAVES))[None], [], {}
+        """Computes the context C_t of one sample.
+
+        The result has `layers` (each layer's output [S, D]), `keys` (bool [S], false at invalid slots), `o` (the object
+        tokens' final hidden states) and `gates` (each valid slot's importance).
+        """
+        inserted = self.model.state_token(fourier(state, STATE_OCTAVES))[None]
+        valid = []
+        gates = {}
         if objects is not None:
             words = self.text.embed_tokens.weight[ids].detach().mean(0, keepdim=True)
             block, valid, gates = self.object_block(objects, torch.cat([words.to(inserted), inserted]))
             inserted = torch.cat([inserted, block])
-        given = (torch.tensor([each], device=images.device) for each in (ids, [True] * len(ids), [True, *valid]))
-        ids, real, valid = given
+        ids = torch.tensor([ids], device=images.device)
+        valid = torch.tensor([[True, *valid]], device=images.device)
         features = None if features is None else features[None]
-        instruction = TokenizedInstruction(ids, real)
+        instruction = TokenizedInstruction(ids, torch.ones_like(ids, dtype=torch.bool))
         layers, keys, o = self.hidden_states(instruction, images[None], inserted[None], valid, objects, features)
         return {"layers": [layer[0] for layer in layers], "keys": keys[0], "o": o[0], "gates": gates}
 
@@ -113,14 +131,17 @@ class Reference:
         objects: ObjectInputs | None,
         features: Tensor | None = None,
     ) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The stock VLM on a batch: each layer's output, which keys count, and the object tokens' final states.
+        """Runs the stock VLM on a batch. Returns each layer's output, the valid keys, and the objects' final states.
 
-        `inserted` [B, 1 + K, D] and `valid` are the state token and block. Without objects, transformers' own attention
-        and mask run. With `vlm.image_tower` at `sam2`, that tower's tokens go in as words do.
+        `inserted` [B, 1 + K, D] has the state token and the object block, and `valid` marks those that count. Without
+        objects, transformers' attention and mask run unchanged. If `vlm.image_tower` is `sam2`, that tower's tokens are
+        inserted in place of word embeddings.
         """
-        template, (ids, real), count = self.spec.template, instruction, inserted.shape[1]
+        template = self.spec.template
+        ids, real = instruction
+        count = inserted.shape[1]
         per_image = self.model.backbone.vision.tokens_per_side**2
-        is_own_tower = self.config.vlm.image_tower != "sam2"
+        uses_vlm_tower = self.config.vlm.image_tower != "sam2"
         view = template.before_image + [self.vlm.config.image_token_id] * per_image + template.after_image
         views = view * images.shape[1]
         is_image = F.pad(ids.new_tensor(views) == self.vlm.config.image_token_id, (ids.shape[1], 0))
@@ -137,43 +158,45 @@ class Reference:
 
         def insert(_: Any, __: Any, embedded: Tensor) -> Tensor:
             early = embedded[:, : j - 1].clone()
-            if not is_own_tower:
-                early[:, is_image] = self.model.backbone.encode_images(images, features).tokens.view(
-                    len(ids), -1, early.shape[2]
-                )
+            if not uses_vlm_tower:
+                image_tokens = self.model.backbone.encode_images(images, features).tokens
+                early[:, is_image] = image_tokens.view(len(ids), -1, early.shape[2])
             return torch.cat([early, inserted.to(embedded), embedded[:, j - 1 + count :]], 1)
 
         # A layer's output, after DeepStack, is what the next layer or the final norm is given.
-        given: list[Tensor] = []
+        layer_inputs: list[Tensor] = []
 
         def route(layer: Any, arguments: tuple[Tensor, ...]) -> None:
             bias = mask.expand(-1, self.model.backbone.heads, -1, -1).clone()
             if objects is not None and self.config.components.routing:
-                router, h_bar = self.model.routers[len(given)], layer.input_layernorm(arguments[0])
+                router = self.model.routers[len(layer_inputs)]
+                h_bar = layer.input_layernorm(arguments[0])
                 b = F.cosine_similarity(router.u(h_bar)[:, :, None], router.a(objects.identity.to(h_bar))[:, None], -1)
                 eta = self.config.policy.eta_max * router.gate(h_bar).sigmoid()
                 bias[..., j : j + b.shape[2]] += eta.mT[..., None] * (b * objects.valid[:, None])[:, None]
             layer.self_attn.routing_and_mask = bias
-            given.append(arguments[0])
+            layer_inputs.append(arguments[0])
 
         with ExitStack() as hooks:
             hooks.enter_context(self.text.embed_tokens.register_forward_hook(insert))
             for layer in self.text.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(route))
-            hooks.enter_context(self.text.norm.register_forward_pre_hook(lambda _, last: given.append(last[0])))
+            hooks.enter_context(self.text.norm.register_forward_pre_hook(lambda _, last: layer_inputs.append(last[0])))
             self.text.config._attn_implementation = "sdpa" if objects is None else "routed"
-            model, pixels = (self.vlm, self._pixels(images, ids)) if is_own_tower else (self.text, {})
+            model = self.vlm if uses_vlm_tower else self.text
+            pixels = self.image_inputs(images, ids) if uses_vlm_tower else {}
             final = model(input_ids=ids, use_cache=False, **padding, **pixels).last_hidden_state
-        return given[1:], keys, final[:, j : j + self.config.encoder.slots]
+        return layer_inputs[1:], keys, final[:, j : j + self.config.encoder.slots]
 
-    def _pixels(self, images: Tensor, ids: Tensor) -> dict[str, Tensor]:
+    def image_inputs(self, images: Tensor, ids: Tensor) -> dict[str, Tensor]:
+        """Returns the stock VLM's arguments for `images` [B, V, 3, H, W] in 0..1. Override this for another family."""
         if not self.is_qwen:
             return {"pixel_values": 2 * images - 1}
         inputs = self.processor(list(images.flatten(0, 1)), do_resize=False, do_rescale=False, return_tensors="pt")
         return {**inputs.to(images.device), "mm_token_type_ids": (ids == self.vlm.config.image_token_id).int()}
 
     def velocity(self, context: dict[str, Any], noisy: Tensor, tau: Tensor, committed: Tensor) -> Tensor:
-        """v_theta(A_tau, tau; C_t): [H, A]."""
+        """Returns the flow's velocity v_theta(A_tau, tau; C_t), as [H, A]."""
         expert = self.model.expert
         x = (expert.action_in(torch.cat([noisy, committed[:, None].float()], 1)) + expert.position).to(expert.dtype)
         time = expert.time_in(fourier(tau[None], TIME_OCTAVES)).to(expert.dtype)
@@ -185,27 +208,30 @@ class Reference:
 
     @staticmethod
     def expert_block(block: Any, x: Tensor, time: Tensor, layer: Tensor, attention_mask: Tensor) -> Tensor:
+        """Runs one block of the action expert on the action tokens `x`, with one VLM `layer` as its context."""
         scale, shift = block.modulation(time).chunk(2)
         q, k, v = block.query_key_value(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift).chunk(3, dim=1)
         context_k, context_v = block.context_key_value(F.layer_norm(layer, layer.shape[-1:])).chunk(2, dim=1)
         q, k, v = (
-            each.unflatten(1, (block.heads, -1)).transpose(0, 1)
-            for each in (q, torch.cat([context_k, k]), torch.cat([context_v, v]))
+            tensor.unflatten(1, (block.heads, -1)).transpose(0, 1)
+            for tensor in (q, torch.cat([context_k, k]), torch.cat([context_v, v]))
         )
         weights = (q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])).masked_fill(~attention_mask, -torch.inf).softmax(-1)
         x = x + block.out((weights @ v).transpose(0, 1).flatten(1))
         return x + block.mlp(F.layer_norm(x, x.shape[-1:]))
 
     def actions(self, context: dict[str, Any], noise: Tensor) -> Tensor:
-        steps, actions = self.config.policy.flow_steps, self.config.policy.noise_scale * noise
+        """Integrates the flow from `noise` [H, A] to normalised actions, in Euler steps."""
+        steps = self.config.policy.flow_steps
+        actions = self.config.policy.noise_scale * noise
         committed = torch.zeros(len(noise), dtype=torch.bool, device=noise.device)
         for step in range(steps):
             actions = actions + self.velocity(context, actions, noise.new_tensor(step / steps), committed) / steps
         return actions
 
     def gate_loss(self, gates: dict[int, Tensor], targets: Targets, valid: Tensor) -> Tensor:
-        """L_gate, for a batch of one."""
-        excess = (sum(gates.values()) - min(PROSPECTIVE, len(gates))) ** 2
+        """Returns L_gate for a batch of one sample."""
+        excess = (sum(gates.values()) - min(PROSPECTIVE_TOKENS, len(gates))) ** 2
         if not self.config.policy.contextual_gate:
             return excess
         targets = targets._replace(labelled=targets.labelled & valid)
@@ -214,9 +240,10 @@ class Reference:
         return SUM_WEIGHT * excess + sum(F.binary_cross_entropy(gates[i], handled[i]) / len(known) for i in known)
 
     def losses(self, batch: PolicyBatch, flow: FlowNoise, demonstrated: bool) -> dict[str, Tensor]:
-        """Stage 2's terms, each the mean over all that it applies to in the batch."""
+        """Returns the terms of stage 2's loss. A term is the mean over all the items in the batch that it covers."""
         terms: dict[str, list[Tensor]] = {name: [] for name in ("action", "done", "proposal", "gate")}
-        current, future = [], []
+        current = []
+        future = []
         for n, (images, state) in enumerate(zip(batch.observation.images, batch.observation.state, strict=True)):
             objects = sample_of(batch.observation.objects, n)
             features = None if batch.observation.features is None else batch.observation.features[n]
@@ -241,12 +268,13 @@ class Reference:
             if objects is None:
                 continue
 
-            o, valid, dynamics = context["o"], objects.valid[0], self.model.dynamics
+            o = context["o"]
+            valid = objects.valid[0]
+            dynamics = self.model.dynamics
             current.append(dynamics.d_cur(o[None]))
             if context["gates"]:
-                terms["gate"].append(
-                    self.gate_loss(context["gates"], Targets(*(p[n : n + 1] for p in batch.targets)), valid)[None]
-                )
+                targets = Targets(*(part[n : n + 1] for part in batch.targets))
+                terms["gate"].append(self.gate_loss(context["gates"], targets, valid)[None])
             if self.config.components.dynamics:
                 f = dynamics.future
                 a_tilde = f.proposal_head(o[valid].detach().mean(0)).view_as(a_star)
@@ -269,6 +297,7 @@ class Reference:
 
 
 def sample_of(objects: ObjectInputs | None, n: int) -> ObjectInputs | None:
+    """Returns sample `n` of a batch of objects, as a batch of one."""
     if objects is None:
         return None
     state = ObjectState(*(part[n : n + 1] for part in objects.state))
@@ -276,9 +305,12 @@ def sample_of(objects: ObjectInputs | None, n: int) -> ObjectInputs | None:
 
 
 class StockHiera(torch.nn.Module):
+    """SAM2's image backbone as transformers runs it, with the interface of ObjDream's `Hiera`."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.hiera = hiera = load_model(Sam2VideoModel, config.encoder.backbone).vision_encoder.backbone
+        hiera = load_model(Sam2VideoModel, config.encoder.backbone).vision_encoder.backbone
+        self.hiera = hiera
         # Stages that the encoder does not read would only slow the baseline.
         hiera.blocks = hiera.blocks[: hiera.stage_ends[config.encoder.backbone_stages - 1] + 1]
 
@@ -287,20 +319,22 @@ class StockHiera(torch.nn.Module):
 
 
 class ReferencePolicy:
-    """O_t = E(I_t, P_0) on the whole window, then C_t, then the flow, at every call."""
+    """A policy without caches. Every call encodes the whole window of frames, runs the VLM and integrates the flow."""
 
     def __init__(self, policy: Policy, vlm: Any) -> None:
-        self.policy, self.reference = policy, Reference(policy.config, policy.spec, policy.model, vlm.to(policy.device))
+        self.policy = policy
+        self.reference = Reference(policy.config, policy.spec, policy.model, vlm.to(policy.device))
         vlm.get_decoder().norm.to(policy.dtype)
         self.hiera = StockHiera(policy.config).to(policy.device, policy.dtype)
 
     def compile(self) -> None:
-        """All that torch.compile can take of it: the stock layers, SAM2's backbone and the expert's blocks."""
+        """Compiles the parts that torch.compile can handle: the stock layers, SAM2 and the expert's blocks."""
         compile_parts(self.reference.vlm, GradientCheckpointingLayer)
         compile_parts(self.hiera, StockHiera)
         self.reference.expert_block = torch.compile(self.reference.expert_block, dynamic=False)
 
     def start(self, instruction: str, phrases: list[str]) -> None:
+        """Begins an episode with this instruction and these object phrases."""
         policy = self.policy
         self.ids = policy.tokenizer([instruction]).ids[0].tolist()
         queries = policy.perception.embedder.queries([policy.spec.phrases.with_grippers(phrases)])
@@ -310,7 +344,10 @@ class ReferencePolicy:
 
     @torch.inference_mode()
     def act(self, images: dict[str, np.ndarray], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        policy, spec, perception = self.policy, self.policy.spec, self.policy.perception
+        """Returns an action chunk [H, A] for one observation, starting the flow from `noise`."""
+        policy = self.policy
+        spec = policy.spec
+        perception = policy.perception
         pictures = {camera: torch.tensor(images[camera], device=policy.device)[None] for camera in spec.cameras}
         image = resize(pictures[spec.external_camera], policy.config.encoder.image_size) / 255
         self.window = [*self.window, image][-policy.config.encoder.window :]

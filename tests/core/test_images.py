@@ -19,19 +19,21 @@ def test_resizing_keeps_a_place_at_any_aspect_ratio(height, width):
     frame[:, height // 4 : height // 2, width // 2 :, 0] = 255
     resized = resize(frame, 64)
     assert resized.shape == (1, 3, 64, 64) and not resized[:, 1:].any()
-    before, after = (mask_geometry((each > 127).numpy()) for each in (frame[0, ..., 0], resized[0, 0]))
+    before = mask_geometry((frame[0, ..., 0] > 127).numpy())
+    after = mask_geometry((resized[0, 0] > 127).numpy())
     np.testing.assert_allclose(after, before, atol=1 / 64)
 
 
 @given(st.integers(0, 10**6))
 def test_masks_follow_their_image_and_nothing_is_mirrored(seed):
-    rng, mask = np.random.default_rng(seed), torch.zeros(2, 1, 64, 64)
+    rng = np.random.default_rng(seed)
+    mask = torch.zeros(2, 1, 64, 64)
     mask[..., 24:40, 16:26] = 1
     draw = Augmentation.draw(AugmentConfig(crop=0.2, tint=0, blur=0, overlay=0), rng)
-    images, masks = draw.apply(0.2 + 0.6 * mask.expand(-1, 3, -1, -1), [0]), draw.warp(mask)
-    assert (images.mean(1, keepdim=True)[masks > 0.9] > 0.5).all() and (
-        images[(masks < 0.1).expand_as(images)] < 0.5
-    ).all()
+    images = draw.apply(0.2 + 0.6 * mask.expand(-1, 3, -1, -1), [0])
+    masks = draw.warp(mask)
+    assert (images.mean(1, keepdim=True)[masks > 0.9] > 0.5).all()
+    assert (images[(masks < 0.1).expand_as(images)] < 0.5).all()
     assert mask_geometry((masks > 0.5).numpy())[..., 0].max() < 0.5
     assert torch.equal(masks[0], masks[1])
 

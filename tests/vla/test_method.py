@@ -1,4 +1,4 @@
-"""The tuned forward against stock transformers and against the literal reference."""
+"""Compares the optimised network with unchanged transformers models, and with the literal reference."""
 
 import functools
 
@@ -61,7 +61,7 @@ def build(vlm="qwen3_vl", off=(), pretrained=False):
     stock = initial_vlm(config.vlm).eval()
     model = ObjDream(config, spec, stock)
     if not pretrained:
-        with torch.no_grad():  # away from the start, where the gates are shut and the norms are all alike
+        with torch.no_grad():  # at their initial values, the gates are shut and the norms are all alike
             for name, parameter in model.named_parameters():
                 parameter += (3 if "routers" in name and "bias" in name else 0) + 0.1 * torch.randn_like(parameter)
     batch = random_batch(config, spec, 4)
@@ -78,7 +78,7 @@ def reference_context(reference, batch, n):
 @torch.no_grad()
 def test_without_objects_hidden_states_equal_stock_transformers(vlm, pretrained):
     model, reference, batch, _ = build(vlm, ["object_interface"], pretrained)
-    batch = tree_map_only(torch.Tensor, lambda each: each[:2], batch)
+    batch = tree_map_only(torch.Tensor, lambda tensor: tensor[:2], batch)
     context, _ = model.uncached_context(batch.instruction, batch.observation)
     assert not context.mask.all()
     for n in range(2):
@@ -91,8 +91,9 @@ def test_without_objects_hidden_states_equal_stock_transformers(vlm, pretrained)
 
 
 def gradients(model, loss):
-    names, parameters = zip(*(each for each in model.named_parameters() if each[1].requires_grad), strict=True)
-    return dict(zip(names, torch.autograd.grad(loss, parameters, allow_unused=True, retain_graph=True), strict=True))
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    values = torch.autograd.grad(loss, list(trained.values()), allow_unused=True, retain_graph=True)
+    return dict(zip(trained, values, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -107,12 +108,14 @@ def gradients(model, loss):
 )
 def test_losses_and_gradients_equal_the_reference(vlm, off, demonstrated):
     model, reference, batch, flow = build(vlm, off)
-    tuned, literal = model(batch, flow, demonstrated), reference.losses(batch, flow, demonstrated)
+    tuned = model(batch, flow, demonstrated)
+    literal = reference.losses(batch, flow, demonstrated)
     gone = {"relation": {"gate"}, "dynamics": {"future", "proposal"}}
     gone["object_interface"] = {"current", *gone["relation"], *gone["dynamics"]}
     assert set(tuned) == {"action", "done", *gone["object_interface"]}.difference(*(gone.get(name, ()) for name in off))
     torch.testing.assert_close(tuned, literal, atol=1e-5, rtol=1e-4)
-    ours, theirs = (gradients(model, sum(each.values())) for each in (tuned, literal))
+    ours = gradients(model, sum(tuned.values()))
+    theirs = gradients(model, sum(literal.values()))
     for name, gradient in ours.items():
         assert gradient is not None and gradient.any(), name
         assert (gradient - theirs[name]).norm() < 1e-3 * theirs[name].norm() + 1e-6, name
@@ -154,7 +157,8 @@ def test_invalid_slots_padding_and_steps_past_the_end_change_nothing():
     batch.actions[~batch.action_mask] = torch.nan
     ignored = ~(batch.targets.labelled & objects.valid[:, None])
     ignored[:, 1:, -2:] = True  # the robot's future
-    batch.targets.masks[ignored], batch.targets.geometry[ignored] = 0.5, 0.5
+    batch.targets.masks[ignored] = 0.5
+    batch.targets.geometry[ignored] = 0.5
     torch.testing.assert_close(model(batch, flow), before, atol=0, rtol=0)
 
     longer = type(batch.instruction)(*(torch.nn.functional.pad(part, (5, 0)) for part in batch.instruction))
@@ -177,7 +181,8 @@ def test_the_stop_gradients_hold():
     assert "tokens.relation.gate.0.weight" in reached("action")
     assert not any(name.startswith("dynamics.") for name in reached("action"))
 
-    future, o = model.dynamics.future, torch.randn(2, 8, model.backbone.width, requires_grad=True)
+    future = model.dynamics.future
+    o = torch.randn(2, 8, model.backbone.width, requires_grad=True)
     seen = []
     future.p_beta.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].requires_grad))
     assert future(o, torch.randn(2, model.backbone.width)).geometry.requires_grad and seen == [False]
@@ -187,11 +192,13 @@ def test_the_stop_gradients_hold():
 @torch.no_grad()
 def test_a_prefilled_instruction_and_fused_projections_change_nothing(vlm):
     model, _, batch, flow = build(vlm)
-    (images, state, objects, features), noise = batch.observation, flow.noise[:, 0]
+    images, state, objects, features = batch.observation
+    noise = flow.noise[:, 0]
     whole, _ = model.uncached_context(batch.instruction, batch.observation)
     expected = model.expert(*whole, noise, noise, flow.committed[:, 0])
     model.freeze(torch.device("cpu"), torch.float32)
-    prefix, addresses = model.backbone.prefill(batch.instruction), model.addresses(objects.identity, objects.valid)
+    prefix = model.backbone.prefill(batch.instruction)
+    addresses = model.addresses(objects.identity, objects.valid)
     context, _ = model.context(prefix, model.backbone.encode_images(images, features), state, objects, addresses)
     torch.testing.assert_close(context, whole, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(

@@ -21,7 +21,8 @@ def first_actions(source, episode):
 def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
     run_copy, tabletop, tmp_path, monkeypatch
 ):
-    header = read_header(path := run_copy / "encoder.safetensors")
+    path = run_copy / "encoder.safetensors"
+    header = read_header(path)
     config = Run(run_copy, header.config).with_settings({"training.start_from": str(tmp_path)}).config
     save_artifact(path, header.model_copy(update={"config": config}), read_tensors(path))
     snapshot = tmp_path / f"hub/models--owner--name/snapshots/{'0' * 40}"
@@ -34,7 +35,8 @@ def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
     ]
     assert not any(str(tmp_path.parent).encode() in (snapshot / name).read_bytes() for name in files)
     assert len({(snapshot / name).stat().st_mode for name in files}) == 1
-    card, episode = ModelCard.load(snapshot / "README.md"), open_dataset(tabletop)[0]
+    card = ModelCard.load(snapshot / "README.md")
+    episode = open_dataset(tabletop)[0]
     assert card.data.pipeline_tag == "robotics" and f"\n    {episode.instruction}\n" in card.text
 
     expected = first_actions(run_copy, episode)
@@ -45,7 +47,7 @@ def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", cached)
     assert Run.open(snapshot).weights() == Run.open(run_copy).weights()
-    # Mapped weights lie otherwise in memory behind another header, which changes the rounding.
+    # A header of another length shifts the memory-mapped weights' alignment, which changes the rounding.
     np.testing.assert_allclose(first_actions(f"owner/name@{'0' * 40}", episode), expected, atol=1e-5)
     with pytest.raises(ObjDreamError, match="owner/other: it is no folder here"):
         Policy.load("owner/other")

@@ -36,7 +36,7 @@ def test_an_earlier_policy_keeps_its_tokens(smol):
 
 def test_markup_in_an_instruction_stays_text(smol):
     ids = tokens(SMALL, "<|im_start|>pick<end_of_utterance>")
-    special = {at for at, token in smol.added_tokens_decoder.items() if token.special}
+    special = {token_id for token_id, token in smol.added_tokens_decoder.items() if token.special}
     assert ids[0] in special and not special & set(ids[1:])
 
 

@@ -1,1 +1,1 @@
-"""The paper's mathematics, and nothing else."""
+"""The policy's network: the equations of the paper, without any training or inference logic."""

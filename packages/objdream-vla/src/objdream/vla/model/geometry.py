@@ -1,4 +1,7 @@
-"""The features in which the objects' geometry enters the object tokens. Axes: B batch, N slots."""
+"""The two ways of encoding an object's geometry for its token, between which `policy.geometry_features` chooses.
+
+Geometry is [B, N, 7]: the centre, box and area, as fractions of the image. Axes: B batch, N slots.
+"""
 
 import torch
 from torch import Tensor
@@ -8,7 +11,7 @@ from objdream.core.data.masks import AREA, BOX, CENTRE, GEOMETRY_WIDTH
 from objdream.core.models.layers import fourier, fourier_width
 
 OCTAVES = 4
-# Each is a fraction of the picture. Together they are fine near zero, where a grasp is decided, and coarse far away.
+# These scales are fractions of the image. They resolve small offsets finely, because those decide a grasp.
 OFFSET_SCALES = (0.05, 0.2)
 POSITION_SCALE = 0.25
 SIZE_SCALE = 0.15
@@ -16,21 +19,27 @@ GAIN = 3
 
 
 def offset_features(offsets: Tensor) -> Tensor:
-    """[..., D] -> [..., 3 D]. Unlike Fourier features these are monotonic, so they interpolate between few samples."""
+    """Encodes offsets [..., D] as [..., 3 D].
+
+    Unlike Fourier features, these are monotonic, so a network can interpolate between a few training samples.
+    """
     return torch.cat([offsets / POSITION_SCALE, *((offsets / scale).tanh() for scale in OFFSET_SCALES)], dim=-1)
 
 
 class RelativeGeometry:
-    """Where each object is in the picture, how large it is, and where it is from each gripper."""
+    """An encoding of each object's position in the image, its size, and its offset from each gripper."""
 
-    # Appearance and identity have far more dimensions than geometry. At full size they would drown it in a token.
-    other_scale = 0.25
+    # Appearance and identity have far more dimensions than geometry. Unless scaled down, they dominate a token.
+    non_geometry_scale = 0.25
     slot_width = 2 + 3 + ROBOT_SLOTS * 2 * (1 + len(OFFSET_SCALES))
     pair_width = 2 * (1 + len(OFFSET_SCALES))
 
     @staticmethod
     def slots(geometry: Tensor, visibility: Tensor) -> Tensor:
-        """[B, N, 7] and [B, N] in 0..1 -> [B, N, slot width]. What is not visible has no place, and gives zeros."""
+        """Returns each slot's features [B, N, slot width], scaled by its `visibility` [B, N] in 0..1.
+
+        A hidden object has no meaningful position, so its features are zero.
+        """
         centres = geometry[..., CENTRE]
         corners = geometry[..., BOX]
         sizes = torch.cat([corners[..., 2:] - corners[..., :2], geometry[..., AREA].clamp(min=1e-6).sqrt()], dim=-1)
@@ -41,16 +50,16 @@ class RelativeGeometry:
 
     @staticmethod
     def pairs(geometry: Tensor, visibility: Tensor) -> Tensor:
-        """Returns Delta g [B, N, N, pair width]."""
+        """Returns the relative geometry of each pair of slots [B, N, N, pair width], which is Delta g in Eq. 6."""
         centres = geometry[..., CENTRE]
         both = visibility[:, :, None] * visibility[:, None]
         return offset_features(centres[:, :, None] - centres[:, None]) * both[..., None]
 
 
 class FourierGeometry:
-    """The whole geometry in Fourier features, which need many more demonstrations."""
+    """An encoding of the whole geometry in Fourier features. It needs many more demonstrations than the other one."""
 
-    other_scale = 1.0
+    non_geometry_scale = 1.0
     slot_width = pair_width = fourier_width(GEOMETRY_WIDTH, OCTAVES)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""L_gate, which trains the slot importance gate. Axes: B batch, F future steps, N slots."""
+"""The loss L_gate, which trains the gate that ranks slots by importance. Axes: B batch, F future steps, N slots."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,14 @@ from objdream.core.config.schema import ROBOT_SLOTS
 from objdream.core.data.masks import CENTRE
 from objdream.core.models.layers import masked_mean
 from objdream.encoder.targets import Targets
-from objdream.vla.model.tokens import PROSPECTIVE
+from objdream.vla.model.tokens import PROSPECTIVE_TOKENS
 
-MOVEMENT = 0.05  # of the picture: an object whose centre shifts by less may only have been partly hidden
-AS_NEAR = 0.1  # of the picture. A held object is always the nearest, and the place that it is put on counts too
-SUM_WEIGHT = 0.1  # beside the handled objects' term
+# An object has moved if its centre shifts by this fraction of the image. Partial occlusion can cause smaller shifts.
+MOVEMENT = 0.05
+# An object counts as near a gripper if it is at most this fraction of the image further away than the nearest object.
+# A held object is always the nearest, and the margin lets the place where it is put down count too.
+NEAR_MARGIN = 0.1
+SUM_WEIGHT = 0.1  # the weight of the term on the gates' sum, where the term on handled objects has a weight of 1
 EPSILON = 1e-6
 
 
@@ -25,23 +28,24 @@ def handled_objects(targets: Targets) -> Tensor:
     shifts = (centres - centres[:, :1]).norm(dim=-1)
     moves = ((shifts > MOVEMENT) & known & known[:, :1]).any(1)[:, :-ROBOT_SLOTS]
 
-    gaps = (centres[:, :, :-ROBOT_SLOTS, None] - centres[:, :, None, -ROBOT_SLOTS:]).norm(dim=-1)
+    distances = (centres[:, :, :-ROBOT_SLOTS, None] - centres[:, :, None, -ROBOT_SLOTS:]).norm(dim=-1)
     measured = known[:, :, :-ROBOT_SLOTS, None] & known[:, :, None, -ROBOT_SLOTS:]
-    gaps = torch.where(measured, gaps, torch.inf).amin(3)
-    last = (gaps.isfinite().any(2) * torch.arange(gaps.shape[1], device=gaps.device)).amax(1)
-    gaps = gaps.take_along_dim(last[:, None, None], 1)[:, 0]
-    return moves | (gaps.isfinite() & (gaps <= gaps.amin(1, keepdim=True) + AS_NEAR))
+    distances = torch.where(measured, distances, torch.inf).amin(3)
+    last_measured = (distances.isfinite().any(2) * torch.arange(distances.shape[1], device=distances.device)).amax(1)
+    distances = distances.take_along_dim(last_measured[:, None, None], 1)[:, 0]
+    return moves | (distances.isfinite() & (distances <= distances.amin(1, keepdim=True) + NEAR_MARGIN))
 
 
 def gate_loss(importance: Tensor, valid: Tensor, targets: Targets | None) -> Tensor:
-    """Pulls the sum of the gates [B, N] toward the number of slots that are chosen.
+    """Returns L_gate, which pulls the sum of the gates `importance` [B, N] toward the number of prospective tokens.
 
-    A constant would satisfy that. With `targets`, each object's gate must also tell whether it is about to be handled.
+    Constant gates would satisfy that term. If `targets` are given, a second term therefore trains each object's gate to
+    predict whether the robot is about to handle that object.
     """
-    excess = (importance.sum(1) - valid.sum(1).clamp(max=PROSPECTIVE)) ** 2
+    excess = (importance.sum(1) - valid.sum(1).clamp(max=PROSPECTIVE_TOKENS)) ** 2
     if targets is None:
         return excess.mean()
     targets = targets._replace(labelled=targets.labelled & valid[:, None])
     gates = importance[:, :-ROBOT_SLOTS]
-    entropy = -(torch.where(handled_objects(targets), gates, 1 - gates) + EPSILON).log()
-    return (SUM_WEIGHT * excess + masked_mean(entropy, targets.labelled[:, 0, :-ROBOT_SLOTS], 1)).mean()
+    cross_entropy = -(torch.where(handled_objects(targets), gates, 1 - gates) + EPSILON).log()
+    return (SUM_WEIGHT * excess + masked_mean(cross_entropy, targets.labelled[:, 0, :-ROBOT_SLOTS], 1)).mean()

@@ -1,4 +1,7 @@
-"""The policy's network, and its training objective (Sec. 3.4)."""
+"""The policy's network, and its training objective (Sec. 3.4).
+
+Axes: B batch, N slots, L the VLM's layers, D the VLM's width, H action horizon, A action width.
+"""
 
 from typing import Any, NamedTuple, Self, cast
 
@@ -9,7 +12,8 @@ from torch import Tensor, nn
 from objdream.core.config.schema import Config
 from objdream.core.models.layers import fourier, fourier_width, masked_mean, mlp
 from objdream.encoder.targets import Targets
-from objdream.vla.model.backbones.layers import FusedProjections, Qwen3VisionLayer, SmolVisionLayer, TextLayer
+from objdream.vla.model.backbones.base import VisionLayer
+from objdream.vla.model.backbones.layers import FusedProjections, TextLayer
 from objdream.vla.model.backbones.pretrained import TokenizedInstruction
 from objdream.vla.model.backbones.routed import Backbone, Context, Prefix, VisionFeatures
 from objdream.vla.model.backbones.vision import Sam2Vision
@@ -21,12 +25,14 @@ from objdream.vla.model.tokens import ObjectInputs, ObjectTokens, block_length
 from objdream.vla.spec.policy_spec import PolicySpec
 
 STATE_OCTAVES = 2
-UNFINISHED_LOGIT = -3.0  # where the done head starts, since few frames are finished
-VLM_LAYERS = TextLayer, Qwen3VisionLayer, SmolVisionLayer
-REPEATED = *VLM_LAYERS, ExpertBlock, ObjectTokens  # the parts that are compiled
+UNFINISHED_LOGIT = -3.0  # the done head's initial logit, which is low because few frames show a finished task
+VLM_LAYERS = TextLayer, VisionLayer
+REPEATED = *VLM_LAYERS, ExpertBlock, ObjectTokens  # the classes of the modules that are compiled
 
 
 class Observation(NamedTuple):
+    """A batch of the network's inputs for one moment, apart from the instruction."""
+
     images: Tensor  # [B, views, 3, S, S] in 0..1
     state: Tensor  # [B, state width], normalised
     objects: ObjectInputs | None  # None without the object interface
@@ -34,40 +40,52 @@ class Observation(NamedTuple):
 
 
 class PolicyBatch(NamedTuple):
+    """A batch of training samples: the network's inputs, and the targets of its losses."""
+
     instruction: TokenizedInstruction
     observation: Observation
     actions: Tensor  # [B, H, A], normalised
     action_mask: Tensor  # bool [B, H]: false past the episode's end
-    targets: Targets | None  # [B, 1 + future steps, N, ...]
+    targets: Targets | None  # [B, 1 + future steps, N, ...]: the objects' annotated states
     done: Tensor  # bool [B]: whether the task is finished
 
     def counts(self, flow: FlowNoise) -> dict[str, Tensor]:
-        """How many things each of `ObjDream`'s losses is the mean of."""
-        counts = {
+        """Returns the number of items over which each of `ObjDream`'s losses is averaged in this batch."""
+        masks = {
             "action": flow.counted(self.action_mask),
             "proposal": self.action_mask,
             "gate": self.action_mask[:, 0],
+            "done": torch.ones_like(self.done),
         }
-        counts["done"] = torch.ones_like(self.done)
         if self.targets and self.observation.objects:
             now, later = split_targets(self.targets, self.observation.objects.valid)
-            counts |= {"current": now.labelled, "future": later.labelled}
-        return {name: each.sum() for name, each in counts.items()}
+            masks |= {"current": now.labelled, "future": later.labelled}
+        return {name: mask.sum() for name, mask in masks.items()}
 
     def padded_actions(self) -> Tensor:
-        """With the last real action repeated. Hiding the padding from attention would tell when the episode ends."""
+        """Returns the actions, with the last real action repeated past the episode's end.
+
+        Masking the padding in attention instead would reveal to the policy when the episode ends.
+        """
         source = (self.action_mask.long().cumsum(1) - 1)[..., None]
         return self.actions.gather(1, source.expand_as(self.actions))
 
 
 class ObjDream(nn.Module):
+    """The policy's network: the VLM, the object tokens and routing, the action expert and the auxiliary heads.
+
+    The object encoder is not part of it. `forward` returns the training losses. Inference calls `context` and then
+    `expert`.
+    """
+
     def __init__(self, config: Config, spec: PolicySpec, vlm: Any) -> None:
-        """`vlm` is the stock transformers model, whose weights this takes over."""
+        """Builds the network around `vlm`, a transformers model whose weights it shares and does not copy."""
         super().__init__()
         self.slots = config.encoder.slots
         self.supervises_gate = config.policy.contextual_gate
         self.backbone = Backbone(vlm, spec.template, config, len(spec.cameras), block_length(config))
-        width, layers = self.backbone.width, len(self.backbone.layers)
+        width = self.backbone.width
+        layers = len(self.backbone.layers)
         self.state_token = mlp(fourier_width(spec.model_state_width, STATE_OCTAVES), config.policy.object_width, width)
         self.expert = ActionExpert(config.policy, layers, width, spec.horizon, len(spec.actions))
         self.tokens: ObjectTokens | None = None
@@ -82,22 +100,32 @@ class ObjDream(nn.Module):
         self.done_head = mlp(width, config.policy.object_width, 1) if config.policy.predicts_done else None
 
     def freeze(self, device: torch.device, dtype: torch.dtype, expert: bool = True) -> Self:
-        """For inference. The large parts take `dtype`; what touches geometry, state or actions keeps float32."""
+        """Prepares the network for inference on `device`, and drops the dynamics module.
+
+        The large parts are converted to `dtype`. Layers that handle geometry, the state or actions stay in float32.
+        With `expert=False`, the action expert stays in float32 and precomputes nothing, so stage 3 can train it.
+        """
         self.dynamics = None
         if isinstance(self.backbone.vision, Sam2Vision):
             self.backbone.vision.load_frozen(dtype)
-        for module in (self.backbone, self.routers, *[self.expert.blocks] * expert):
+        large_parts: list[nn.Module] = [self.backbone, self.routers]
+        if expert:
+            large_parts.append(self.expert.blocks)
+        for module in large_parts:
             for parameter in module.parameters():  # not buffers: rotary angles need float32
                 parameter.data = parameter.data.to(device, dtype)
         self.to(device).requires_grad_(False).eval()
-        for parts in [module for module in self.backbone.modules() if isinstance(module, FusedProjections)]:
-            parts.fuse()
+        for projections in [module for module in self.backbone.modules() if isinstance(module, FusedProjections)]:
+            projections.fuse()
         if expert:
             self.expert.freeze()
         return self
 
     def addresses(self, identity: Tensor, valid: Tensor) -> Tensor | None:
-        """Each layer's projection of the identities [B, L, N, routing width], which holds for a whole episode."""
+        """Returns each layer's routing keys [B, L, N, routing width] for the identities, or None if routing is off.
+
+        The keys stay the same for a whole episode, so a rollout computes them once.
+        """
         if not self.routers:
             return None
         identity = torch.where(valid[..., None], identity, 0)
@@ -110,30 +138,39 @@ class ObjDream(nn.Module):
         state: Tensor,
         objects: ObjectInputs | None,
         addresses: Tensor | None,
-        watched: list[Tensor] | None = None,
+        attention_log: list[Tensor] | None = None,
     ) -> tuple[Context, Tensor | None]:
-        """Eq. 1: C_t = f_psi(x, I_t, s_t, O_t), and the slots' importance [B, N]. `watched` is as in `Route`."""
-        tokens = self.state_token(fourier(state, STATE_OCTAVES))[:, None]
-        valid, importance = torch.ones_like(state[:, :1], dtype=torch.bool), None
-        if self.tokens is not None and objects is not None:
-            situation = torch.cat([self.backbone.summary(text)[:, None].to(tokens), tokens], dim=1)
-            block, in_block, importance = self.tokens(objects, situation)
-            tokens, valid = torch.cat([tokens, block], dim=1), torch.cat([valid, in_block], dim=1)
-        routes = [] if addresses is None else list(zip(self._routers(), addresses.unbind(1), strict=True))
-        return self.backbone(text, vision_features, tokens, valid, routes, watched), importance
+        """Runs the VLM. Returns the context C_t = f_psi(x, I_t, s_t, O_t) (Eq. 1), and the slots' importance [B, N].
 
-    def uncached_context(self, instruction: TokenizedInstruction, seen: Observation) -> tuple[Context, Tensor | None]:
-        addresses = self.addresses(seen.objects.identity, seen.objects.valid) if seen.objects else None
-        vision_features = self.backbone.encode_images(seen.images, seen.features)
-        return self.context(instruction, vision_features, seen.state, seen.objects, addresses)
+        If `attention_log` is given, each routed layer appends to it the last token's attention, as `Route` describes.
+        """
+        tokens = self.state_token(fourier(state, STATE_OCTAVES))[:, None]
+        valid = torch.ones_like(state[:, :1], dtype=torch.bool)
+        importance = None
+        if self.tokens is not None and objects is not None:
+            gate_context = torch.cat([self.backbone.summary(text)[:, None].to(tokens), tokens], dim=1)
+            block, block_valid, importance = self.tokens(objects, gate_context)
+            tokens = torch.cat([tokens, block], dim=1)
+            valid = torch.cat([valid, block_valid], dim=1)
+        routes = [] if addresses is None else list(zip(self._routers(), addresses.unbind(1), strict=True))
+        return self.backbone(text, vision_features, tokens, valid, routes, attention_log), importance
+
+    def uncached_context(
+        self, instruction: TokenizedInstruction, observation: Observation
+    ) -> tuple[Context, Tensor | None]:
+        """Returns what `context` does, but computes everything from the raw inputs, as training must."""
+        objects = observation.objects
+        addresses = self.addresses(objects.identity, objects.valid) if objects else None
+        vision_features = self.backbone.encode_images(observation.images, observation.features)
+        return self.context(instruction, vision_features, observation.state, objects, addresses)
 
     def object_states(self, context: Context) -> Tensor:
-        """The last layer's output [B, N, D] at the base object tokens."""
-        start = self.backbone.block_start - self.backbone.offsets.shape[1]  # from the end
+        """Returns the last VLM layer's output [B, N, D] at the base object tokens."""
+        start = self.backbone.block_start - self.backbone.offsets.shape[1]  # counted from the sequence's end
         return context.layers[-1, :, start:][:, : self.slots]
 
     def done_logit(self, context: Context) -> Tensor | None:
-        """Returns [B]: whether the task is finished, from the last layer's output at the end of the action prompt."""
+        """Returns the logit [B] that the task is finished, from the last layer's output at the last token."""
         if self.done_head is None:
             return None
         last = context.layers[-1, :, -1].float()
@@ -150,14 +187,20 @@ class ObjDream(nn.Module):
         return cast(list[Router], list(self.routers))
 
     def forward(self, batch: PolicyBatch, flow: FlowNoise, demonstrated: bool = False) -> dict[str, Tensor]:
-        """Eq. 13, by term. While `demonstrated`, the demonstrated actions condition the dynamics module."""
+        """Returns the unweighted terms of the training loss (Eq. 13), by name.
+
+        If `demonstrated` is true, the dynamics module gets the demonstrated actions in place of those it proposes.
+        """
         context, importance = self.uncached_context(batch.instruction, batch.observation)
         actions = batch.padded_actions()
         losses = {"action": self.expert.loss(context, actions, batch.action_mask, flow)}
-        if (done := self.done_logit(context)) is not None:
+        done = self.done_logit(context)
+        if done is not None:
             losses["done"] = F.binary_cross_entropy_with_logits(done, batch.done.float())
-        if (objects := batch.observation.objects) is not None and self.dynamics is not None:
-            hidden, valid = self.object_states(context), objects.valid
+        objects = batch.observation.objects
+        if objects is not None and self.dynamics is not None:
+            hidden = self.object_states(context)
+            valid = objects.valid
             losses |= self.dynamics(hidden, valid, batch.targets, actions, batch.action_mask, demonstrated)
             if importance is not None:
                 losses["gate"] = gate_loss(importance, valid, batch.targets if self.supervises_gate else None)

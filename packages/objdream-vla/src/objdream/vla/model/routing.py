@@ -1,4 +1,4 @@
-"""Identity-guided object routing (Sec. 3.2)."""
+"""Identity-guided object routing (Sec. 3.2). Axes: B batch, N slots, R query tokens, D the VLM's width."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +9,10 @@ INITIAL_GATE_LOGIT = -4.0  # a small bias at first leaves the pretrained attenti
 
 
 class Router(nn.Module):
-    """One layer's."""
+    """The module that computes the identity-guided attention bias of one VLM layer (Eq. 8).
+
+    A token attends more to an object's token when its hidden state matches that object's identity.
+    """
 
     def __init__(self, config: PolicyConfig, width: int, heads: int, identity_width: int) -> None:
         super().__init__()
@@ -21,11 +24,11 @@ class Router(nn.Module):
         nn.init.constant_(self.gate.bias, INITIAL_GATE_LOGIT)
 
     def address(self, identity: Tensor) -> Tensor:
-        """Unit A e_id [B, N, routing width], which holds for a whole episode."""
+        """Projects identities to the unit keys A e_id [B, N, routing width], which stay fixed for an episode."""
         return F.normalize(self.a(identity.to(self.a.weight.dtype)), dim=-1)
 
-    def forward(self, normed: Tensor, address: Tensor) -> Tensor:
-        """Eq. 8: eta * b [B, heads, R, N], for R rows of normalised hidden states [B, R, D]."""
-        b = F.normalize(self.u(normed), dim=-1) @ address.transpose(1, 2)
+    def forward(self, normed: Tensor, identity_keys: Tensor) -> Tensor:
+        """Returns the bias eta * b [B, heads, R, N] for the normalised hidden states `normed` [B, R, D]."""
+        b = F.normalize(self.u(normed), dim=-1) @ identity_keys.transpose(1, 2)
         eta = self.eta_max * self.gate(normed).sigmoid()
         return eta.transpose(1, 2)[..., None] * b[:, None]

@@ -1,1 +1,1 @@
-"""What a policy stores beside its weights: its cameras, its robot, and how actions are normalised."""
+"""The description that a policy stores beside its weights: its cameras, its robot, and how actions are processed."""

@@ -1,4 +1,8 @@
-"""What the interlocks compare a rollout with. It is measured from the demonstrations, and stored with the policy."""
+"""The limits with which the interlocks compare a rollout.
+
+An interlock holds the robot still when a camera or the state looks faulty. The limits are measured from the
+demonstrations, and are stored with the policy.
+"""
 
 from pydantic import Field
 
@@ -6,57 +10,74 @@ from objdream.core.config.schema import Strict
 
 
 class CameraLimits(Strict):
-    """Statistics of one camera over all the demonstrations. No picture can be rebuilt from them."""
+    """Statistics of one camera over all the demonstrations. No image can be rebuilt from them.
+
+    An image is summarised as a coarse grid of cells. A cell value is one colour channel of one cell, relative to the
+    brightness of the whole image.
+    """
 
     mean: list[float]
-    """Of each colour of each cell, relative to its picture's brightness."""
+    """The mean of each cell value."""
     spread: list[float]
-    """The standard deviation of the same."""
+    """The standard deviation of each cell value."""
     change: list[float]
-    """The mean change of the same between two calls."""
+    """The mean absolute change of each cell value between two policy calls."""
     palette: list[int]
-    """The colours that it showed."""
+    """The indices of the quantised colours that the camera showed."""
     darkest: float
+    """The lowest mean brightness of an image."""
     flattest: float
-    """The least contrast between its cells."""
+    """The lowest contrast between the cells of an image."""
     odd_ratios: list[float]
-    """For each fault of wiring, the most that undoing it made a sound picture look more usual."""
+    """For each wiring fault, such as a flipped image, the largest factor by which undoing that fault made a correct
+    image look more like the camera's usual images."""
     sudden_ratios: list[float]
-    """The same, for looking more like the last call's picture."""
+    """For each wiring fault, the largest factor by which undoing that fault made a correct image look more like the
+    image of the previous call."""
     frozen_travel: float = 0
-    """The furthest that the robot moved while the picture stayed the same, as a fraction of a joint's range."""
+    """The furthest that the robot moved while the image stayed the same, as a fraction of a joint's range."""
 
 
 class StateLimits(Strict):
-    """Lists have a number for each state dimension."""
+    """Statistics of the robot's state over all the demonstrations. A list of numbers has one for each state dimension.
+
+    A movement is an action that is a delta or a velocity.
+    """
 
     sizes: tuple[float, float]
-    """The least and the greatest length of the state."""
+    """The smallest and the largest Euclidean norm of the state."""
     jitter: list[float]
+    """The largest change of each dimension that still counts as standing still."""
     travel: list[float]
-    """The furthest that it moved between two calls."""
+    """The furthest that each dimension moved between two policy calls."""
     slack: list[float]
-    """How far it may go past its movements between two calls, as lag and noise make it."""
+    """How far each dimension may go beyond the commanded movements between two calls, because of lag and noise."""
     push: list[float]
-    """The largest sum of movements that it was sent without moving."""
+    """The largest sum of movements that each dimension was commanded to make while it did not move."""
     speed: float
-    """A fast step, as a fraction of a joint's range."""
+    """The size of a fast step (the 95th percentile), as a fraction of a joint's range."""
     longest_rest: int
-    """The most steps in which nothing moved."""
+    """The most consecutive steps in which no dimension moved."""
     longest_identical: int
-    """The most steps in which the state stayed exactly the same."""
+    """The most consecutive steps in which the state stayed exactly the same."""
     identical_change: float
-    """The most that a cell of a picture changed meanwhile, in levels of 255."""
+    """The most that a cell of an image changed while the state stayed exactly the same, in levels from 0 to 255."""
     sustained: float
-    """The most that the state went where no movement sent it in three calls running, as a turning base's does."""
+    """The largest motion that no movement commanded and that lasted for three calls in a row, as when a base turns."""
     grippers: list[tuple[int, int, list[float], list[float]]]
-    """Each gripper that the state shows: its action and state dimensions, some states, and the command at each."""
+    """An entry for each gripper whose opening is in the state. It has the gripper's action dimension, its state
+    dimension, some values of that state, and the usual command at each of those values."""
 
 
 class InterlockLimits(Strict):
+    """All the limits of one policy's interlocks."""
+
     cameras: list[CameraLimits] = Field(default_factory=list)
+    """The limits of each camera, in the order of the policy's views."""
     state: StateLimits | None = None
+    """The limits of the robot's state, if they were measured."""
     gripper_place: list[list[float]] | None = None
-    """[S + 1, 2]: the first gripper's place in the external view from the state and a 1, if that is nearly linear."""
+    """A matrix [state width + 1, 2] that maps the state, followed by a 1, to the first gripper's position in the
+    external view. It is None unless that position is nearly linear in the state."""
     longest_hidden: list[int] = Field(default_factory=list)
-    """For each object slot, the most steps for which the encoder did not see its object."""
+    """For each object slot, the most consecutive steps for which the encoder did not see the object."""

@@ -1,4 +1,7 @@
-"""Smoothing a chunk as far as the demonstrations allow, by penalising its second differences (Whittaker, 1923)."""
+"""Smooths an action chunk by penalising its second differences (Whittaker, 1923).
+
+The weight of that penalty is called the stiffness. Axes: B batch, H action horizon, A action width.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 STIFFNESSES = (1, 4, 16, 64, 256, 1024)
-# Smoothing may change a demonstrated action by so much, where its usual range is 2: on average, and in 99 of 100.
+# The most that smoothing may change a demonstrated action whose usual range is 2: in the mean, and the 99th percentile.
 MEAN_CHANGE = 0.01
 LARGE_CHANGE = 0.06
 
@@ -23,11 +26,11 @@ def measure_stiffness(chunks: np.ndarray, grippers: Sequence[int]) -> list[float
 
 
 def smooth(chunk: np.ndarray, stiffness: Sequence[float], fixed: int = 0) -> np.ndarray:
-    """Returns `chunk` [..., H, A] smoothed. Its first `fixed` actions stay, and the rest lead on from them."""
+    """Returns `chunk` [..., H, A] smoothed. The first `fixed` actions are kept, and the rest continue them."""
     smoothed = chunk.astype(np.float64)
     for value in set(stiffness) - {0}:
-        own = np.equal(stiffness, value)
-        smoothed[..., own] = _smoother(chunk.shape[-2], fixed, value) @ smoothed[..., own]
+        dimensions = np.equal(stiffness, value)
+        smoothed[..., dimensions] = _smoother(chunk.shape[-2], fixed, value) @ smoothed[..., dimensions]
     return smoothed
 
 

@@ -1,1 +1,1 @@
-"""Loading and saving a trained policy."""
+"""Loads and saves trained policies."""

@@ -1,4 +1,4 @@
-"""Reading a trained policy from a run."""
+"""Reads a trained policy's network from a run folder."""
 
 from accelerate import init_empty_weights
 
@@ -12,10 +12,12 @@ from objdream.vla.spec.policy_spec import PolicySpec
 
 
 def read_spec(header: Header) -> PolicySpec:
+    """Returns the `PolicySpec` that is stored in the header of a policy's weights file."""
     return validate(PolicySpec, header.info.get("spec"), "the policy's description")
 
 
 def load_stage2(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
+    """Loads the network as stage 2 left it, with the header and the spec of its weights file."""
     header = run.require(2)
     spec = read_spec(header)
     with init_empty_weights(include_buffers=False):
@@ -25,7 +27,7 @@ def load_stage2(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
 
 
 def load_trained(run: Run) -> tuple[Header, PolicySpec, ObjDream]:
-    """With stage 3's expert, if that has been trained."""
+    """Loads the network from stage 2, and replaces its action expert by stage 3's if that stage has been trained."""
     header, spec, model = load_stage2(run)
     if run.artifact(3).exists():
         run.require(3)

@@ -1,4 +1,4 @@
-"""Getting the stock VLM and its tokenizer."""
+"""Builds or loads the vision-language model (VLM) through transformers, and tokenises instructions for it."""
 
 import copy
 import json
@@ -11,47 +11,55 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from objdream.core.config.schema import VlmConfig
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import load_model, load_model_config
 from objdream.encoder.collisions import find_collision
+from objdream.vla.model.backbones.registry import find_vision_tower
 from objdream.vla.spec.policy_spec import PromptTemplate
 
 MAX_INSTRUCTION_CHARS = 10_000
 
 
 def architecture(config: VlmConfig) -> dict[str, Any]:
-    """The VLM's transformers config, from which it can be built without its repository."""
+    """Returns the VLM's transformers config as plain values, from which it can be built without its repository."""
     if config.architecture:
         values = dict(config.architecture)
     else:
         values = json.loads(load_model_config(AutoConfig, config.model).to_json_string(use_diff=False))
         values.pop("_name_or_path", None)
-    if values.get("model_type") not in ("qwen3_vl", "smolvlm"):
-        raise ObjDreamError(f"vlm.model must be a Qwen3-VL or SmolVLM2 model, and this is {values.get('model_type')}")
+    find_vision_tower(values.get("model_type"))  # refuses an unknown family before any weights are downloaded
     if config.layers:
         values["text_config"] = values["text_config"] | {"num_hidden_layers": config.layers}
     return values
 
 
 def new_vlm(values: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> Any:
-    """With random weights, and no language head."""
+    """Builds a VLM from the config that `architecture` returns. It has random weights and no language head."""
     return AutoModel.from_config(AutoConfig.for_model(**copy.deepcopy(values)), dtype=dtype)
 
 
 def initial_vlm(config: VlmConfig, dtype: torch.dtype = torch.float32) -> Any:
+    """Returns the VLM that training starts from. It is pretrained, unless `vlm.architecture` is set."""
     if config.architecture:
         return new_vlm(architecture(config), dtype)
-    described = load_model_config(AutoConfig, config.model)
-    described.text_config.num_hidden_layers = config.layers or described.text_config.num_hidden_layers
-    return load_model(AutoModel, config.model, dtype=dtype, config=described)
+    model_config = load_model_config(AutoConfig, config.model)
+    model_config.text_config.num_hidden_layers = config.layers or model_config.text_config.num_hidden_layers
+    return load_model(AutoModel, config.model, dtype=dtype, config=model_config)
 
 
 class TokenizedInstruction(NamedTuple):
+    """A batch of B instructions as I tokens each. Each starts with the text of `vlm.opening`."""
+
     ids: Tensor  # int64 [B, I], padded on the left
     mask: Tensor  # bool [B, I]: false at padding
 
 
 class Tokenizer:
+    """The VLM's tokenizer, for instructions and for the fixed parts of the prompt.
+
+    "Markup" means special tokens, such as `<|im_start|>`. The prompt may have markup, but an instruction is plain text.
+    """
+
     def __init__(self, config: VlmConfig) -> None:
         self.config = config
         self._tokenizer = load_model_config(AutoTokenizer, config.model)
@@ -61,40 +69,45 @@ class Tokenizer:
         self._joined_text = config.opening[split:]
 
     def template(self) -> PromptTemplate:
+        """Tokenises the fixed texts that surround each image and follow the object block."""
         return PromptTemplate(
             **{name: self._encode(getattr(self.config, name), markup=True) for name in PromptTemplate.model_fields}
         )
 
     def check_fits(self, architecture: Mapping[str, Any]) -> None:
+        """Raises an error if the tokenizer has more tokens than the VLM's embedding table."""
         if len(self._tokenizer) > architecture["text_config"].get("vocab_size", math.inf):
             raise ObjDreamError(
                 f"{self.config.model} has more tokens than vlm.architecture: "
-                "to use that model's own weights, start from the small or paper preset"
+                "to use that model's own weights, start from the small or paper preset",
+                ErrorCode.INVALID_SETTING,
             )
 
     def __call__(self, instructions: Sequence[str], length: int | None = None) -> TokenizedInstruction:
-        """Padded to `length`, or to the longest. Padding changes no output."""
-        tokens = {text: self._instruction(text) for text in dict.fromkeys(instructions)}
-        if alike := find_collision(tokens):
+        """Tokenises instructions, and pads them to `length` or else to the longest. Padding changes no output."""
+        tokens = {text: self._encode_instruction(text) for text in dict.fromkeys(instructions)}
+        if collision := find_collision(tokens):
             raise ObjDreamError(
-                f"the instructions {alike[0]!r} and {alike[1]!r} get the same tokens, since the vocabulary of "
+                f"the instructions {collision[0]!r} and {collision[1]!r} get the same tokens, since the vocabulary of "
                 f"{self.config.model.partition('@')[0]} lacks what tells them apart: reword them in English, "
-                "or use the small or paper preset, whose VLMs have tokens for any text"
+                "or use the small or paper preset, whose VLMs have tokens for any text",
+                ErrorCode.INVALID_INSTRUCTION,
             )
         rows = [tokens[text] for text in instructions]
         length = length or max(map(len, rows))
         ids = torch.tensor([[-1] * (length - len(row)) + row for row in rows])
         return TokenizedInstruction(ids.clamp(min=0), ids >= 0)
 
-    def _instruction(self, text: str) -> list[int]:
+    def _encode_instruction(self, text: str) -> list[int]:
         words = " ".join(text[:MAX_INSTRUCTION_CHARS].split())
         if not self._encode(words, markup=False):
-            raise ObjDreamError("an instruction is blank: say what the robot should do")
+            raise ObjDreamError("an instruction is blank: say what the robot should do", ErrorCode.INVALID_INSTRUCTION)
         row = self._opening_ids + self._encode(self._joined_text + words, markup=False)
         if len(row) > self.config.instruction_tokens or len(text) > MAX_INSTRUCTION_CHARS:
             raise ObjDreamError(
                 f"the instruction {text[:40]!r}... is over {self.config.instruction_tokens} tokens: "
-                "shorten it, or train with more vlm.instruction_tokens"
+                "shorten it, or train with a larger vlm.instruction_tokens",
+                ErrorCode.INVALID_INSTRUCTION,
             )
         return row
 
