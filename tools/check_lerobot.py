@@ -1,4 +1,6 @@
-"""Has LeRobot's real rollout command drive a mock arm at 30 Hz from a briefly trained `tiny` run. PYTHON is LeRobot's:
+"""Drives a mock arm at 30 Hz with LeRobot's real rollout command and a briefly trained `tiny` policy.
+
+PYTHON is the Python interpreter of the environment in which LeRobot is installed:
 
 \b
   make .venv/lerobot/installed
@@ -22,12 +24,15 @@ from objdream.core.storage.run import Run
 from objdream.sim.recorder import Demonstration, Robot, record
 from random_models import INSTRUCTION, random_config
 
-FPS, LENGTH, JOINTS = 30, 60, [f"joint{n}.pos" for n in range(6)]
-DISTINCT_FRAMES = 17  # a prime, so that two calls in a row hardly ever get the same picture, which would hold the arm
+FPS = 30
+LENGTH = 60
+JOINTS = [f"joint{n}.pos" for n in range(6)]
+# This is a prime, so that two calls in a row rarely get the same frame. The policy would take that for a frozen camera.
+DISTINCT_FRAMES = 17
 
 
 def camera_frames() -> dict[str, np.ndarray]:
-    """Returns uint8 [T, 480, 640, 3] for each camera. They keep changing, and neither camera looks like the other."""
+    """Returns uint8 [T, 480, 640, 3] for each camera. The frames keep changing, and the cameras look different."""
     drawn = [Image.fromarray(frame).resize((640, 480)) for frame in Pictures(DISTINCT_FRAMES).read(0)]
     front = np.stack(drawn)
     return dict(zip(CAMERAS, (front, 255 - np.roll(front, 200, axis=2)), strict=True))
@@ -39,7 +44,8 @@ def camera_frames() -> dict[str, np.ndarray]:
 @json_option
 def main(python: str, seconds: float, as_json: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, cameras = Path(scratch), [f"observation.images.{name}" for name in CAMERAS]
+        folder = Path(scratch)
+        cameras = [f"observation.images.{name}" for name in CAMERAS]
         joints = (10 * np.arange(6) + 4 * np.sin(np.arange(LENGTH + 1)[:, None] / 5 + np.arange(6))).astype(np.float32)
         frames = camera_frames()
         np.savez(folder / "frames.npz", **frames)
@@ -47,19 +53,25 @@ def main(python: str, seconds: float, as_json: bool) -> None:
             {camera: frames[name][t % DISTINCT_FRAMES] for camera, name in zip(cameras, CAMERAS, strict=True)}
             for t in range(LENGTH)
         ]
-        shown = Demonstration(INSTRUCTION, images, joints[:-1], joints[1:])
-        record(folder / "data", Robot("mock_arm", FPS, cameras, (480, 640), JOINTS, JOINTS), [shown])
+        demonstration = Demonstration(INSTRUCTION, images, joints[:-1], joints[1:])
+        record(folder / "data", Robot("mock_arm", FPS, cameras, (480, 640), JOINTS, JOINTS), [demonstration])
         run = annotate_boxes(Run(folder / "run", random_config("tiny", folder)).with_datasets([folder / "data"]))
         train_briefly(run, 1, 2)
-        words = [f"--policy.path={run.folder}", f"--policy.program={Path(sys.executable).with_name('objdream')}"]
-        words += ["--robot.type=mock_arm", f"--robot.calibration_dir={folder}", f"--task={INSTRUCTION}", f"--fps={FPS}"]
-        words += [f"--robot.frames={folder / 'frames.npz'}"]
-        words += [f"--duration={seconds}", "--return_to_initial_position=false", "--play_sounds=false"]
+        arguments = [f"--policy.path={run.folder}", f"--policy.program={Path(sys.executable).with_name('objdream')}"]
+        arguments += [
+            "--robot.type=mock_arm",
+            f"--robot.calibration_dir={folder}",
+            f"--task={INSTRUCTION}",
+            f"--fps={FPS}",
+        ]
+        arguments += [f"--robot.frames={folder / 'frames.npz'}"]
+        arguments += [f"--duration={seconds}", "--return_to_initial_position=false", "--play_sounds=false"]
         done = subprocess.run(
-            [python, Path(__file__).with_name("mock_arm.py"), *words], stdout=subprocess.PIPE, check=True
+            [python, Path(__file__).with_name("mock_arm.py"), *arguments], stdout=subprocess.PIPE, check=True
         )
     sent = json.loads(done.stdout.splitlines()[-1])
-    gaps, steps = 1000 * np.diff(sent["times"]), np.abs(np.diff([10 * np.arange(6), *sent["actions"]], axis=0))
+    gaps = 1000 * np.diff(sent["times"])
+    steps = np.abs(np.diff([10 * np.arange(6), *sent["actions"]], axis=0))
     result = {
         "hardware": hardware(torch.device("cpu")),
         "steps": len(steps),

@@ -1,7 +1,7 @@
 """Scores a running server on the tabletop through the real `openpi-client`, which sends no episode ids.
 
 \b
-That client needs numpy 1, so it lies apart:
+That client needs numpy 1, so it is installed in a separate folder:
   make .venv/peers
   PYTHONPATH=.venv/openpi python tools/eval_openpi.py --port 8000
 """
@@ -25,7 +25,7 @@ from objdream.sim.worker import Hosting
 
 
 @click.command(help=__doc__)
-@click.option("--port", type=int, default=8000, show_default=True, help="On 127.0.0.1.")
+@click.option("--port", type=int, default=8000, show_default=True, help="The port of the server on 127.0.0.1.")
 @click.option("--episodes", type=click.IntRange(1), default=100, show_default=True)
 @click.option("--seed", type=int, default=0, show_default=True)
 def main(port: int, episodes: int, seed: int) -> None:
@@ -33,9 +33,8 @@ def main(port: int, episodes: int, seed: int) -> None:
 
     def start(prompt: str, seed: int) -> SimpleNamespace:
         def act(images: dict[str, Any], state: Any, committed: None) -> Any:
-            resized = {
-                camera: resize_with_pad(frame, 224, 224) for camera, frame in images.items()
-            }  # as its examples do
+            # openpi's examples resize their frames in this way.
+            resized = {camera: resize_with_pad(frame, 224, 224) for camera, frame in images.items()}
             return client.infer({"images": resized, "state": state, "prompt": prompt})["actions"]
 
         return SimpleNamespace(act=act, details=[])

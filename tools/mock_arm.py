@@ -1,4 +1,4 @@
-"""LeRobot's own rollout command with a mock arm among its robots, which `check_lerobot.py` runs."""
+"""Runs LeRobot's rollout command with a mock arm added to its robots. `check_lerobot.py` starts this script."""
 
 import json
 import time
@@ -11,23 +11,29 @@ from lerobot.scripts.lerobot_rollout import main
 import objdream.client
 
 JOINTS = [f"joint{n}.pos" for n in range(6)]
-drivers, times, actions = [], [], []
+drivers = []
+times = []
+actions = []
 
 
 @RobotConfig.register_subclass("mock_arm")
 @dataclass
 class MockArmConfig(RobotConfig):
+    """The settings of the mock arm."""
+
     frames: str = ""
-    """A .npz file with what each camera shows, over and over."""
+    """The path of a .npz file with the frames that each camera shows in a loop."""
 
 
 class MockArm(Robot):
-    """It lists its joints in another order than the dataset does, and is at once where it is sent."""
+    """An arm that reaches each target instantly. It lists its joints in the reverse of the dataset's order."""
 
-    config_class, name = MockArmConfig, "mock_arm"
+    config_class = MockArmConfig
+    name = "mock_arm"
     action_features = dict.fromkeys(JOINTS[::-1], float)
     observation_features = action_features | dict.fromkeys(["front", "wrist"], (480, 640, 3))
-    is_connected, is_calibrated = False, True
+    is_connected = False
+    is_calibrated = True
 
     def __init__(self, config: MockArmConfig) -> None:
         super().__init__(config)
@@ -50,18 +56,20 @@ class MockArm(Robot):
         self.is_connected = False
 
     def calibrate(self) -> None:
-        """There is nothing to do."""
+        """Does nothing, because the mock arm needs no calibration."""
 
     configure = calibrate
 
 
 class WatchedDriver(objdream.client.Driver):
-    def __init__(self, *given: object, **named: object) -> None:
-        super().__init__(*given, **named)
+    """A driver that adds itself to `drivers`, so that its stalls can be counted at the end."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
         drivers.append(self)
 
 
 if __name__ == "__main__":
     objdream.client.Driver = WatchedDriver
     main()
-    print(json.dumps({"times": times, "actions": actions, "stalls": sum(each.stalls for each in drivers)}))
+    print(json.dumps({"times": times, "actions": actions, "stalls": sum(driver.stalls for driver in drivers)}))

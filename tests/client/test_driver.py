@@ -15,11 +15,14 @@ MOTION = {"kinds": ["target", "delta"], "largest_change": [1.0, 0.5], "leads": [
 
 
 class Ramp:
-    """A policy that moves its joint on by `slope` a step, from where it is or has been committed to."""
+    """A rollout whose joint target advances by `slope` in each step, starting from the state."""
 
     def __init__(self, horizon, slope=1.0, motion=MOTION):
         self.policy = SimpleNamespace(description={"horizon": horizon, "fps": 100, "motion": motion})
-        self.horizon, self.slope, self.asked, self.free = horizon, slope, [], threading.Event()
+        self.horizon = horizon
+        self.slope = slope
+        self.asked = []
+        self.free = threading.Event()
         self.free.set()
         self.told = []
 
@@ -90,7 +93,7 @@ def test_it_refuses_at_the_start_what_it_could_not_hold():
 def test_a_plan_from_before_a_long_pause_is_never_run():
     with Driver(Ramp(50), timeout=60) as driver:
         drive(driver, 3)
-        driver._stepped -= 1
+        driver._last_step_time -= 1
         assert driver.step({"t": 0}, [-20])[0] == -19
 
 

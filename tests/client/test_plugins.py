@@ -23,7 +23,7 @@ def server(trained_run):
     # The tests replay a recording, whose state does not follow the policy's commands.
     policy.start = lambda instruction, phrases=None, *_, **__: start(instruction, phrases, seed=0, interlocks=False)
     with served(policy) as running:
-        assert running.url, "the server did not start"  # a plug-in would turn to its default address
+        assert running.url, "the server did not start"  # A plug-in would then use its default address.
         yield running
 
 
@@ -37,7 +37,7 @@ def views(episode, t):
 
 
 def expected(server, episode, rows):
-    """Two actions of each chunk, twice over: the second episode must forget the first."""
+    """Returns two actions of each chunk, for two equal episodes. The first episode must not affect the second."""
     rollout = server.service.policy.start(episode.instruction)
     chunks = [
         rollout.act({each: episode.frame(each, t) for each in episode.cameras}, episode.states[t])[:2] for t in rows
@@ -46,7 +46,8 @@ def expected(server, episode, rows):
 
 
 def test_robotwins_three_functions_run_episodes(server, episode):
-    taken, model = [], robotwin.get_model({"policy": server.url, "replan": 2, "task_name": "any"})
+    taken = []
+    model = robotwin.get_model({"policy": server.url, "replan": 2, "task_name": "any"})
     world = SimpleNamespace(
         get_instruction=lambda: episode.instruction, take_action=lambda action, action_type: taken.append(action)
     )
@@ -60,7 +61,7 @@ def test_robotwins_three_functions_run_episodes(server, episode):
 
 
 def xpolicylab_observation(episode, t, **more):
-    """Its external camera has XPolicyLab's name, and its state is cut into two arms and two grippers."""
+    """Returns an observation with XPolicyLab's external camera name, and a state of two arms and two grippers."""
     vision = {name: {"color": frame, "shape": frame.shape[:2]} for name, frame in views(episode, t).items()}
     vision["cam_head"] = vision.pop(next(iter(vision)))
     state = dict(zip(xpolicylab.PARTS, np.split(episode.states[t], [1, 2, 3]), strict=True))
@@ -138,7 +139,8 @@ anyio.run(main)
 
 def test_the_real_vla_eval_gets_the_policys_actions(server, episode):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port, environment = free.getsockname()[1], peer("vla-eval")
+        port = free.getsockname()[1]
+    environment = peer("vla-eval")
     words = [
         sys.executable,
         "-m",

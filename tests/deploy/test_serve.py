@@ -1,6 +1,7 @@
 import contextlib
 import http.client
 import json
+import pickle
 import signal
 import socket
 import subprocess
@@ -19,8 +20,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from objdream.client import Client, Driver, ServerError
-from objdream.client.wire import pack
-from objdream.core import open_dataset
+from objdream.client.wire import pack, unpack
+from objdream.core import ErrorCode, ObjDreamError, open_dataset
 from objdream.core.config.schema import Gripper
 from objdream.core.data.conventions import Conventions
 from objdream.deploy.serve import server as server_module
@@ -113,7 +114,8 @@ def test_robots_and_episodes_share_nothing_and_a_new_prompt_starts_afresh(server
 
 def test_flat_keys_short_names_and_channels_first_all_mean_the_same(client, requests):
     request = requests[0]
-    expected, rest = client.infer(request)["actions"], {"prompt": request["prompt"], "seed": 0}
+    expected = client.infer(request)["actions"]
+    rest = {"prompt": request["prompt"], "seed": 0}
     front, wrist = request["images"].values()
     for other in (
         {FRONT: front, WRIST: wrist, "observation.state": request["state"].tolist()},
@@ -131,50 +133,51 @@ def with_robot(spec, cameras, actions, states, **more):
     return spec.model_copy(update={"cameras": cameras, "external_camera": next(iter(cameras)), **ranges, **more})
 
 
+def read(spec, request, as_recorded=False):
+    adapter = RequestAdapter(spec)
+    return adapter.read(adapter.find_protocol(request), request, as_recorded)
+
+
 def test_liberos_turned_frames_and_gripper_are_mapped(policy):
     conventions = Conventions(gripper=Gripper(open=1, closed=0))
-    dialects = RequestAdapter(
-        with_robot(
-            policy.spec, dict.fromkeys(["agentview_rgb", "eye_in_hand_rgb"], (128, 128)), 7, 8, conventions=conventions
-        ).model_copy(update={"is_libero": True})
-    )
+    cameras = dict.fromkeys(["agentview_rgb", "eye_in_hand_rgb"], (128, 128))
+    spec = with_robot(policy.spec, cameras, 7, 8, conventions=conventions, is_libero=True)
     upright = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
-    sent = upright[:, ::-1][:, ::-1, ::-1]  # the simulator's are upside down, and the client turns them by 180 degrees
-    seen = dialects.read(
-        {"observation/image": sent[0], "observation/wrist_image": sent[1], "observation/state": np.zeros(8)}
-    )
+    sent = upright[:, ::-1][:, ::-1, ::-1]  # The simulator renders upside down, and the client rotates by 180 degrees.
+    request = {"observation/image": sent[0], "observation/wrist_image": sent[1], "observation/state": np.zeros(8)}
+    seen = read(spec, request | {"committed": [[0.5] * 6 + [-1]], "sent": np.ones((2, 7))})
     assert np.array_equal(list(seen.images.values()), upright)
-    assert dialects.actions(np.array([[0.5] * 6 + [1], [0.5] * 6 + [0]]), seen)[:, -2:].tolist() == [
-        [0.5, -1],
-        [0.5, 1],
-    ]
-    assert dialects.committed([[0.5] * 6 + [-1]], seen)[0, -1] == 1
+    assert seen.committed[0, -1] == 1 and seen.sent[:, -1].tolist() == [0, 0]
+    protocol = RequestAdapter(spec).find_protocol(request)
+    reply = protocol.write_actions(np.array([[0.5] * 6 + [1], [0.5] * 6 + [0]]), request)
+    assert reply["actions"][:, -2:].tolist() == [[0.5, -1], [0.5, 1]]
 
-    arm = RequestAdapter(dialects.spec.model_copy(update={"is_libero": False}))
+    other_arm = spec.model_copy(update={"is_libero": False})
     borrowed = {"observation/image": upright[0], "observation/wrist_image": upright[1], "state": np.zeros(8)}
-    assert np.array_equal(list(arm.read(borrowed).images.values()), upright)
+    assert np.array_equal(list(read(other_arm, borrowed).images.values()), upright)
 
 
 def test_frames_as_the_dataset_stored_them_are_put_right(policy, requests):
     spec = policy.spec.model_copy(update={"conventions": Conventions(orientation="rotated", bgr=True)})
     stored = {camera: frame[::-1, ::-1, ::-1] for camera, frame in requests[0]["images"].items()}
-    seen = RequestAdapter(spec).read(requests[0] | {"images": stored}, as_recorded=True)
+    seen = read(spec, requests[0] | {"images": stored}, as_recorded=True)
     assert np.array_equal(seen.images[FRONT], requests[0]["images"][FRONT])
 
 
 def test_alohas_padded_frames_are_cut_back_to_the_camera(policy):
     names = {"head_camera": "cam_high", "left_camera": "cam_left_wrist", "right_camera": "cam_right_wrist"}
-    dialects = RequestAdapter(with_robot(policy.spec, dict.fromkeys(names, (480, 640)), 14, 14))
+    spec = with_robot(policy.spec, dict.fromkeys(names, (480, 640)), 14, 14)
     frames = np.random.default_rng(0).integers(1, 256, (3, 168, 224, 3), np.uint8)
     padded = np.pad(frames, [(0, 0), (28, 28), (0, 0), (0, 0)]).transpose(0, 3, 1, 2)
-    seen = dialects.read(
-        {"images": dict(zip(names.values(), padded, strict=True)) | {"cam_low": padded[0]}, "state": np.zeros(14)}
+    seen = read(
+        spec, {"images": dict(zip(names.values(), padded, strict=True)) | {"cam_low": padded[0]}, "state": np.zeros(14)}
     )
     assert list(seen.images) == list(names) and np.array_equal(list(seen.images.values()), frames)
 
 
 def test_a_prompt_is_parsed_once_and_holds_up_nobody(server, client, policy, requests, monkeypatch):
-    asked, release = [], threading.Event()
+    asked = []
+    release = threading.Event()
     monkeypatch.setitem(vars(policy), "parser", lambda *given: asked.append(given) or (release.wait(30) and ["thing"]))
     new = requests[0] | {"prompt": "move the thing", "explain": True}
     with ThreadPoolExecutor(1) as pool, Client(server.url) as other:
@@ -222,7 +225,7 @@ BAD = {
     r"state must have shape \[4\]": {"state": np.zeros(5)},
     "state is missing": {"state": None},
     r"state has type '\|O'": {"state": raw_array("|O", [4], bytes(32))},
-    "state has a shape that its bytes do not fill": {"state": raw_array("<f4", [2**30, 2**30], bytes(16))},
+    "state has a shape that does not match": {"state": raw_array("<f4", [2**30, 2**30], bytes(16))},
     "state must be an array of numbers": {"state": ["0", "0", "0.1", "0.09"]},
     "prompt: String should have at most": {"prompt": "go " * 1000},
     "over 64 tokens": {"prompt": "go " * 100},
@@ -241,6 +244,52 @@ def test_a_bad_request_is_named_and_harms_no_episode(client, policy, requests, m
         client.infer(own[1] | BAD[message])
     assert "Traceback" not in str(error.value)
     assert np.array_equal(client.infer(own[1])["actions"], in_process(policy, own)[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"state": None}, "invalid_observation"),
+        ({"images": {}}, "invalid_observation"),
+        ({"seed": -1}, "invalid_request"),
+        (BAD["over 100000 items"], "invalid_request"),
+    ],
+)
+def test_an_error_has_a_code_and_a_client_that_asks_for_none_gets_the_same_text(
+    server, client, requests, changes, code
+):
+    with pytest.raises(ServerError) as error:
+        client.infer(requests[0] | changes)
+    copied = pickle.loads(pickle.dumps(error.value))  # An error may cross from a worker process.
+    assert (copied.code, str(copied)) == (code, str(error.value))
+    with connect(server.url, proxy=None) as stock:
+        stock.recv(5)
+        stock.send(pack(requests[0] | changes))
+        assert stock.recv(5) == str(error.value)
+
+
+def test_a_server_that_sends_no_codes_still_serves_this_client(server, requests, monkeypatch):
+    monkeypatch.setattr(server_module, "ERROR_CODES_HEADER", "Never-Sent")
+    with Client(server.url) as own:
+        with pytest.raises(ServerError, match="state is missing") as error:
+            own.infer(requests[0] | {"state": None})
+        assert error.value.code == "unknown" and own.infer(requests[0])["actions"].shape == (4, 4)
+
+
+def test_the_parsers_refusal_keeps_its_code_and_a_bug_has_another(server, client, policy, requests, monkeypatch):
+    def parser(prompt, frame):
+        if prompt == "hum a tune":
+            raise ObjDreamError("no object", ErrorCode.INVALID_INSTRUCTION)
+        raise RuntimeError("a bug")
+
+    monkeypatch.setitem(vars(policy), "parser", parser)
+    codes = []
+    for prompt in "hum a tune", "hum a tune", "crash":  # The second refusal comes from the cache.
+        with pytest.raises(ServerError) as error:
+            client.infer(requests[0] | {"prompt": prompt})
+        codes.append(error.value.code)
+    assert server.counts.pop("failed") == 1
+    assert codes == ["invalid_instruction", "invalid_instruction", "internal_error"]
 
 
 VALUES = st.recursive(
@@ -269,7 +318,7 @@ def test_any_value_gets_actions_in_range_or_a_reason(server, client, requests, k
         assert np.abs(client.infer(requests[0] | {key: value})["actions"][:, :3]).max() <= 0.0401
     for message in junk, junk.hex(), msgpack.packb(value):
         client._socket.send(message)
-        assert isinstance(client._socket.recv(5), str)
+        assert unpack(client._socket.recv(5))["error"]["code"] in set(ErrorCode)
     assert not server.counts["failed"]
 
 
@@ -300,13 +349,16 @@ def test_browsers_wrong_keys_and_crowds_are_turned_away(server, policy, trained_
     monkeypatch.setattr(server_module, "MAX_CONNECTIONS", 1)
     with served(policy, api_key="secret") as locked:
         for key in None, "secrets":
-            with pytest.raises(ServerError, match="API key is missing or wrong"):
+            with pytest.raises(ServerError, match="API key is missing or wrong") as error:
                 Client(locked.url, key)
+            assert error.value.code == "unauthorised"
         with Client(locked.url, "secret") as first:
-            with pytest.raises(ServerError, match="limit of 1 connections"):
+            with pytest.raises(ServerError, match="limit of 1 connections") as error:
                 Client(locked.url, "secret")
-            with pytest.raises(ServerError, match="has ended"):
+            assert error.value.code == "busy"
+            with pytest.raises(ServerError, match="has ended") as error:
                 first.infer({"state": np.zeros(65 << 20, np.uint8)})
+            assert error.value.code == "connection_lost"
         while locked.connections:
             time.sleep(0.01)
         Client(locked.url, "secret").close()
@@ -314,7 +366,8 @@ def test_browsers_wrong_keys_and_crowds_are_turned_away(server, policy, trained_
 
 def test_the_port_opens_only_after_warm_up(policy, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port, reached = free.getsockname()[1], []
+        port = free.getsockname()[1]
+    reached = []
 
     def knock():
         with socket.socket() as own:
@@ -341,5 +394,6 @@ def test_eval_scores_a_launched_server_and_a_driver_notices_when_that_freezes(tr
         finally:
             process.send_signal(signal.SIGCONT)
     assert "could not connect" in refusal(*words)
-    with pytest.raises(ServerError, match="is not a run folder"):
+    with pytest.raises(ServerError, match="is not a run folder") as error:
         Client.launch(tmp_path / "absent", program=PROGRAM)
+    assert error.value.code == "launch_failed"

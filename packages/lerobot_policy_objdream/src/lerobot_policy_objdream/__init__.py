@@ -1,4 +1,4 @@
-"""A LeRobot policy whose work is done by `objdream serve`, in a process and perhaps an environment of its own."""
+"""A LeRobot policy that forwards observations to `objdream serve`, which may run in another Python environment."""
 
 from lerobot_policy_objdream.configuration_objdream import ObjdreamConfig
 

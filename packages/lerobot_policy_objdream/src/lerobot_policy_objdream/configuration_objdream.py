@@ -1,3 +1,5 @@
+"""The settings of the LeRobot plug-in."""
+
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -5,29 +7,34 @@ from lerobot.configs.policies import PreTrainedConfig
 
 
 def refuse_training() -> NoReturn:
-    raise NotImplementedError("an ObjDream policy is trained by `objdream train`")
+    """Raises the error for an attempt to train this policy in LeRobot."""
+    raise NotImplementedError("LeRobot cannot train an ObjDream policy: use `objdream train`")
 
 
 @PreTrainedConfig.register_subclass("objdream")
 @dataclass
 class ObjdreamConfig(PreTrainedConfig):
+    """The settings that LeRobot's commands take as `--policy.NAME`."""
+
     server: str | None = None
-    """The address of a running server. Without it, one is started for the run folder."""
+    """The address of a running server. If it is not given, the plug-in starts a server for the run folder."""
     program: str = "objdream"
-    """The command that starts it."""
+    """The `objdream` command that starts the server. It may belong to another Python environment."""
     timeout: float = 2.0
-    """A policy that gives no chunk in so many seconds has failed."""
+    """The longest wait for an action chunk, in seconds. After that, the plug-in raises an error."""
     speed: float = 1.0
-    """Below 1, the robot takes the same path more slowly, as suits a first run."""
+    """The speed relative to the demonstrations. Below 1, the robot takes the same path more slowly."""
     joints_in_order: bool = False
-    """Says that the robot's joints are in the dataset's order, where the dataset has no names to match them by."""
+    """Whether the robot's joints are known to be in the dataset's order. Set it if they cannot be matched by name."""
     device: str | None = "cpu"
-    """Of LeRobot's side. The server picks its own."""
+    """The device for LeRobot's tensors. The server chooses the policy's device separately."""
     push_to_hub: bool = False
     action_feature_names: list[str] | None = None
-    """Filled in from the policy. LeRobot orders the robot's joints by them."""
+    """The names of the action dimensions, which the plug-in fills in. LeRobot orders the robot's joints by them."""
 
-    observation_delta_indices = action_delta_indices = reward_delta_indices = None
+    observation_delta_indices = None
+    action_delta_indices = None
+    reward_delta_indices = None
 
     def get_optimizer_preset(self) -> NoReturn:
         refuse_training()
@@ -36,4 +43,4 @@ class ObjdreamConfig(PreTrainedConfig):
         return None
 
     def validate_features(self) -> None:
-        """The server checks every observation, and names what is wrong."""
+        """Does nothing, because the server checks every observation and reports what is wrong."""

@@ -1,3 +1,5 @@
+"""The policy class of the LeRobot plug-in."""
+
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -13,21 +15,26 @@ from objdream.client import Client, Driver
 
 
 class ObjdreamPolicy(PreTrainedPolicy):
-    """`select_action` never waits after an episode's first step, so LeRobot's default, synchronous loop suits it."""
+    """A LeRobot policy that gets its actions from an ObjDream server.
 
-    config_class, name = ObjdreamConfig, "objdream"
+    `select_action` waits for the server only in an episode's first step, so use LeRobot's default, synchronous loop.
+    """
+
+    config_class = ObjdreamConfig
+    name = "objdream"
 
     def __init__(self, config: ObjdreamConfig, **_: Any) -> None:
         super().__init__(config)
-        self.client = Client.open(_source(config), config.program)
+        self.client = Client.open(_policy_location(config), config.program)
         action = PolicyFeature(FeatureType.ACTION, (self.client.description["action_width"],))
         config.output_features = {ACTION: action}
-        config.action_feature_names = names = self.client.description["action_names"]
+        names = self.client.description["action_names"]
+        config.action_feature_names = names
         if not (config.joints_in_order or (names and all(name.endswith((".pos", ".vel")) for name in names))):
             self.client.close()
             raise ValueError(
-                f"the dataset does not name its joints as a LeRobot robot does, but {names or 'not at all'}: check "
-                "that the robot has them in that order, and add --policy.joints_in_order=true"
+                f"the dataset's joint names ({names or 'none'}) are not those of a LeRobot robot: check that the "
+                "robot's joints are in the dataset's order, and add --policy.joints_in_order=true"
             )
         self.driver: Driver | None = None
         self.task: str | None = None
@@ -44,19 +51,21 @@ class ObjdreamPolicy(PreTrainedPolicy):
     def reset(self) -> None:
         if self.driver:
             self.driver.close()
-        self.driver = self.task = None
+        self.driver = None
+        self.task = None
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> Tensor:
-        driver = self._driver(batch)
-        return torch.from_numpy(driver.step(*_observation(batch)))[None]
+        driver = self._episode_driver(batch)
+        return torch.from_numpy(driver.step(*_read_observation(batch)))[None]
 
     def predict_action_chunk(self, batch: dict[str, Any], **_: Any) -> Tensor:
-        return torch.from_numpy(self._driver(batch).rollout.act(*_observation(batch)))[None]
+        return torch.from_numpy(self._episode_driver(batch).rollout.act(*_read_observation(batch)))[None]
 
-    def _driver(self, batch: dict[str, Any]) -> Driver:
+    def _episode_driver(self, batch: dict[str, Any]) -> Driver:
+        """Returns the driver of the present episode. A new episode starts if there is none or the task changed."""
         if len(batch[OBS_STATE]) != 1:
             raise ValueError(
-                f"an ObjDream policy drives one robot at a time, and this batch has {len(batch[OBS_STATE])}"
+                f"an ObjDream policy drives one robot at a time, but this batch has {len(batch[OBS_STATE])}"
             )
         task = batch["task"] if isinstance(batch["task"], str) else batch["task"][0]
         if self.driver is None or task != self.task:
@@ -73,8 +82,11 @@ class ObjdreamPolicy(PreTrainedPolicy):
         refuse_training()
 
 
-def _source(config: ObjdreamConfig) -> str:
-    """Returns a server's address, or what `objdream serve --run` takes. As in LeRobot, a folder has no revisions."""
+def _policy_location(config: ObjdreamConfig) -> str:
+    """Returns a server's address, or the value for `objdream serve --run`.
+
+    As in LeRobot, a revision applies to a Hugging Face id, and is ignored for a local folder.
+    """
     revision = config.pretrained_revision
     if config.server and revision:
         raise ValueError(
@@ -89,8 +101,8 @@ def _source(config: ObjdreamConfig) -> str:
     return f"{config.pretrained_path}@{revision}" if is_pinned else str(config.pretrained_path)
 
 
-def _observation(batch: dict[str, Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """LeRobot has made the frames float [1, 3, H, W]."""
-    pictures = {key: value[0] for key, value in batch.items() if key.startswith(OBS_IMAGES)}
-    images = {key: (255 * each).round_().byte().permute(1, 2, 0).cpu().numpy() for key, each in pictures.items()}
+def _read_observation(batch: dict[str, Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Returns the frames as uint8 [H, W, 3] and the state [S]. LeRobot's frames are floats [1, 3, H, W] in 0..1."""
+    frames = {key: value[0] for key, value in batch.items() if key.startswith(OBS_IMAGES)}
+    images = {key: (255 * frame).round_().byte().permute(1, 2, 0).cpu().numpy() for key, frame in frames.items()}
     return images, batch[OBS_STATE][0].cpu().numpy()

@@ -1,4 +1,4 @@
-"""An ObjDream policy takes and gives the dataset's own units, so LeRobot has only cameras to rename."""
+"""The pre- and postprocessors of the LeRobot plug-in."""
 
 from typing import Any
 
@@ -11,13 +11,14 @@ from lerobot_policy_objdream.configuration_objdream import ObjdreamConfig
 def make_objdream_pre_post_processors(
     config: ObjdreamConfig, preprocessor_overrides: dict[str, Any] | None = None, **_: Any
 ) -> tuple[PolicyProcessorPipeline, PolicyProcessorPipeline]:
+    """Returns processors that only rename cameras, because the server normalises and restores all values itself."""
     renaming = RenameObservationsProcessorStep(
         **(preprocessor_overrides or {}).get("rename_observations_processor", {})
     )
-    after = PolicyProcessorPipeline(
+    postprocessor = PolicyProcessorPipeline(
         [], to_transition=policy_action_to_transition, to_output=transition_to_policy_action
     )
-    return PolicyProcessorPipeline([renaming]), after
+    return PolicyProcessorPipeline([renaming]), postprocessor
 
 
 make_objdream_pre_post_processors_from_pretrained = make_objdream_pre_post_processors

@@ -1,4 +1,4 @@
-"""Talking to `objdream serve`, through the same calls as an in-process `Policy` has."""
+"""The connection to `objdream serve`. It offers the same calls as an in-process `Policy`."""
 
 from __future__ import annotations
 
@@ -18,61 +18,84 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 from websockets.uri import parse_uri
 
-from objdream.client.wire import MAX_MESSAGE_BYTES, pack, unpack
+from objdream.client.wire import ERROR_CODES_HEADER, MAX_MESSAGE_BYTES, pack, unpack
 
 KEY_VARIABLE = "OBJDREAM_API_KEY"
-ANNOUNCEMENT = "Serving at "
+ANNOUNCEMENT = "Serving at "  # The server prints this, followed by its address, when it is ready.
+
+_CODES_BY_HTTP_STATUS = {401: "unauthorised", 503: "busy"}
 
 
 class Interlock(NamedTuple):
-    """Why a policy holds the robot still."""
+    """The cause for which a policy holds the robot still."""
 
-    reason: str  # for a program
-    message: str  # for a person
+    reason: str
+    """A fixed name for the cause, such as `camera_frozen`, which a program can compare."""
+    message: str
+    """An explanation of the cause for a person."""
 
 
 class ServerError(ConnectionError):
-    """The server refused a request, or could not be reached. The message says why."""
+    """The error raised when the server refuses a request or cannot be reached."""
+
+    def __init__(self, message: str, code: str = "unknown") -> None:
+        super().__init__(message)
+        self.code = code
+        """The kind of error, such as `invalid_observation`. `docs/serving.md` lists the codes.
+
+        Compare this and not the message, which may be reworded. It is `unknown` if the server sends no codes.
+        """
 
 
 class Client:
-    """One connection. It may be called from several threads, which take turns."""
+    """A connection to a policy server. Several threads may share it, and their requests run one at a time."""
 
     def __init__(self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None, timeout: float = 120) -> None:
-        """`timeout` is the longest wait for a reply, in seconds. The first with a new prompt may load the parser."""
-        self.url, self.timeout = url if "://" in url else f"ws://{url}", timeout
-        self._turn, self._episodes, self._owed, self._cleanup = threading.Lock(), itertools.count(), False, ExitStack()
-        key = api_key or os.environ.get(KEY_VARIABLE)
+        """Connects to the server at `url`. Without `api_key`, the key is read from `OBJDREAM_API_KEY`.
+
+        `timeout` is the longest wait for a reply, in seconds. The default is long because the first request with a new
+        prompt may make the server load the parser.
+        """
+        self.url = url if "://" in url else f"ws://{url}"
+        self.timeout = timeout
+        self._lock = threading.Lock()
+        self._episode_ids = itertools.count()
+        self._is_reply_pending = False
+        self._cleanup = ExitStack()
+        headers = {ERROR_CODES_HEADER: "1"}
+        if key := api_key or os.environ.get(KEY_VARIABLE):
+            headers["Authorization"] = f"Api-Key {key}"
         try:
             address = parse_uri(self.url)
-            # A socket of its own, so that no proxy in the environment comes between a robot and its policy.
-            direct = socket.create_connection((address.host, address.port), timeout=10)
-            direct.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            direct.settimeout(None)
-            headers = {"Authorization": f"Api-Key {key}"} if key else None
+            # The socket is opened here so that websockets does not use a proxy from the environment.
+            direct_socket = socket.create_connection((address.host, address.port), timeout=10)
+            direct_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            direct_socket.settimeout(None)
             opening = connect(
-                self.url, sock=direct, compression=None, max_size=MAX_MESSAGE_BYTES, additional_headers=headers
+                self.url, sock=direct_socket, compression=None, max_size=MAX_MESSAGE_BYTES, additional_headers=headers
             )
             self._socket = self._cleanup.enter_context(opening)
             self.description: dict[str, Any] = self._receive()
             """The policy's cameras, sizes, rate and limits."""
         except (OSError, WebSocketException) as error:
             self.close()
-            said = (
-                bytes(getattr(getattr(error, "response", None), "body", None) or b"").decode(errors="replace").strip()
-            )
-            raise ServerError(f"could not connect to {self.url}: {said or error}") from error
+            raise _connection_error(self.url, error) from error
 
     @classmethod
     def launch(cls, run: str | Path, *options: str, program: str = "objdream") -> Client:
-        """Start a server for a run folder, which ends with this client. `program` may be of another environment."""
-        words = [program, "serve", "--run", str(run), "--port", "0", "--while-attached", *options]
+        """Starts a server for a run folder and connects to it. The server stops when this client is closed.
+
+        `options` are passed to `objdream serve`. `program` may be the `objdream` command of another environment.
+        """
+        command = [program, "serve", "--run", str(run), "--port", "0", "--while-attached", *options]
         server = subprocess.Popen(
-            words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
         )
-        lines, line = _echoed(server.stderr), ""
+        lines = _echo_to_stderr(server.stderr)
+        line = ""
         for line in lines:
             if found := re.match(rf"{ANNOUNCEMENT}(\S+)", line):
+                # Keep reading the server's log, because the server would block on a full pipe.
                 threading.Thread(target=lambda: all(lines), daemon=True).start()
                 client = cls(found[1])
                 client._cleanup.callback(server.wait)
@@ -80,19 +103,21 @@ class Client:
                 client._cleanup.callback(client._socket.close)
                 return client
         server.wait()
-        raise ServerError(f"the server for {run} did not start: {line.strip()}")
+        raise ServerError(f"the server for {run} did not start: {line.strip()}", "launch_failed")
 
     @classmethod
     def open(cls, where: str | Path, program: str = "objdream") -> Client:
-        """To a server by its `ws://` address, or else to one that is launched for a run folder."""
+        """Connects to the server if `where` is a `ws://` address, and launches a server if it is a run folder."""
         return cls(str(where)) if "://" in str(where) else cls.launch(where, program=program)
 
     @property
     def cameras(self) -> list[str]:
+        """The names of the cameras that the policy needs."""
         return list(self.description["cameras"])
 
     @property
     def horizon(self) -> int:
+        """The number of actions in a chunk."""
         return self.description["horizon"]
 
     def start(
@@ -103,42 +128,47 @@ class Client:
         as_recorded: bool = False,
         interlocks: bool = True,
     ) -> RemoteRollout:
-        """Begin an episode. `phrases` names its objects; `seed` makes the noise repeatable.
+        """Starts an episode. `phrases` names the objects of the task, and `seed` makes the sampling noise repeatable.
 
-        Frames must be upright RGB, or else `as_recorded`: turned and coloured as the dataset stored them. Without
-        `interlocks` the policy answers whatever it is shown, which suits recordings and no robot.
+        Frames must be upright RGB. With `as_recorded`, they must instead have the orientation and the colour order in
+        which the dataset stored them. With `interlocks=False`, the policy acts even on input that looks faulty. Use
+        that for recordings, and never for a real robot.
         """
         fields = {"prompt": instruction, "phrases": phrases, "seed": seed, "as_recorded": as_recorded}
-        return RemoteRollout(self, {"episode_id": next(self._episodes), "interlocks": interlocks, **fields})
+        return RemoteRollout(self, {"episode_id": next(self._episode_ids), "interlocks": interlocks, **fields})
 
     def is_alive(self, timeout: float) -> bool:
-        """Returns whether the server answers a ping in time, which it does even while it is busy with a request."""
+        """Returns whether the server answers a ping in time, which it does even while it is running the policy."""
         try:
             return self._socket.ping().wait(timeout)
         except WebSocketException:
             return False
 
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """One request and its reply, as the protocol has them."""
+        """Sends one request and returns the reply. Both are the maps that `docs/serving.md` describes."""
         message = pack(request)
-        with self._turn:
+        with self._lock:
             try:
-                if self._owed:  # to a request that timed out: it must never pass for this one's
+                if self._is_reply_pending:  # Discard the late reply to an earlier request that timed out.
                     self._socket.recv(self.timeout)
                 self._socket.send(message)
-                self._owed = True
+                self._is_reply_pending = True
                 return self._receive()
             except WebSocketException as error:
-                raise ServerError(f"the connection to {self.url} has ended: {error}") from error
+                raise ServerError(f"the connection to {self.url} has ended: {error}", "connection_lost") from error
 
     def _receive(self) -> Any:
-        reply = self._socket.recv(self.timeout)
-        self._owed = False
-        if isinstance(reply, str):
-            raise ServerError(reply)
-        return unpack(reply)
+        message = self._socket.recv(self.timeout)
+        self._is_reply_pending = False
+        if isinstance(message, str):  # A server that does not send codes reports an error as text.
+            raise ServerError(message)
+        reply = unpack(message)
+        if "error" in reply:
+            raise ServerError(reply["error"]["message"], reply["error"]["code"])
+        return reply
 
     def close(self) -> None:
+        """Closes the connection, and stops the server if this client launched it."""
         self._cleanup.close()
 
     def __enter__(self) -> Client:
@@ -148,40 +178,52 @@ class Client:
         self.close()
 
 
-def _echoed(lines: Any) -> Iterator[str]:
+def _connection_error(url: str, error: Exception) -> ServerError:
+    """Describes a failure to connect. If the server refused the connection, its HTTP response gives the cause."""
+    response = getattr(error, "response", None)
+    explanation = bytes(getattr(response, "body", None) or b"").decode(errors="replace").strip()
+    code = _CODES_BY_HTTP_STATUS.get(getattr(response, "status_code", 0), "connection_failed")
+    return ServerError(f"could not connect to {url}: {explanation or error}", code)
+
+
+def _echo_to_stderr(lines: Any) -> Iterator[str]:
     for line in lines:
         sys.stderr.write(line)
         yield line
 
 
 class RemoteRollout:
+    """One episode of a policy that runs on a server. `Client.start` creates it."""
+
     def __init__(self, policy: Client, fields: dict[str, Any]) -> None:
-        self.policy, self._fields = policy, fields
+        self.policy = policy
+        self._fields = fields
         self.interlock: Interlock | None = None
-        """Why the last chunk holds the robot still, if it does."""
+        """The cause for which the last chunk holds the robot still, or None if it does not."""
         self.done = False
         """Whether the task looked finished in the last call."""
         self.sent: Any = None
-        """The actions [k, A] that the robot has run since the last call, for a caller that can tell the next one."""
+        """The actions [k, A] that the robot has run since the last call. A caller may set this before each call."""
         self.explain = False
-        """Whether to ask for `objects`."""
+        """Whether the server is asked to fill `objects`."""
         self.objects: list[dict[str, Any]] = []
-        """What the policy made of the last frame: each slot's phrase, box, visibility and importance."""
+        """The objects that the policy found in the last frame, each with a phrase, box, visibility and importance."""
         self.detail: bool | str = False
-        """Whether to ask for `details`."""
+        """Whether the server is asked to fill `details`. The value `masks` leaves out the attention."""
         self.details: list[dict[str, Any]] = []
-        """The same, each with its mask and the routed attention that it gets."""
+        """The entries of `objects`, each with the object's mask and the routed attention that the object gets."""
 
     def act(self, images: Mapping[str, Any], state: Any, committed: Any = None, noise: Any = None) -> np.ndarray:
-        """The next actions, float32 [horizon, A], as `objdream.vla.Rollout.act` gives them."""
+        """Returns the next actions, float32 [horizon, A]. The arguments are those of `objdream.vla.Rollout.act`."""
         return self.send({"images": dict(images), "state": state, "committed": committed, "noise": noise})
 
     def send(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """The same, for an observation in any of the server's dialects."""
-        wishes = {"sent": self.sent, "explain": self.explain, "detail": self.detail}
-        reply = self.policy.infer({**self._fields, **observation, **wishes})
+        """Returns the next actions for an observation in any robot protocol whose reply has the key `actions`."""
+        options = {"sent": self.sent, "explain": self.explain, "detail": self.detail}
+        reply = self.policy.infer({**self._fields, **observation, **options})
         self.sent = None
         self.interlock = Interlock(**reply["interlock"]) if "interlock" in reply else None
         self.done = bool(reply.get("done"))
-        self.objects, self.details = reply.get("objects", []), reply.get("details", [])
+        self.objects = reply.get("objects", [])
+        self.details = reply.get("details", [])
         return reply["actions"].copy()

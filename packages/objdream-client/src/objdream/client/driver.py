@@ -1,4 +1,4 @@
-"""Asynchronous execution: the next chunk is computed while the present one runs, and begins as that one goes on."""
+"""Runs a policy asynchronously: the next action chunk is computed while the robot runs the present chunk."""
 
 from __future__ import annotations
 
@@ -16,46 +16,54 @@ import numpy as np
 from objdream.client.connection import Interlock
 from objdream.client.limits import StepLimits
 
-REMEMBERED_DELAYS = 10
-FASTEST = 1.1  # of the policy's rate. A loop that runs faster would move the robot faster than it was shown
+DELAY_HISTORY = 10
+# The control loop may run this many times as fast as the dataset did. A faster loop would speed up the robot's motion.
+MAX_RATE_FACTOR = 1.1
 LONG_PAUSE_S = 0.5
-LONG_PAUSE_STEPS = 3  # for a robot so slow that half a second is no pause
-FIRST_CALL_S = 120  # which may load the parser, while the robot has not yet been sent anything
+LONG_PAUSE_STEPS = 3  # This applies to a robot whose rate is so low that half a second is a normal gap.
+FIRST_CALL_TIMEOUT_S = 120  # The first call may load the parser. Waiting is safe, since the robot has no command yet.
 
 log = logging.getLogger("objdream.client")
 
 
-class _Answer(NamedTuple):
+class _CallResult(NamedTuple):
+    """The result of one policy call."""
+
     chunk: np.ndarray
     interlock: Interlock | None
     done: bool
 
 
 @dataclass
-class _Pending:
-    answer: Future[_Answer]
-    asked: float
-    steps: int = 0  # control steps since
-    used: int = 0  # of those, the ones that ran planned actions and did not hold
+class _PendingCall:
+    """A policy call that is running in the background."""
+
+    answer: Future[_CallResult]
+    start_time: float
+    elapsed_steps: int = 0
+    """The number of control steps since the call started."""
+    executed_steps: int = 0
+    """The number of those steps in which the robot ran a planned action, and was not held still."""
 
 
 class Driver:
-    """Call `step` at the policy's rate, and send what it returns to the robot.
+    """A controller that turns a policy's action chunks into one action for each control step.
 
-    It never runs out of actions while a call takes at most half the horizon. It holds the robot still from an interlock
-    or the end of the task until `resume`. After an error it raises that error at every step.
+    Call `step` at the policy's rate, and send its result to the robot. The driver never runs out of actions as long as
+    a policy call takes at most half the horizon. After an interlock or the end of the task, the driver holds the robot
+    still until you call `resume`. After an error, every later step raises the same error.
     """
 
     def __init__(
         self, rollout: Any, timeout: float = 2.0, simulated_delay: int | None = None, speed: float = 1.0
     ) -> None:
-        """`rollout` is remote or in-process. A policy that gives no chunk in `timeout` seconds has failed.
+        """Takes a remote or in-process `rollout`. `step` raises TimeoutError if no chunk comes in `timeout` seconds.
 
-        With a `speed` below 1, the robot takes the same path more slowly. A simulator has no clock: with
-        `simulated_delay`, each chunk but the first arrives just that many steps late.
+        With a `speed` below 1, the robot takes the same path more slowly. `simulated_delay` is for simulators, which do
+        not run in real time: each chunk after the first then arrives exactly that many steps after it was requested.
         """
         if not 0 < speed <= 1:
-            raise ValueError(f"speed must be over 0 and at most 1, and is {speed}")
+            raise ValueError(f"speed must be over 0 and at most 1, but it is {speed}")
         self.rollout = rollout
         self.timeout = timeout
         self.simulated_delay = simulated_delay
@@ -65,26 +73,30 @@ class Driver:
         self.fps = description["fps"]
         self.limits = StepLimits(description["motion"])
         self.stalls = 0
-        """Steps in which the next chunk was late, so that the robot was held."""
+        """The number of steps in which the robot was held still because the next chunk was late."""
         self.interlock: Interlock | None = None
-        """Why the policy has had the robot held, if it has."""
+        """The cause for which the policy holds the robot still, or None if it does not."""
         self.done = False
         """Whether the policy has said that its task is finished."""
         self._failure: BaseException | None = None
         self._plan: deque[np.ndarray] = deque()
-        self._delays: deque[int] = deque(maxlen=REMEMBERED_DELAYS)
-        self._pending: _Pending | None = None
-        self._sent: list[np.ndarray] = []  # since the last call
+        self._delays: deque[int] = deque(maxlen=DELAY_HISTORY)
+        self._pending: _PendingCall | None = None
+        self._sent: list[np.ndarray] = []  # The actions that have run since the last policy call.
         self._is_starting = True
-        self._origin = np.zeros(self.limits.largest.shape, np.float32)  # the planned action before `_goal`
-        self._goal = self._origin  # the planned action that is being run
-        self._left = 0.0  # the fraction of it that is still to run
-        self._command: np.ndarray | None = None  # what `step` last returned
-        self._stepped = 0.0
-        self._due = 0.0
+        self._goal = np.zeros(self.limits.largest_change.shape, np.float32)  # The planned action that is running.
+        self._previous_goal = self._goal
+        self._goal_remaining = 0.0  # The fraction of `_goal` that has not run yet.
+        self._command: np.ndarray | None = None  # The action that `step` last returned.
+        self._last_step_time = 0.0
+        self._next_step_time = 0.0
 
     def step(self, images: Mapping[str, Any], state: Any) -> np.ndarray:
-        """Returns the action [A] for this control step. It waits for the policy only when it starts, or is early."""
+        """Returns the action [A] for this control step.
+
+        This waits for the policy only in the first step, after `resume` and after a long pause. It also sleeps briefly
+        if the caller's loop runs faster than the policy's rate.
+        """
         if self._failure:
             raise self._failure
         try:
@@ -92,144 +104,156 @@ class Driver:
         except BaseException as error:
             self._failure = error
             raise
-        self._stepped = time.monotonic()
+        self._last_step_time = time.monotonic()
         return self._command.copy()
 
     def hold(self) -> np.ndarray:
-        """Returns the action that keeps the robot as it is: targets and grippers as they were, and no movement."""
+        """Returns the action that keeps the robot still: the last targets and gripper commands, and no movement."""
         if self._command is None:
-            raise ValueError("the robot has been sent no action yet, so it needs none to hold it")
-        return self.limits.held(self._command)
+            raise ValueError("the robot has not been sent an action yet, so there is none to hold: call step first")
+        return self.limits.hold_action(self._command)
 
     def resume(self) -> None:
-        """Ask the policy again after an interlock or `done`. If their cause remains, the next step holds again."""
+        """Continues after an interlock or `done`. If the cause is still there, the next step holds the robot again."""
         self.interlock = None
         self.done = False
         self._is_starting = True
 
     def _step(self, images: Mapping[str, Any], state: np.ndarray) -> np.ndarray:
         pause = max(LONG_PAUSE_S, LONG_PAUSE_STEPS / self.fps)
-        self._is_starting |= self.simulated_delay is None and time.monotonic() - self._stepped > pause
+        self._is_starting |= self.simulated_delay is None and time.monotonic() - self._last_step_time > pause
         if self._is_starting and not (self.interlock or self.done):
-            self._start(images, state)
+            self._plan_from_scratch(images, state)
         self._keep_pace()
+        # One control step runs the fraction `speed` of a planned action, so it may span two planned actions.
         movement = np.zeros_like(self._goal)
         remaining = self.speed
         while remaining > 1e-9:
-            if self._left < 1e-9:
-                self._origin, self._goal = self._goal, self._next(images, state)
-                self._left = 1.0
-            part = min(remaining, self._left)
-            self._left -= part
-            remaining -= part
-            movement = movement + np.float32(part) * self._goal
-        target = self._goal - np.float32(self._left) * ~self.limits.is_gripper * (self._goal - self._origin)
+            if self._goal_remaining < 1e-9:
+                next_action = self._next_action(images, state)
+                self._previous_goal = self._goal
+                self._goal = next_action
+                self._goal_remaining = 1.0
+            fraction = min(remaining, self._goal_remaining)
+            self._goal_remaining -= fraction
+            remaining -= fraction
+            movement = movement + np.float32(fraction) * self._goal
+        # A target is interpolated between two planned actions, but a gripper command takes effect at once.
+        change = self._goal - self._previous_goal
+        target = self._goal - np.float32(self._goal_remaining) * ~self.limits.is_gripper * change
         return np.where(self.limits.is_movement, movement, target)
 
-    def _start(self, images: Mapping[str, Any], state: np.ndarray) -> None:
-        """Plan from the present observation alone: whatever was planned earlier is out of date."""
+    def _plan_from_scratch(self, images: Mapping[str, Any], state: np.ndarray) -> None:
+        """Waits for a new plan from the present observation, and drops any earlier plan as out of date."""
         if self._pending:
-            self._await(self._pending, self.timeout)
-        pending = self._ask(images, state, None)
-        answer = self._await(pending, FIRST_CALL_S if self._command is None else self.timeout)
-        seconds = time.monotonic() - pending.asked
+            self._wait_for_result(self._pending, self.timeout)
+        pending = self._request_chunk(images, state, None)
+        answer = self._wait_for_result(pending, FIRST_CALL_TIMEOUT_S if self._command is None else self.timeout)
+        seconds = time.monotonic() - pending.start_time
         self._pending = None
         self._is_starting = False
-        self._left = 0.0
-        self._heed(answer)
+        self._goal_remaining = 0.0
+        self._update_status(answer)
         if self.interlock or self.done:
             self._goal = self._first_hold(answer, state) if self._command is None else self.hold()
             self._plan.clear()
             return
         plan = self.limits.limited(answer.chunk, None, state)
-        self._goal = self.limits.resting(plan[0], state, self._command)
+        self._goal = self.limits.resting_action(plan[0], state, self._command)
         self._plan = deque(plan if self._command is None else self.limits.limited(answer.chunk, self._goal, state))
         if self.simulated_delay is not None:
             self._delays.append(self.simulated_delay)
         elif seconds <= self.timeout:
             self._delays.append(math.ceil(seconds * self.fps * self.speed))
-        else:  # the scene may have changed since those pictures
+        else:  # The call took so long that the scene may have changed.
             self._plan.clear()
 
-    def _first_hold(self, answer: _Answer, state: np.ndarray) -> np.ndarray:
-        """Returns the action that holds a robot which has been sent none."""
-        if self.interlock:  # the policy has worked that out, and knows whether the state can be trusted
-            return self.limits.held(answer.chunk[0])
+    def _first_hold(self, answer: _CallResult, state: np.ndarray) -> np.ndarray:
+        """Returns the action that holds the robot still, when it has not been sent any action yet."""
+        if self.interlock:  # The policy's chunk already holds the robot, and allows for a faulty state.
+            return self.limits.hold_action(answer.chunk[0])
         if not self.limits.reports_targets:
             raise ValueError("the task is already finished, and no action is known to hold this robot where it is")
-        return self.limits.resting(answer.chunk[0], state, None)
+        return self.limits.resting_action(answer.chunk[0], state, None)
 
-    def _await(self, pending: _Pending, patience: float) -> _Answer:
-        """Returns a call's answer. Past `timeout`, it waits only for a server that shows signs of life."""
+    def _wait_for_result(self, pending: _PendingCall, max_wait: float) -> _CallResult:
+        """Waits up to `max_wait` seconds for a call's result, or less if the server stops answering pings."""
         is_alive = getattr(self.rollout.policy, "is_alive", lambda _: True)
         while self.simulated_delay is None and not wait([pending.answer], self.timeout / 10).done:
-            if time.monotonic() - pending.asked > patience or not is_alive(0.9 * self.timeout):
-                raise self._silence()
+            if time.monotonic() - pending.start_time > max_wait or not is_alive(0.9 * self.timeout):
+                raise self._timeout_error()
         return pending.answer.result()
 
-    def _silence(self) -> TimeoutError:
+    def _timeout_error(self) -> TimeoutError:
         return TimeoutError(f"the policy gave no answer in {self.timeout:g} s: it is frozen, or too slow here")
 
-    def _next(self, images: Mapping[str, Any], state: np.ndarray) -> np.ndarray:
-        """Returns the next planned action, or else one that holds."""
-        self._collect(state)
-        delay = min(max(self._delays, default=0), self.horizon // 2)  # training gives at most half a chunk
+    def _next_action(self, images: Mapping[str, Any], state: np.ndarray) -> np.ndarray:
+        """Returns the next planned action, or a holding action if there is none. Requests a chunk when one is due."""
+        self._receive_chunk(state)
+        # In training, at most half a chunk is committed.
+        delay = min(max(self._delays, default=0), self.horizon // 2)
         is_due = len(self._plan) <= self.horizon - max(delay, self.horizon // 4, 1)
         if self._pending is None and is_due and not (self.interlock or self.done):
             committed = np.array(self._plan)[:delay] if delay and self._plan else None
-            self._pending = self._ask(images, state, committed)
-            self._collect(state)
+            self._pending = self._request_chunk(images, state, committed)
+            self._receive_chunk(state)
         if self.interlock or self.done:
-            return self.limits.held(self._goal)
+            return self.limits.hold_action(self._goal)
         if self._pending:
-            self._pending.steps += 1
-            self._pending.used += bool(self._plan)
+            self._pending.elapsed_steps += 1
+            self._pending.executed_steps += bool(self._plan)
         self.stalls += not self._plan
-        self._sent.append(self._plan.popleft() if self._plan else self.limits.held(self._goal))
+        self._sent.append(self._plan.popleft() if self._plan else self.limits.hold_action(self._goal))
         return self._sent[-1]
 
-    def _ask(self, images: Mapping[str, Any], state: np.ndarray, committed: np.ndarray | None) -> _Pending:
-        # Copied, since a camera may write its next frame into the same memory.
+    def _request_chunk(
+        self, images: Mapping[str, Any], state: np.ndarray, committed: np.ndarray | None
+    ) -> _PendingCall:
+        """Starts a policy call in a background thread."""
+        # The frames are copied, since a camera may write its next frame into the same memory.
         frames = {camera: np.array(frame) for camera, frame in images.items()}
         self.rollout.sent = np.reshape(self._sent, (-1, len(self._goal)))
         self._sent = []
-        answer: Future[_Answer] = Future()
+        answer: Future[_CallResult] = Future()
 
         def call() -> None:
             try:
                 chunk = self.rollout.act(frames, state, committed)
-                flags = getattr(self.rollout, "interlock", None), getattr(self.rollout, "done", False)
-                answer.set_result(_Answer(chunk, *flags))
+                interlock = getattr(self.rollout, "interlock", None)
+                done = getattr(self.rollout, "done", False)
+                answer.set_result(_CallResult(chunk, interlock, done))
             except BaseException as error:
                 answer.set_exception(error)
 
-        # A daemon, so that a call which never returns cannot keep the robot's program from ending.
+        # The thread is a daemon, so that a call which never returns cannot keep the robot's program from ending.
         threading.Thread(target=call, daemon=True).start()
-        return _Pending(answer, time.monotonic())
+        return _PendingCall(answer, time.monotonic())
 
     def _keep_pace(self) -> None:
+        """Sleeps if the caller's loop runs too fast."""
         if self.simulated_delay is None:
             now = time.monotonic()
-            period = 1 / (FASTEST * self.fps)
-            time.sleep(max(0, self._due - now))
-            self._due = max(self._due, now - period / 2) + period  # a late step may be made up for by the next
+            period = 1 / (MAX_RATE_FACTOR * self.fps)
+            time.sleep(max(0, self._next_step_time - now))
+            # After a late step, the next step may come up to half a period early.
+            self._next_step_time = max(self._next_step_time, now - period / 2) + period
 
-    def _collect(self, state: np.ndarray) -> None:
-        """Take the pending chunk if it has arrived."""
+    def _receive_chunk(self, state: np.ndarray) -> None:
+        """Replaces the plan with the requested chunk, if that chunk has arrived."""
         pending = self._pending
         if pending is None:
             return
         if self.simulated_delay is None and not pending.answer.done():
-            if time.monotonic() - pending.asked > self.timeout:
-                raise self._silence()
-        elif self.simulated_delay is None or pending.steps >= self.simulated_delay:
+            if time.monotonic() - pending.start_time > self.timeout:
+                raise self._timeout_error()
+        elif self.simulated_delay is None or pending.elapsed_steps >= self.simulated_delay:
             answer = pending.answer.result()
             self._pending = None
-            self._delays.append(pending.steps)
-            self._plan = deque(self.limits.limited(answer.chunk[pending.used :], self._goal, state))
-            self._heed(answer)
+            self._delays.append(pending.elapsed_steps)
+            self._plan = deque(self.limits.limited(answer.chunk[pending.executed_steps :], self._goal, state))
+            self._update_status(answer)
 
-    def _heed(self, answer: _Answer) -> None:
+    def _update_status(self, answer: _CallResult) -> None:
         self.done = answer.done
         self.interlock = None if answer.done else answer.interlock
         if self.interlock:
@@ -238,6 +262,7 @@ class Driver:
             log.info("The task is finished, and the robot is held still.")
 
     def close(self) -> None:
+        """Ends the episode, so that any later `step` raises an error. The connection to a server stays open."""
         self._failure = self._failure or ValueError("this driver is closed")
 
     def __enter__(self) -> Driver:

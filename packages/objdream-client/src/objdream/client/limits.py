@@ -1,4 +1,4 @@
-"""Keeping commands within what a robot's demonstrations did, by the description that its policy gives of it."""
+"""Limits a robot's commands to the step sizes that its demonstrations had."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import numpy as np
 
 
 class StepLimits:
+    """The limits on how much each action dimension may change in one control step."""
+
     def __init__(self, motion: Mapping[str, Any]) -> None:
-        """Raises ValueError if the description does not say how to hold the robot still."""
+        """Takes `motion` from the policy's description. Raises ValueError if the robot could not be held still."""
         self.motion = motion
         kinds = np.array(motion["kinds"])
         if "unknown" in kinds:
@@ -19,67 +21,75 @@ class StepLimits:
             )
         self.is_movement = np.isin(kinds, ["delta", "velocity"])
         self.is_gripper = kinds == "gripper"
-        self.largest = np.array(motion["largest_change"])
+        self.largest_change = np.array(motion["largest_change"])
         self.actions = motion.get("actions", {})
         self.states = motion.get("states", {})
 
-    def held(self, action: np.ndarray) -> np.ndarray:
-        """Returns the action that keeps the robot where `action` leaves it."""
+    def hold_action(self, action: np.ndarray) -> np.ndarray:
+        """Returns the action that keeps the robot still after it has run `action`."""
         return np.where(self.is_movement, np.float32(0), action)
 
-    def resting(self, first: np.ndarray, state: np.ndarray, last: np.ndarray | None) -> np.ndarray:
-        """Returns the action that holds a robot before it starts on `first`. It was `last` sent, if anything."""
+    def resting_action(self, first: np.ndarray, state: np.ndarray, last: np.ndarray | None) -> np.ndarray:
+        """Returns the action that keeps the robot still before it runs the action `first`.
+
+        `last` is the action that the robot was last sent, or None if it has been sent none.
+        """
         action = first.copy() if last is None else last.copy()
-        joints = [at for at, *_ in self.motion["leads"] if not self.is_gripper[at]]
-        action[joints] = self._start(first, state)[0][joints]
-        return self.held(action)
+        joints = [index for index, *_ in self.motion["leads"] if not self.is_gripper[index]]
+        action[joints] = self._first_step_bounds(first, state)[0][joints]
+        return self.hold_action(action)
 
     @property
     def reports_targets(self) -> bool:
-        """Whether the state shows where each target that ever changes stands."""
-        is_shown = np.isin(np.arange(len(self.largest)), [at for at, *_ in self.motion["leads"]])
-        return bool((is_shown | self.is_movement | self.is_gripper | (self.largest == 0)).all())
+        """Whether the state gives the present position of every target dimension that changed in training."""
+        is_in_state = np.isin(np.arange(len(self.largest_change)), [index for index, *_ in self.motion["leads"]])
+        return bool((is_in_state | self.is_movement | self.is_gripper | (self.largest_change == 0)).all())
 
     def limited(self, chunk: np.ndarray, last: np.ndarray | None, state: np.ndarray) -> list[np.ndarray]:
-        """Returns `chunk` with no step larger than training had. Without a `last` action, it starts from `state`."""
+        """Returns the actions of `chunk`, limited so that no step is larger than the largest step in training.
+
+        The first step is measured from the action `last`. If `last` is None, it is measured from `state`.
+        """
         if not np.isfinite(chunk).all():
             raise ValueError("the policy's actions are not finite")
         if last is None:
-            last, low, high = self._start(chunk[0], state)
+            last, low, high = self._first_step_bounds(chunk[0], state)
         else:
-            low, high = last - self.largest, last + self.largest
+            low, high = last - self.largest_change, last + self.largest_change
         plan = []
         for action in chunk:
-            last = _nearest(action, last, self.actions).clip(low, high)
+            last = _nearest_equivalent(action, last, self.actions).clip(low, high)
             for group in self.actions.get("quaternions", ()):
                 last[group] /= np.linalg.norm(last[group])
             plan.append(last.astype(np.float32))
-            low, high = last - self.largest, last + self.largest
+            low, high = last - self.largest_change, last + self.largest_change
         return plan
 
-    def _start(self, first: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the action that the robot is at, and the least and the most that its first may be.
+    def _first_step_bounds(self, first: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the action that matches the robot's present pose, and the lower and upper bounds of its first action.
 
-        A target starts as near its joint as targets were in training, and a movement starts from rest.
+        A joint's first target must be as near to that joint as targets were in training. A delta or a velocity is
+        limited as if the previous one had been zero.
         """
         present = np.array(self.actions.get("centre") or first, float)
-        high = np.where(self.is_movement, self.largest, np.inf)
+        high = np.where(self.is_movement, self.largest_change, np.inf)
         low = -high
-        canonical = _nearest(state, np.array(self.states.get("centre") or state), self.states)
-        wraps = dict(self.actions.get("angles", ()))
-        for at, joint, least, most in self.motion["leads"]:
-            # An angle is sent on the turn that the robot reports it on.
-            reported = state[joint] if at in wraps else canonical[joint]
-            low[at], high[at] = reported + least, reported + most
-            present[at] = reported + np.clip(0, least, most)
+        canonical = _nearest_equivalent(state, np.array(self.states.get("centre") or state), self.states)
+        periods = dict(self.actions.get("angles", ()))
+        for index, joint, min_lead, max_lead in self.motion["leads"]:
+            # An angle that wraps is commanded in the same revolution in which the robot reports it.
+            reported = state[joint] if index in periods else canonical[joint]
+            low[index] = reported + min_lead
+            high[index] = reported + max_lead
+            present[index] = reported + np.clip(0, min_lead, max_lead)
         return present, low, high
 
 
-def _nearest(values: np.ndarray, anchor: np.ndarray, space: Mapping[str, Any]) -> np.ndarray:
-    """Returns the pose `values`, with its rotations written as near to `anchor` as they can be."""
+def _nearest_equivalent(values: np.ndarray, anchor: np.ndarray, space: Mapping[str, Any]) -> np.ndarray:
+    """Returns the same pose as `values`, with each rotation in the equivalent form that is nearest to `anchor`."""
     values = np.array(values, float)
-    for at, period in space.get("angles", ()):
-        values[at] -= period * np.round((values[at] - anchor[at]) / period)
+    for index, period in space.get("angles", ()):
+        values[index] -= period * np.round((values[index] - anchor[index]) / period)
     for group in space.get("quaternions", ()):
         if values[group] @ anchor[group] < 0:
             values[group] *= -1

@@ -1,4 +1,4 @@
-"""A model server for the vla-eval harness, in whose environment it runs:
+"""A model server for the vla-eval harness. Run it in the harness's environment:
 
 python -m objdream.client.vla_eval --args.policy=run
 """
@@ -14,12 +14,18 @@ from vla_eval.model_servers.serve import run_server
 
 from objdream.client.connection import Client, RemoteRollout
 
-LIBERO_KEYS = {"agentview": "observation/image", "wrist": "observation/wrist_image"}  # turned as openpi turns them
+# The harness rotates LIBERO's frames as openpi's client does, so they are sent under openpi's keys.
+LIBERO_KEYS = {"agentview": "observation/image", "wrist": "observation/wrist_image"}
 
 
 class ObjDreamServer(PredictModelServer):
+    """A vla-eval model server that forwards each observation to `objdream serve`."""
+
     def __init__(self, policy: str = "ws://127.0.0.1:8000", program: str = "objdream", replan: int = 0) -> None:
-        """`policy` is a server's address or a run folder. `replan` actions run from each chunk; 0 is the policy's."""
+        """Connects to `policy`, which is a server's address or a run folder.
+
+        `replan` is the number of actions to run from each chunk. With 0, the policy's replanning interval is used.
+        """
         self.client = Client.open(policy, program)
         self.rollouts: dict[str, RemoteRollout] = {}
         super().__init__(chunk_size=replan or self.client.description["replan"])
@@ -47,7 +53,7 @@ class ObjDreamServer(PredictModelServer):
     def get_observation_params(self) -> dict[str, Any]:
         if not self._is_libero():
             return {}
-        # The harness would fold a turn of over pi into the opposite one, which LIBERO's recorded states do not.
+        # By default the harness rewrites a rotation of over pi as the opposite one. LIBERO's recorded states do not.
         return {"send_wrist_image": len(self.client.cameras) > 1, "send_state": True, "quat_no_antipodal": True}
 
     def get_action_spec(self) -> dict[str, Any]:
@@ -68,5 +74,6 @@ class ObjDreamServer(PredictModelServer):
 
 
 if __name__ == "__main__":
-    sys.argv.insert(1, "--host=127.0.0.1")  # the harness's own default is every address, and it has no key
+    # By default the harness listens on every address, and it has no API key.
+    sys.argv.insert(1, "--host=127.0.0.1")
     run_server(ObjDreamServer)

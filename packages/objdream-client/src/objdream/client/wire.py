@@ -1,4 +1,7 @@
-"""openpi's wire format: msgpack, with arrays as maps. Only numbers are ever made of an array's bytes."""
+"""The wire format, which is openpi's: msgpack, with each array encoded as a map.
+
+Only numeric arrays are decoded, so a message can never make the receiver build an arbitrary Python object.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +11,34 @@ from typing import Any
 import msgpack
 import numpy as np
 
-MAX_MESSAGE_BYTES = 64 << 20  # ten 1080p views
-MAX_ITEMS = 100_000  # in all the lists and maps of a message
+MAX_MESSAGE_BYTES = 64 << 20  # This is enough for ten 1080p frames.
+MAX_ITEMS = 100_000  # The total over all the lists and maps of a message.
 MAX_DIMENSIONS = 8
 
+ERROR_CODES_HEADER = "ObjDream-Error-Codes"
+"""A client that sends this HTTP header when it connects gets errors as maps with a code, instead of as text."""
+INTERNAL_ERROR = "internal_error"
+"""The error code for an unexpected exception in the server."""
 
-class Unreadable:
-    """Stands where an array could not be read, so that the error can name its key, and an unused one does no harm."""
+_NUMERIC_DTYPES = {np.dtype(code).newbyteorder(order).str for code in "?bBhHiIqQefd" for order in ("<", ">")}
+
+
+class UnreadableArray:
+    """A placeholder for an array that could not be decoded.
+
+    The server raises an error only if it needs that array. The error can then name the array's key.
+    """
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
 
 
 def pack(message: Any) -> bytes:
-    return msgpack.packb(message, default=_encoded)
+    """Encodes a message that may contain numeric numpy arrays and scalars."""
+    return msgpack.packb(message, default=_encode_numpy)
 
 
-def _encoded(value: Any) -> Any:
+def _encode_numpy(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         if isinstance(value, np.generic):
             return value.item()
@@ -34,35 +48,38 @@ def _encoded(value: Any) -> Any:
 
 
 def unpack(data: bytes) -> Any:
-    """Raises ValueError for what is no such message."""
-    room = MAX_ITEMS
+    """Decodes a message. Raises ValueError if the data is not valid msgpack or has too many items."""
+    remaining_items = MAX_ITEMS
 
-    def counted(items: Any) -> Any:
-        nonlocal room
-        room -= 1 + len(items)
-        if room < 0:
+    def count_and_decode(items: Any) -> Any:
+        nonlocal remaining_items
+        remaining_items -= 1 + len(items)
+        if remaining_items < 0:
             raise ValueError(f"it has over {MAX_ITEMS} items: send pictures as arrays, not as lists")
-        return _decoded(items) if isinstance(items, dict) else items
+        return _decode_numpy(items) if isinstance(items, dict) else items
 
-    return msgpack.unpackb(data, object_hook=counted, list_hook=counted, max_array_len=MAX_ITEMS, max_map_len=1000)
+    return msgpack.unpackb(
+        data, object_hook=count_and_decode, list_hook=count_and_decode, max_array_len=MAX_ITEMS, max_map_len=1000
+    )
 
 
-def _decoded(fields: dict[Any, Any]) -> Any:
+def _decode_numpy(fields: dict[Any, Any]) -> Any:
     if b"__npgeneric__" in fields:
         return fields.get(b"data")
     if b"__ndarray__" not in fields:
         return fields
-    kind, shape, data = (fields.get(key) for key in (b"dtype", b"shape", b"data"))
-    if not (isinstance(kind, str) and kind in _NUMERIC):
-        return Unreadable(f"has type {kind!r:.20}, and only numeric arrays are taken")
-    is_shape = (
+    dtype = fields.get(b"dtype")
+    shape = fields.get(b"shape")
+    data = fields.get(b"data")
+    if not (isinstance(dtype, str) and dtype in _NUMERIC_DTYPES):
+        return UnreadableArray(f"has type {dtype!r:.20}, but only numeric arrays are accepted")
+    is_valid_shape = (
         isinstance(shape, list)
         and len(shape) <= MAX_DIMENSIONS
-        and all(type(n) is int and 0 <= n < 2**31 for n in shape)
+        and all(type(size) is int and 0 <= size < 2**31 for size in shape)
     )
-    if not (is_shape and isinstance(data, bytes) and math.prod(shape or ()) * np.dtype(kind).itemsize == len(data)):
-        return Unreadable("has a shape that its bytes do not fill")
-    return np.frombuffer(data, kind).reshape(shape or ())
-
-
-_NUMERIC = {np.dtype(code).newbyteorder(order).str for code in "?bBhHiIqQefd" for order in ("<", ">")}
+    if not (
+        is_valid_shape and isinstance(data, bytes) and math.prod(shape or ()) * np.dtype(dtype).itemsize == len(data)
+    ):
+        return UnreadableArray("has a shape that does not match the size of its data")
+    return np.frombuffer(data, dtype).reshape(shape or ())

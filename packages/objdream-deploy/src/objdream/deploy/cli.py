@@ -1,4 +1,4 @@
-"""`objdream export` and `objdream serve`."""
+"""The commands `objdream export` and `objdream serve`."""
 
 import click
 
@@ -6,11 +6,16 @@ from objdream.core.cli import Options, Result, command
 
 
 @command("export")
-@click.option("--onnx", is_flag=True, help="ONNX graphs in float32, for ONNX Runtime. The default.")
-@click.option("--trt", is_flag=True, help="TensorRT engines in bfloat16, for this GPU or else for an RTX 4090.")
-@click.option("--all", "whole", is_flag=True, help="The routed backbone and DINOv2 too, to run in one runtime.")
-def export(options: Options, onnx: bool, trt: bool, whole: bool) -> Result:
-    """Export the encoder and the action expert, and check them against PyTorch.
+@click.option("--onnx", is_flag=True, help="Export ONNX graphs in float32, for ONNX Runtime. This is the default.")
+@click.option("--trt", is_flag=True, help="Build TensorRT engines in bfloat16 for this GPU, or else for an RTX 4090.")
+@click.option(
+    "--all",
+    "all_graphs",
+    is_flag=True,
+    help="Also export the routed VLM backbone and DINOv2, so that the policy runs in one runtime.",
+)
+def export(options: Options, onnx: bool, trt: bool, all_graphs: bool) -> Result:
+    """Export the object encoder and the action expert, and check them against PyTorch.
 
     \b
     Examples:
@@ -22,11 +27,14 @@ def export(options: Options, onnx: bool, trt: bool, whole: bool) -> Result:
     run = options.open_trained_run()
     run.require(2)
     if run.config.precision in QUANTISED:
-        raise click.UsageError("an export has its format's own precision: quantise when the policy is loaded")
+        raise click.UsageError(
+            "an export cannot be quantised, because its format fixes the precision: remove the precision setting"
+        )
     from objdream.deploy.export.graphs import GRAPHS, USUAL
     from objdream.deploy.export.pipeline import export_onnx, export_trt
 
-    results, names = {}, list(GRAPHS if whole else USUAL)
+    results = {}
+    names = list(GRAPHS if all_graphs else USUAL)
     with run.locked():
         if onnx or not trt:
             results["onnx"] = export_onnx(run, names)
@@ -36,13 +44,39 @@ def export(options: Options, onnx: bool, trt: bool, whole: bool) -> Result:
 
 
 @command("serve")
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any other than loopback needs an API key.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
-@click.option("--backend", type=click.Choice(["torch", "onnx", "trt"]), default="torch", show_default=True)
-@click.option("--api-key", envvar="OBJDREAM_API_KEY", show_envvar=True, help="What clients must send.")
-@click.option("--prompt", help="For requests without one.  [default: the training instruction, if there is only one]")
-@click.option("--trust-pictures", is_flag=True, help="Go on with cameras that look swapped, flipped or BGR.")
-@click.option("--while-attached", is_flag=True, hidden=True, help="End when standard input does.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. Any address other than loopback needs an API key.",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port to listen on. With 0, the server chooses a free port.",
+)
+@click.option(
+    "--backend",
+    type=click.Choice(["torch", "onnx", "trt"]),
+    default="torch",
+    show_default=True,
+    help="The runtime. For onnx and trt, run `objdream export` first.",
+)
+@click.option(
+    "--api-key", envvar="OBJDREAM_API_KEY", show_envvar=True, help="The key that clients must send to connect."
+)
+@click.option(
+    "--prompt",
+    help="The instruction for requests that have none.  [default: the training instruction, if there is only one]",
+)
+@click.option(
+    "--trust-pictures",
+    is_flag=True,
+    help="Do not hold the robot still when its cameras look swapped, flipped or in BGR order.",
+)
+@click.option("--while-attached", is_flag=True, hidden=True, help="Stop the server when standard input closes.")
 def serve(
     options: Options,
     host: str,
@@ -53,7 +87,7 @@ def serve(
     trust_pictures: bool,
     while_attached: bool,
 ) -> Result:
-    """Serve the policy over openpi's websocket protocol. Ctrl-C ends it.
+    """Serve the policy over openpi's websocket protocol. Press Ctrl-C to stop the server.
 
     \b
     Examples:
@@ -76,7 +110,7 @@ def serve(
     def load() -> Service:
         policy = Policy.from_run(run.with_settings({"interlocks.wiring": False}) if trust_pictures else run, backend)
         if prompt is not None:
-            policy.text(prompt)  # refuses a blank or long one now
+            policy.text(prompt)  # This refuses a blank or overlong prompt before any robot connects.
         return Service(policy, prompt)
 
     def stop_when_detached() -> None:

@@ -1,118 +1,137 @@
-"""Reading a request, in the dataset's own names or those of openpi's clients and of RoboTwin."""
+"""Finds the robot protocol of a request, and turns the request into an observation for the policy."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from objdream.client.wire import Unreadable
 from objdream.core.data.checks import has_proportions
-from objdream.core.data.conventions import LIBERO_GRIPPER, Conventions
-from objdream.core.errors import ObjDreamError
-from objdream.deploy.serve import droid
-from objdream.vla.inference.inputs import count_rows, validate_numbers
+from objdream.core.errors import ErrorCode, ObjDreamError, first_line
+from objdream.core.plugins import load_plugin, plugin_names
+from objdream.deploy.serve.protocols import EXTERNAL_CAMERA, Request, RobotProtocol, read_field
+from objdream.deploy.serve.protocols.built_in import BUILT_IN_PROTOCOLS, SHARED_CAMERA_ALIASES
 from objdream.vla.spec.policy_spec import PolicySpec
 
-STATE_KEYS = ("state", "observation.state", "observation/state")
-LIBERO_IMAGE, LIBERO_WRIST = "observation/image", "observation/wrist_image"
-# What the other names stand for: the external camera, or the only other one that has this in its name.
-ALIASES = {
-    LIBERO_IMAGE: None,
-    LIBERO_WRIST: "",
-    "cam_high": None,
-    "cam_left_wrist": "left",
-    "cam_right_wrist": "right",
-    "cam_low": "low",
-    droid.EXTERIOR: None,
-    droid.WRIST: "wrist",
-    # RoboTwin's two layouts, so that a policy which was trained on one's recordings runs in the other.
-    "cam_head": None,
-    "head_camera": None,
-    "left_camera": "left",
-    "right_camera": "right",
-}
+MAX_LISTED_CAMERAS = 10  # The most camera names from a request that an error message repeats.
 
 
 class ClientObservation(NamedTuple):
+    """The contents of one request, in the dataset's names and units. The policy has not checked them yet."""
+
     images: dict[str, Any]
+    """An upright RGB frame [H, W, 3] for each of the policy's cameras."""
     state: Any
-    is_libero: bool  # from LIBERO's simulator, which wants its own gripper values back
-    is_droid: bool = False  # from openpi's DROID client, which wants a chunk of its own length
-
-
-def field(request: Mapping[Any, Any], *keys: str) -> Any:
-    """The first of `keys` that has a value."""
-    for key in keys:
-        if isinstance(value := request.get(key), Unreadable):
-            raise ObjDreamError(f"{key} {value.reason}")
-        if value is not None:
-            return value
-    return None
+    """The robot's state [S]."""
+    committed: Any
+    """The actions [k, A] that the next chunk must start with, or None."""
+    sent: Any
+    """The actions [k, A] that the robot has run since its last request, or None."""
 
 
 class RequestAdapter:
+    """The reader of requests for one policy. It holds every built-in protocol and every installed one."""
+
     def __init__(self, spec: PolicySpec) -> None:
-        self.spec, ends = spec, [camera.rpartition(".")[2] for camera in spec.cameras]
-        self.names = {
-            camera: [camera] + [end] * (ends.count(end) == 1) for camera, end in zip(spec.cameras, ends, strict=True)
+        self.spec = spec
+        self._installed = {name: _load_protocol(name)(spec) for name in plugin_names("protocols")}
+        self._built_in = [protocol_class(spec) for protocol_class in BUILT_IN_PROTOCOLS]
+        self._camera_names = {
+            type(protocol): _accepted_camera_names(spec, {**SHARED_CAMERA_ALIASES, **protocol.camera_aliases})
+            for protocol in [*self._installed.values(), *self._built_in]
         }
-        others = [camera for camera in spec.cameras if camera != spec.external_camera]
-        for alias, word in ALIASES.items():
-            matches = [spec.external_camera] if word is None else [each for each in others if word in each.casefold()]
-            if len(matches) == 1 and alias not in ends:
-                self.names[matches[0]].append(alias)
 
-    def read(self, request: Mapping[Any, Any], as_recorded: bool = False) -> ClientObservation:
-        """Frames are upright RGB, unless they are `as_recorded`: as the dataset stored them."""
-        nested = {} if (nested := field(request, "images")) is None else nested
-        if not isinstance(nested, dict):
-            raise ObjDreamError(f"images must map camera names to frames: {', '.join(self.names)}")
-        state = field(request, *STATE_KEYS)
-        is_droid = state is None and droid.JOINT_POSITION in request
-        if is_droid:
-            droid.require_droid_policy(self.spec)
-            state = _droid_state(request)
-        # Other robots' clients borrow these keys. Only LIBERO's own turns its frames, which mirrors them.
-        given = {**request, **nested}
-        is_libero, images = LIBERO_IMAGE in given and self.spec.is_libero, {}
-        for camera, names in self.names.items():
-            if (frame := field(given, *names)) is None:
-                got = [key for key, value in given.items() if isinstance(value, np.ndarray) and value.ndim > 2]
-                raise ObjDreamError(
-                    f"camera {camera!r} is missing: got {', '.join(f'{each!r:.60}' for each in got[:10]) or 'none'}"
-                )
-            if isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.size:
-                frame = np.moveaxis(frame, 0, 2) if frame.shape[0] == 3 != frame.shape[2] else frame
-                frame = _without_bars(frame, self.spec.cameras[camera])[:, :: -1 if is_libero else 1]
-                frame = self.spec.conventions.as_seen(frame) if as_recorded else frame
-            images[camera] = frame
+    def find_protocol(self, request: Request) -> RobotProtocol:
+        """Returns the protocol that recognises the request. An installed protocol comes before the built-in ones."""
+        names = [name for name, protocol in self._installed.items() if protocol.recognises(request)]
+        if len(names) > 1:
+            raise ObjDreamError(
+                f"the protocols {' and '.join(names)} each recognise this request: uninstall all but one of them",
+                ErrorCode.INVALID_REQUEST,
+            )
+        if names:
+            return self._installed[names[0]]
+        return next(protocol for protocol in self._built_in if protocol.recognises(request))
+
+    def read(self, protocol: RobotProtocol, request: Request, as_recorded: bool = False) -> ClientObservation:
+        """Reads the observation from a request.
+
+        `as_recorded` says that the frames have the orientation and the colour order in which the dataset stored them.
+        """
+        state = protocol.read_state(request)
+        images = self._read_images(protocol, request, as_recorded)
         if state is None:
-            raise ObjDreamError(f"state is missing: send its {len(self.spec.states)} numbers")
-        return ClientObservation(images, state, is_libero, is_droid)
+            raise ObjDreamError(
+                f"state is missing: send its {len(self.spec.states)} numbers", ErrorCode.INVALID_OBSERVATION
+            )
+        committed = None if request.get("committed") is None else protocol.read_actions(request, "committed")
+        sent = None if request.get("sent") is None else protocol.read_actions(request, "sent")
+        return ClientObservation(images, state, committed, sent)
 
-    def committed(self, actions: Any, observation: ClientObservation) -> Any:
-        """The inverse of `actions`."""
-        if actions is None or not observation.is_libero or not (own := self.spec.conventions.gripper):
-            return actions
-        actions = validate_numbers("committed", actions, (count_rows(actions), len(self.spec.actions)))
-        return Conventions(gripper=LIBERO_GRIPPER).with_gripper(actions, own)
-
-    def actions(self, actions: np.ndarray, observation: ClientObservation) -> np.ndarray:
-        if observation.is_droid:
-            return actions[: droid.CHUNK]
-        return self.spec.conventions.with_gripper(actions, LIBERO_GRIPPER) if observation.is_libero else actions
-
-
-def _droid_state(request: Mapping[Any, Any]) -> np.ndarray:
-    joints = validate_numbers(droid.JOINT_POSITION, field(request, droid.JOINT_POSITION), (droid.JOINTS,))
-    if (gripper := field(request, droid.GRIPPER_POSITION)) is None:
-        raise ObjDreamError(f"{droid.GRIPPER_POSITION} is missing: send it with {droid.JOINT_POSITION}")
-    gripper = [gripper] if isinstance(gripper, int | float) else gripper
-    return np.concatenate([joints, validate_numbers(droid.GRIPPER_POSITION, gripper, (1,))])
+    def _read_images(self, protocol: RobotProtocol, request: Request, as_recorded: bool) -> dict[str, Any]:
+        received = protocol.read_images(request)
+        images = {}
+        for camera, names in self._camera_names[type(protocol)].items():
+            frame = read_field(received, *names)
+            if frame is None:
+                raise _missing_camera_error(camera, received)
+            # Anything else is passed on unchanged, and `validate_images` then says what is wrong with it.
+            if isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.size:
+                frame = _remove_padding(_channels_last(frame), self.spec.cameras[camera])
+                frame = protocol.convert_frame(frame)
+                if as_recorded:
+                    frame = self.spec.conventions.as_seen(frame)
+            images[camera] = frame
+        return images
 
 
-def _without_bars(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """A view of `size`'s proportions that openpi has padded with black, or else the frame as it is."""
+def _load_protocol(name: str) -> type[RobotProtocol]:
+    """Imports the protocol class that an installed package has registered under `name`."""
+    try:
+        loaded = load_plugin("protocols", name)
+    except (ImportError, AttributeError) as error:
+        raise ObjDreamError(
+            f"the protocol {name!r} could not be imported ({first_line(error)}): repair or uninstall its package",
+            ErrorCode.NOT_INSTALLED,
+        ) from error
+    if not (isinstance(loaded, type) and issubclass(loaded, RobotProtocol)):
+        raise ObjDreamError(f"the protocol {name!r} is not a subclass of RobotProtocol: correct its entry point")
+    return loaded
+
+
+def _accepted_camera_names(spec: PolicySpec, aliases: Mapping[str, str]) -> dict[str, list[str]]:
+    """Maps each of the policy's cameras to the names under which a request may send it, in order of preference."""
+    short_names = [camera.rpartition(".")[2] for camera in spec.cameras]
+    names = {camera: [camera] for camera in spec.cameras}
+    for camera, short_name in zip(spec.cameras, short_names, strict=True):
+        if short_names.count(short_name) == 1:
+            names[camera].append(short_name)
+    other_cameras = [camera for camera in spec.cameras if camera != spec.external_camera]
+    for alias, word in aliases.items():
+        if word == EXTERNAL_CAMERA:
+            matches = [spec.external_camera]
+        else:
+            matches = [camera for camera in other_cameras if word.casefold() in camera.casefold()]
+        if len(matches) == 1 and alias not in short_names:
+            names[matches[0]].append(alias)
+    return names
+
+
+def _missing_camera_error(camera: str, received: Mapping[Any, Any]) -> ObjDreamError:
+    names = [name for name, value in received.items() if isinstance(value, np.ndarray) and value.ndim > 2]
+    listed = ", ".join(f"{name!r:.60}" for name in names[:MAX_LISTED_CAMERAS])
+    return ObjDreamError(f"camera {camera!r} is missing: got {listed or 'none'}", ErrorCode.INVALID_OBSERVATION)
+
+
+def _channels_last(frame: np.ndarray) -> np.ndarray:
+    """Converts a frame [3, H, W] to [H, W, 3], and returns any other frame unchanged."""
+    return np.moveaxis(frame, 0, 2) if frame.shape[0] == 3 and frame.shape[2] != 3 else frame
+
+
+def _remove_padding(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Removes the black bars that openpi adds to an image whose proportions were those of `size` (height, width).
+
+    A frame without such bars is returned unchanged.
+    """
     if has_proportions(frame.shape, size):
         return frame
     scale = max(size[0] / frame.shape[0], size[1] / frame.shape[1])
