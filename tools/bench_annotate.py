@@ -1,9 +1,12 @@
-"""Measures annotation on a dataset with true masks: `truth/episode_000000.npz` holds `masks` [T, N, H, W].
+"""Measures the speed and accuracy of annotation on a dataset that has true masks.
+
+The true masks of an episode are the array `masks` [T, N, H, W] in a file such as `truth/episode_000000.npz`.
 
 \b
-stock: speed and IoU beside transformers' SAM2 video inference, from first-frame boxes, on every third frame
-all:   IoU on every frame of every episode, and what the quality score makes of those tracks and of corrupted ones
-long:  time and peak memory of `objdream annotate` on episodes of 300 and 3,000 frames
+There are three measurements:
+stock: Compares speed and IoU with transformers' SAM2 video inference, from first-frame boxes, on every third frame.
+all:   Measures IoU on every frame, and how often the quality score flags good tracks and corrupted ones.
+long:  Measures the time and peak memory of `objdream annotate` on episodes of 300 and 3,000 frames.
 """
 
 import itertools
@@ -39,24 +42,32 @@ from objdream.sim.recorder import Demonstration, Robot, record
 
 
 class Clip(NamedTuple):
+    """The frames [T, H, W, 3] of an episode, and its true masks [T, N, H, W]."""
+
     frames: np.ndarray
     truth: np.ndarray
 
     @property
     def boxes(self) -> list[list[float]]:
+        """The box of each object in the first frame, in pixels."""
         return (mask_geometry(self.truth[0])[:, BOX] * np.tile(self.frames.shape[2:0:-1], 2)).round().tolist()
 
 
 def ours(config: Config) -> Callable[[Clip], np.ndarray]:
+    """Returns a function that tracks a clip with ObjDream's tracker."""
     tracker = Tracker(config)
-    return lambda clip: np.stack(
-        list(tracker.track(clip.frames, [[Prompt(phrase="it", box=box)] for box in clip.boxes]))
-    )
+
+    def track(clip: Clip) -> np.ndarray:
+        prompts = [[Prompt(phrase="it", box=box)] for box in clip.boxes]
+        return np.stack(list(tracker.track(clip.frames, prompts)))
+
+    return track
 
 
 def stock(config: Config) -> Callable[[Clip], np.ndarray]:
-    """As transformers' own example does it, with the same weights and precision."""
-    device, dtype = pick_device(config), pick_dtype(config)
+    """Returns a function that tracks a clip as transformers' example does, with the same weights and precision."""
+    device = pick_device(config)
+    dtype = pick_dtype(config)
     model = load_model(Sam2VideoModel, config.annotate.tracker, dtype=dtype).to(device)
     processor = load_model_config(Sam2VideoProcessor, config.annotate.tracker)
 
@@ -64,19 +75,20 @@ def stock(config: Config) -> Callable[[Clip], np.ndarray]:
     def track(clip: Clip) -> np.ndarray:
         session = processor.init_video_session(video=list(clip.frames), inference_device=device, dtype=dtype)
         processor.add_inputs_to_inference_session(session, 0, list(range(len(clip.boxes))), input_boxes=[clip.boxes])
-        logits = (each.pred_masks for each in model.propagate_in_video_iterator(session, start_frame_idx=0))
-        return np.stack(
-            [processor.post_process_masks([each], [clip.frames.shape[1:3]])[0][:, 0].cpu() for each in logits]
-        )
+        outputs = model.propagate_in_video_iterator(session, start_frame_idx=0)
+        sizes = [clip.frames.shape[1:3]]
+        return np.stack([processor.post_process_masks([output.pred_masks], sizes)[0][:, 0].cpu() for output in outputs])
 
     return track
 
 
-def beside_stock(config: Config, clips: list[Clip]) -> dict[str, Any]:
-    clips, result = [Clip(clip.frames[::3], clip.truth[::3]) for clip in clips], {}
+def compare_with_stock(config: Config, clips: list[Clip]) -> dict[str, Any]:
+    """Compares the speed and IoU of the two trackers on every third frame."""
+    clips = [Clip(clip.frames[::3], clip.truth[::3]) for clip in clips]
+    result = {}
     truth = np.concatenate([clip.truth for clip in clips])
     for name, track in {"ours": ours(config), "stock": stock(config)}.items():
-        track(Clip(clips[0].frames[:2], clips[0].truth[:2]))  # warms up
+        track(Clip(clips[0].frames[:2], clips[0].truth[:2]))  # This call warms the tracker up.
         started = time.perf_counter()
         masks = np.concatenate([track(clip) for clip in clips])
         result[name] = {
@@ -94,6 +106,7 @@ def beside_stock(config: Config, clips: list[Clip]) -> dict[str, Any]:
 
 
 def flags(frames: np.ndarray, masks: np.ndarray) -> list[bool]:
+    """Returns for each track whether the quality score flags it."""
     phrases = [Phrase(text=str(n)) for n in range(masks.shape[1])]
     annotation = Annotation.from_masks(phrases, "", masks.shape[2:], np.ones(masks.shape[:2], bool), masks)
     tracks = score_tracks({0: assess(annotation, frames, [[0]] * len(phrases))})[0]
@@ -101,44 +114,52 @@ def flags(frames: np.ndarray, masks: np.ndarray) -> list[bool]:
 
 
 def every_frame(config: Config, clips: list[Clip]) -> dict[str, Any]:
-    track, rng, started = ours(config), np.random.default_rng(0), time.perf_counter()
+    """Tracks every frame, and measures the IoU and how often good tracks and corrupted tracks are flagged."""
+    track = ours(config)
+    rng = np.random.default_rng(0)
+    started = time.perf_counter()
     tracked = [track(clip) for clip in clips]
-    seconds, good, bad = time.perf_counter() - started, [], defaultdict(list)
+    seconds = time.perf_counter() - started
+    good = []
+    bad = defaultdict(list)
     for clip, masks in zip(clips, tracked, strict=True):
-        good += [
-            flag for n, flag in enumerate(flags(clip.frames, masks)) if mean_iou(masks[:, n], clip.truth[:, n]) > 0.75
-        ]
+        for n, is_flagged in enumerate(flags(clip.frames, masks)):
+            if mean_iou(masks[:, n], clip.truth[:, n]) > 0.75:
+                good.append(is_flagged)
         for kind, n, changed in corrupted(masks, rng):
             bad[kind].append(flags(clip.frames, changed)[n])
-    every = list(itertools.chain(*bad.values()))
+    all_bad = list(itertools.chain(*bad.values()))
     return {
         "iou": mean_iou(np.concatenate(tracked), np.concatenate([clip.truth for clip in clips])),
         "seconds_per_frame": seconds / sum(map(len, tracked)),
         "good_tracks": len(good),
         "good_flagged": np.mean(good),
-        "corrupted_tracks": len(every),
-        "corrupted_flagged": np.mean(every),
-        "flagged_by_kind": {kind: f"{sum(each)} of {len(each)}" for kind, each in bad.items()},
+        "corrupted_tracks": len(all_bad),
+        "corrupted_flagged": np.mean(all_bad),
+        "flagged_by_kind": {kind: f"{sum(flagged)} of {len(flagged)}" for kind, flagged in bad.items()},
     }
 
 
 def long_episode(config: Config, clip: Clip, lengths: tuple[int, int]) -> dict[str, Any]:
-    """The clip played forwards and backwards. Both figures cover the whole command but for its imports."""
+    """Measures `objdream annotate` on long episodes, which are made by playing the clip forwards and backwards.
+
+    The time and the memory cover the whole command except its imports.
+    """
     results = {}
     for length in lengths:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, order = Path(scratch), np.pad(np.arange(len(clip.frames)), (0, length), "reflect")[:length]
+            folder = Path(scratch)
+            order = np.pad(np.arange(len(clip.frames)), (0, length), "reflect")[:length]
             values = np.arange(length, dtype=np.float32)[:, None]
             demonstration = Demonstration("move it", [{"front": clip.frames[t]} for t in order], values, values + 1)
-            record(
-                folder / "data", Robot("bench", 10, ["front"], clip.frames.shape[1:3], ["x"], ["x"]), [demonstration]
-            )
+            robot = Robot("bench", 10, ["front"], clip.frames.shape[1:3], ["x"], ["x"])
+            record(folder / "data", robot, [demonstration])
             boxes = [{"phrase": f"thing {n}", "box": box} for n, box in enumerate(clip.boxes)]
             (folder / "boxes.json").write_text(json.dumps({"episodes": {0: boxes}}))
             (folder / "config.json").write_text(config.model_dump_json())
-            words = [f"--{name}={folder / name}.json" for name in ("boxes", "config")]
+            options = [f"--{name}={folder / name}.json" for name in ("boxes", "config")]
             done = measured(
-                "-m", "objdream.core", "annotate", folder / "data", *words, "--run", folder / "run", "--json"
+                "-m", "objdream.core", "annotate", folder / "data", *options, "--run", folder / "run", "--json"
             )
             results[length] = {"seconds_per_frame": done["seconds"] / length, "peak_memory_mb": done["peak_memory_mb"]}
     short, long = results.values()
@@ -148,24 +169,34 @@ def long_episode(config: Config, clip: Clip, lengths: tuple[int, int]) -> dict[s
 
 @click.command(help=__doc__)
 @click.option("--data", type=click.Path(exists=True, path_type=Path), default=SAMPLES / "libero_scripted_v21")
-@click.option("--episode", "compared", type=int, multiple=True, help="Compare on these.  [default: the first and last]")
+@click.option(
+    "--episode",
+    "compared",
+    type=int,
+    multiple=True,
+    help="An episode for the `stock` comparison. May be repeated.  [default: the first and the last]",
+)
 @click.option("--preset", type=click.Choice(PRESETS), default="tiny", show_default=True)
 @click.option("--precision", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto", show_default=True)
-@click.option("--only", type=click.Choice(["stock", "all", "long"]), multiple=True, help="Measure just these.")
+@click.option(
+    "--only",
+    type=click.Choice(["stock", "all", "long"]),
+    multiple=True,
+    help="Run only this measurement. May be repeated.",
+)
 @json_option
 def main(
     data: Path, compared: tuple[int, ...], preset: str, precision: str, only: tuple[str, ...], as_json: bool
 ) -> None:
-    config, dataset = override(preset_config(preset), {"precision": precision}), open_dataset(data)
-    clips = {
-        each.index: Clip(
-            each.frames(dataset.external_camera()), np.load(data / f"truth/episode_{each.index:06d}.npz")["masks"]
-        )
-        for each in dataset
-    }
+    config = override(preset_config(preset), {"precision": precision})
+    dataset = open_dataset(data)
+    clips = {}
+    for episode in dataset:
+        truth = np.load(data / f"truth/episode_{episode.index:06d}.npz")["masks"]
+        clips[episode.index] = Clip(episode.frames(dataset.external_camera()), truth)
     result = {"hardware": hardware(pick_device(config)), "precision": str(pick_dtype(config)).removeprefix("torch.")}
     if not only or "stock" in only:
-        result |= beside_stock(config, [clips[index] for index in compared or (min(clips), max(clips))])
+        result |= compare_with_stock(config, [clips[index] for index in compared or (min(clips), max(clips))])
     if not only or "all" in only:
         result["all"] = every_frame(config, list(clips.values()))
     if not only or "long" in only:

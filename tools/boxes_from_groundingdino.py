@@ -1,6 +1,6 @@
 """Writes a boxes file for `objdream annotate --boxes` with an original Grounding DINO `.pth` checkpoint.
 
-groundingdino-py needs transformers 4, so run this from a checkout in an environment of its own:
+groundingdino-py needs transformers 4, so run this tool from a checkout, in a separate virtual environment:
 
 \b
   python -m venv dino && dino/bin/pip install groundingdino-py "transformers<5" packages/objdream-core
@@ -28,6 +28,7 @@ from objdream.annotate.prompts import BoxesFile
 from objdream.core import ObjDreamError, open_dataset
 from objdream.core.config.overrides import read_overrides
 from objdream.core.data.phrases import canonical
+from objdream.core.errors import ErrorCode
 from objdream.core.models.images import imagenet_normalise
 from objdream.core.utils.progress import progress
 
@@ -35,17 +36,24 @@ LAYOUTS = {"swint": "GroundingDINO_SwinT_OGC.py", "swinb": "GroundingDINO_SwinB_
 
 
 def new_model(layout: str) -> torch.nn.Module:
+    """Builds a Grounding DINO model with random weights. `layout` is a key of `LAYOUTS`."""
     return build_model(SLConfig.fromfile(str(files("groundingdino.config") / LAYOUTS[layout]))).eval()
 
 
 class OriginalDetector:
+    """A detector that runs an original Grounding DINO checkpoint through the groundingdino-py package."""
+
     def __init__(self, checkpoint: Path, layout: str, side: int) -> None:
-        self.device, self.side = "cuda" if torch.cuda.is_available() else "cpu", side
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.side = side
         self.model = new_model(layout).to(self.device)
         weights = clean_state_dict(torch.load(checkpoint, "cpu", weights_only=True)["model"])
         # Published checkpoints hold a few tensors that only training used.
         if missing := self.model.load_state_dict(weights, strict=False).missing_keys:
-            raise ObjDreamError(f"{checkpoint} is no complete {layout} model: it lacks {missing[0]}")
+            raise ObjDreamError(
+                f"{checkpoint} is not a complete {layout} model, because it lacks {missing[0]}: check --layout",
+                ErrorCode.DAMAGED_FILE,
+            )
 
     @torch.inference_mode()
     def __call__(self, frame: np.ndarray, names: Sequence[str]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,18 +67,36 @@ class OriginalDetector:
 @click.argument("dataset")
 @click.argument("checkpoint", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("output", type=Path)
-@click.option("--phrases", required=True, metavar="LIST", help="Comma-separated objects of every episode.")
-@click.option("--layout", type=click.Choice(list(LAYOUTS)), default="swint", show_default=True)
-@click.option("--threshold", type=click.FloatRange(0, 1), default=0.3, show_default=True)
-@click.option("--side", type=click.IntRange(256), default=800, show_default=True, help="The picture's shorter side.")
-@click.option("--set", "assignments", multiple=True, metavar="data.KEY=VALUE", help="As for `objdream annotate`.")
+@click.option("--phrases", required=True, metavar="LIST", help="The objects of every episode, separated by commas.")
+@click.option(
+    "--layout", type=click.Choice(list(LAYOUTS)), default="swint", show_default=True, help="The checkpoint's backbone."
+)
+@click.option(
+    "--threshold", type=click.FloatRange(0, 1), default=0.3, show_default=True, help="The lowest score of a box."
+)
+@click.option(
+    "--side",
+    type=click.IntRange(256),
+    default=800,
+    show_default=True,
+    help="Frames are resized so that their shorter side has this many pixels.",
+)
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="data.KEY=VALUE",
+    help="A dataset setting, as in `objdream annotate`.",
+)
 def main(dataset, checkpoint, output, phrases, layout, threshold, side, assignments) -> None:
     if output.exists():
         raise click.ClickException(f"{output} already exists: name a new file")
     try:
         settings = read_overrides(None, assignments).get("data", {})
-        episodes, detector = open_dataset(dataset, **settings), OriginalDetector(checkpoint, layout, side)
-        camera, found = episodes.external_camera(settings.get("camera")), {}
+        episodes = open_dataset(dataset, **settings)
+        detector = OriginalDetector(checkpoint, layout, side)
+        camera = episodes.external_camera(settings.get("camera"))
+        found = {}
         texts = [text for text in map(canonical, phrases.split(",")) if text]
         with progress("Finding objects", len(episodes)) as advance:
             for episode in episodes:

@@ -1,4 +1,4 @@
-"""The adapters, on the real packages. Their published checkpoints are pickles, so random ones stand in."""
+"""Tests the original SAM2 and Grounding DINO packages, with random weights because the published ones are pickles."""
 
 import json
 import os

@@ -84,7 +84,7 @@ def test_a_users_boxes_never_pass_to_another_recording_and_outlast_a_broken_file
     assert load_annotations(run)[2].phrases == ["cup 2"]
     shutil.rmtree(dataset)
     write_lerobot(dataset, "v3.0", {0: 3})
-    assert "episode 0 is not the recording that it was" in refusal("annotate", "--run", run)
+    assert "instruction of episode 0 has changed" in refusal("annotate", "--run", run)
 
 
 def test_an_unreadable_episode_or_blank_instruction_does_not_cost_the_others(tmp_path):
@@ -108,7 +108,7 @@ def test_an_unreadable_episode_or_blank_instruction_does_not_cost_the_others(tmp
 
 @pytest.fixture(scope="module")
 def scenes(tmp_path_factory):
-    """The command that annotates four short episodes, and the files that it makes when left alone."""
+    """Returns a command that annotates four short episodes, and the results that it stores if not interrupted."""
     folder = tmp_path_factory.mktemp("scenes")
     drawn = [
         drawn_scene(5 + n, [(RED, lambda t, n=n: (10 + 4 * t, 10 + 5 * n)), (BLUE, lambda t: (90, 60))])
@@ -125,9 +125,8 @@ ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}  # as under torchrun
 
 def stored(run):
     hashes = {index: read_header(path).hash for index, path in load_annotations(run).paths.items()}
-    prompts = json.loads((run / "prompts.json").read_text()) | {
-        "file": None
-    }  # the way to it depends on the run's place
+    # The relative path to the boxes file depends on where the run folder is.
+    prompts = json.loads((run / "prompts.json").read_text()) | {"file": None}
     return hashes, (run / "quality.json").read_text(), prompts
 
 
@@ -207,10 +206,9 @@ def test_an_instruction_that_cannot_be_parsed_costs_only_its_own_objects(detecto
     words = ["annotate", write_lerobot(tmp_path / "data", "v2.1", {0: 2, 1: 2}), "--preset=tiny", *FAST]
     words += [f"--set=annotate.detector={detector}", "--set=annotate.detector_threshold=0"]
     objdream(*words, "--run", tmp_path / "run")
-    assert [
-        [each.text for each in own.objects if each.role == "object"]
-        for own in load_annotations(tmp_path / "run").values()
-    ] == [["cup"], []]
+    annotations = load_annotations(tmp_path / "run").values()
+    texts = [[phrase.text for phrase in annotation.objects if phrase.role == "object"] for annotation in annotations]
+    assert texts == [["cup"], []]
     replies["lift the cup"] = "{}"
     assert "is no list" in refusal(*words, "--run", tmp_path / "other")
 
@@ -226,10 +224,8 @@ def test_given_phrases_replace_the_parser_and_a_missing_detector_is_an_error(tab
 def test_the_papers_parser_class_loads_and_its_nonsense_is_refused(tmp_path):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     characters = Tokenizer(models.BPE({each: n for n, each in enumerate(alphabet)}, []))
-    characters.pre_tokenizer, characters.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    characters.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    characters.decoder = decoders.ByteLevel()
     characters.add_special_tokens(["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"])
     template = (
         "{% for message in messages %}{% for part in message.content %}"

@@ -20,27 +20,27 @@ def robot(phrase, box):
 def test_slots_go_to_objects_by_mention_and_to_grippers_from_the_left():
     prompts = [robot("b", RIGHT), Prompt(phrase="Plate", box=LEFT), robot("a", LEFT), Prompt(phrase="cup", box=LEFT)]
     ordered = in_slot_order(prompts, SimpleNamespace(instruction="put the cup on the plate"))
-    assert [each.phrase for each in ordered] == ["cup", "plate", "a", "b"]
+    assert [prompt.phrase for prompt in ordered] == ["cup", "plate", "a", "b"]
 
 
 def test_a_lone_gripper_of_two_takes_the_slot_that_it_has_in_other_episodes():
     facing = ["right hand", "left hand"]  # from the left of a picture that faces the robot
-    assert [each.box for each in with_grippers(0, [robot("right hand", LEFT)], facing)] == [LEFT, None]
-    assert [each.box for each in with_grippers(0, [robot("hand", LEFT)], facing)] == [None, None]
+    assert [prompt.box for prompt in with_grippers(0, [robot("right hand", LEFT)], facing)] == [LEFT, None]
+    assert [prompt.box for prompt in with_grippers(0, [robot("hand", LEFT)], facing)] == [None, None]
 
 
 def scored(*boxes):
     return torch.tensor([[*box, score] for box, score in boxes]).view(-1, 5)
 
 
-def test_a_box_that_two_phrases_want_goes_to_the_surer():
+def test_a_box_that_two_phrases_want_goes_to_the_higher_score():
     found = {"cup": scored((LEFT, 0.5)), "mug": scored((LEFT, 0.8), (RIGHT, 0.4)), "robot gripper": scored((LEFT, 0.6))}
-    assert [each.box for each in assign_boxes(["cup", "mug"], found)] == [None, LEFT]
+    assert [prompt.box for prompt in assign_boxes(["cup", "mug"], found)] == [None, LEFT]
 
 
 def test_one_of_a_pair_is_not_guessed_to_be_left_or_right():
     found = {"cup": scored((MIDDLE, 0.9)), "robot gripper": scored()}
-    assert [each.box for each in assign_boxes(["left cup", "right cup"], found)] == [None, None]
+    assert [prompt.box for prompt in assign_boxes(["left cup", "right cup"], found)] == [None, None]
 
 
 def test_objects_and_a_second_arm_that_show_later_are_found_then():
@@ -63,7 +63,7 @@ def test_objects_and_a_second_arm_that_show_later_are_found_then():
             return t
 
     prompts = locate_objects(detect, Frames(range(90)), "top", ["cup", "lid", "fork"], 0.3)
-    assert [(each.phrase, each.frame, each.before, bool(each.box)) for each in prompts] == [
+    assert [(prompt.phrase, prompt.frame, prompt.before, bool(prompt.box)) for prompt in prompts] == [
         ("cup", 0, "hidden", True),
         ("lid", 30, "unknown", True),
         ("fork", 0, "hidden", False),
@@ -80,11 +80,11 @@ def test_sides_choose_among_look_alikes_and_no_box_is_given_twice():
         "robot gripper": [(80, 0, 90, 9), (70, 0, 79, 9)],
     }
     candidates = {
-        name: scored(*[(box, 0.9 - at / 10) for at, box in enumerate(boxes)]) for name, boxes in found.items()
+        name: scored(*[(box, 0.9 - rank / 10) for rank, box in enumerate(boxes)]) for name, boxes in found.items()
     }
     prompts = assign_boxes(["left bowl", "bowl on the right", "dish", "fork"], candidates)
-    assert [each.box for each in prompts] == [LEFT, RIGHT, MIDDLE, None, (70, 0, 79, 9), (80, 0, 90, 9)]
-    assert [each.phrase for each in prompts[4:]] == ["left robot gripper", "right robot gripper"]
+    assert [prompt.box for prompt in prompts] == [LEFT, RIGHT, MIDDLE, None, (70, 0, 79, 9), (80, 0, 90, 9)]
+    assert [prompt.phrase for prompt in prompts[4:]] == ["left robot gripper", "right robot gripper"]
 
 
 def test_wording_is_unified_and_sides_are_kept():
@@ -106,7 +106,7 @@ def cup(**changes):
         (cup(box=[30, 2, 10, 40]), "is not [x0, y0, x1, y1]"),
         (cup(box=[1, 2, 300, 40]), "is not [x0, y0, x1, y1]"),
         (cup(box=[1, 2, 30]), "episodes.0.0.box"),
-        (cup(frame=5), "past the last, 4"),
+        (cup(frame=5), "past the episode's last frame, 4"),
         (cup(role="arm"), "'object' or 'robot'"),
         (cup(frmae=1), "did you mean 'frame'"),
         (cup().replace('"0"', '"9"'), "episode 9"),

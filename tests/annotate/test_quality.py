@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis.extra.numpy import arrays
 
 from corruptions import corrupted
-from objdream.annotate.quality import _sample, assess, score_tracks
+from objdream.annotate.quality import _sample_positions, assess, score_tracks
 from objdream.core import open_dataset
 from objdream.core.data.masks import encode_mask
 from objdream.core.data.phrases import Phrase
@@ -21,8 +21,8 @@ def assessed(frames, masks, starts=None):
 
 def reasons(*scene):
     tracks = score_tracks({0: assessed(*scene)})[0]
-    assert all(bool(each.reasons) == (each.score < FLAG_SCORE) for each in tracks)
-    return [each.reasons for each in tracks]
+    assert all(bool(track.reasons) == (track.score < FLAG_SCORE) for track in tracks)
+    return [track.reasons for track in tracks]
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_being_covered_or_leaving_the_picture_is_no_fault():
 
 
 def test_two_phrases_on_one_object_are_both_flagged(scene):
-    assert all("swapped" in each for each in reasons(scene[0], scene[1][:, [0, 0]]))
+    assert all("swapped" in track for track in reasons(scene[0], scene[1][:, [0, 0]]))
 
 
 def test_a_drawn_box_is_no_jump_and_a_missing_one_is_flagged(scene):
@@ -74,4 +74,4 @@ def test_corruptions_of_true_libero_masks_are_flagged_and_the_masks_are_not(shar
 
 @given(arrays(bool, (9, 7)).filter(np.any))
 def test_samples_cover_a_small_mask_and_nothing_else(mask):
-    assert set(_sample(encode_mask(mask), mask.size)) == set(np.flatnonzero(mask))
+    assert set(_sample_positions(encode_mask(mask), mask.size)) == set(np.flatnonzero(mask))

@@ -44,7 +44,7 @@ def served(mistaken, tmp_path):
 
 
 def trained_on(run, episode):
-    """Which of its tracks reach the losses."""
+    """Returns for each of the episode's two tracks whether it counts in the losses."""
     annotation, frames = load_annotations(run)[episode], np.arange(8)
     draw = Augmentation.draw(AugmentConfig(), np.random.default_rng(0))
     masks = resized_masks(annotation, frames, 32, "cpu")

@@ -25,8 +25,8 @@ def tracker():
 
 
 def tracked(tracker, frames, *objects):
-    """Each object is a list of (frame, corner) for squares of `drawn_scene`."""
-    prompts = [[Prompt(phrase="it", box=(x, y, x + 18, y + 18), frame=t) for t, (x, y) in own] for own in objects]
+    """Tracks the squares of a `drawn_scene`. Each object is given as a list of (frame, corner) prompts."""
+    prompts = [[Prompt(phrase="it", box=(x, y, x + 18, y + 18), frame=t) for t, (x, y) in chain] for chain in objects]
     return np.stack(list(tracker.track(frames, prompts)))
 
 

@@ -1,4 +1,4 @@
-"""Gathering the work of several threads into batches."""
+"""Combines the requests of several threads into batches, so that they use one device efficiently."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -11,36 +11,43 @@ Answer = TypeVar("Answer")
 
 
 class Batcher(Generic[Item, Answer]):
-    """Whichever thread finds the device free runs all that is waiting, up to `size` items at a time."""
+    """A wrapper that lets several threads share calls to a batched function.
+
+    Each caller queues its items and waits for their answers. When no batch is running, one of the waiting threads runs
+    `function` on up to `size` queued items, which may include the items of other threads.
+    """
 
     def __init__(self, function: Callable[[Sequence[Item]], Sequence[Answer]], size: int) -> None:
-        self.function, self.size = function, size
+        self.function = function
+        self.size = size
         self.waiting: SimpleQueue[tuple[Item, Future[Answer]]] = SimpleQueue()
-        self.turn, self.busy = threading.Condition(), False
+        self.condition = threading.Condition()
+        self.busy = False
 
     def __call__(self, items: Sequence[Item]) -> list[Answer]:
         futures: list[Future[Answer]] = [Future() for _ in items]
         for pair in zip(items, futures, strict=True):
             self.waiting.put(pair)
         while futures:
-            with self.turn:
-                self.turn.wait_for(lambda: futures[-1].done() or not self.busy)
+            with self.condition:
+                self.condition.wait_for(lambda: futures[-1].done() or not self.busy)
                 if futures[-1].done():
                     break
                 self.busy = True
             try:
                 self._run([self.waiting.get() for _ in range(min(self.size, self.waiting.qsize()))])
             finally:
-                with self.turn:
+                with self.condition:
                     self.busy = False
-                    self.turn.notify_all()
+                    self.condition.notify_all()
         return [future.result() for future in futures]
 
     def _run(self, batch: list[tuple[Item, Future[Answer]]]) -> None:
         try:
-            for (_, future), answer in zip(batch, self.function([item for item, _ in batch]), strict=True):
+            answers = self.function([item for item, _ in batch])
+            for (_, future), answer in zip(batch, answers, strict=True):
                 future.set_result(answer)
-        except BaseException as error:  # every thread with an item in the batch must hear of it
+        except BaseException as error:  # Every thread with an item in the batch must receive the error.
             for _, future in batch:
                 future.set_exception(error)
             raise

@@ -1,4 +1,4 @@
-"""`objdream annotate` and `objdream review`."""
+"""The commands `objdream annotate` and `objdream review`."""
 
 import contextlib
 from pathlib import Path
@@ -10,12 +10,20 @@ from objdream.core.cli import PATH, PRESETS, Options, Result, command
 
 @command("annotate")
 @click.argument("datasets", type=PATH, nargs=-1, metavar="[DATASET]...")
-@click.option("--preset", type=click.Choice(PRESETS), help="Model sizes.  [default: the largest that fits]")
-@click.option("--camera", help="The external view, in which objects are found.")
-@click.option("--phrases", metavar="LIST", help="Comma-separated objects of every episode, in place of the parser.")
-@click.option("--boxes", type=PATH, metavar="FILE", help="First-frame boxes, in place of the parser and detector.")
-@click.option("--draw", is_flag=True, help="Use no detector: draw the boxes in `objdream review`, then annotate again.")
-@click.option("--detect", is_flag=True, help="After --boxes or --draw, use the detector for episodes without boxes.")
+@click.option("--preset", type=click.Choice(PRESETS), help="The size of the models.  [default: the largest that fits]")
+@click.option("--camera", help="The external (third-person) camera in which to find the objects.")
+@click.option(
+    "--phrases", metavar="LIST", help="The objects of every episode, separated by commas. The parser is then not used."
+)
+@click.option(
+    "--boxes", type=PATH, metavar="FILE", help="A JSON file of first-frame boxes. It replaces the parser and detector."
+)
+@click.option(
+    "--draw", is_flag=True, help="Do not use the detector. Draw the boxes in `objdream review`, then annotate again."
+)
+@click.option(
+    "--detect", is_flag=True, help="Use the detector for episodes without boxes, in a run that used --boxes or --draw."
+)
 def annotate(
     options: Options,
     datasets: tuple[Path, ...],
@@ -28,7 +36,8 @@ def annotate(
 ) -> Result:
     """Find each episode's objects and track their masks. This starts a run.
 
-    Run again, it annotates only new episodes, in the same way as before, and keeps all boxes that you gave.
+    If you run the command again, it annotates only the new episodes, in the same way as before. It keeps all the boxes
+    that you gave.
 
     \b
     Examples:
@@ -48,7 +57,9 @@ def annotate(
         run = run.with_choices({"data.camera": camera})
     listed = [canonical(phrase) for phrase in (phrases or "").split(",") if canonical(phrase)]
     if any(len(phrase) > MAX_PHRASE_CHARS for phrase in listed) or (phrases is not None and not listed):
-        raise click.UsageError(f"--phrases needs names of at most {MAX_PHRASE_CHARS} characters, between commas")
+        raise click.UsageError(
+            f"--phrases needs object names of at most {MAX_PHRASE_CHARS} characters each, separated by commas"
+        )
     from objdream.annotate.pipeline import annotate_run
     from objdream.annotate.sources import SourceOptions
 
@@ -56,10 +67,12 @@ def annotate(
 
 
 @command("review")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1.  [default: a free one]")
-@click.option("--browser/--no-browser", default=True, help="Whether to open the page.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The port on 127.0.0.1.  [default: a free port]")
+@click.option("--browser/--no-browser", default=True, help="Whether to open the review page in a web browser.")
 def review(options: Options, port: int, browser: bool) -> Result:
-    """Look at the tracks, worst first, and correct them. Ctrl-C ends it.
+    """Check and correct the tracked masks in a web page.
+
+    The page lists the worst tracks first. Press Ctrl-C to stop the server.
 
     \b
     Examples:
@@ -72,7 +85,7 @@ def review(options: Options, port: int, browser: bool) -> Result:
 
     run = options.open_run()
     with ReviewServer(run, port) as server, contextlib.suppress(KeyboardInterrupt):
-        say(f"Review at {server.url} (Ctrl-C ends it)")
+        say(f"Review the tracks at {server.url} (press Ctrl-C to stop)")
         if browser:
             click.launch(server.url)
         server.serve_forever()

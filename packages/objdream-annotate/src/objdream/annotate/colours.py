@@ -1,28 +1,33 @@
-"""Comparing pixels, for the tracker and for the quality score. All take uint8 [..., 3]."""
+"""Pixel and colour comparisons for the tracker and the quality score. Every function takes uint8 pixels [..., 3]."""
 
 import numpy as np
 from scipy import ndimage
 
-LEVELS = 8  # steps in each channel of the colour cube
-NOISE = 16  # of 255: a pixel that differs by no more has not changed
+LEVELS = 8  # A colour histogram has this many bins along each of its three channels.
+NOISE = 16  # A pixel has not changed unless a channel differs by more than this, out of 255.
 
 
-def changed(now: np.ndarray, then: np.ndarray) -> np.ndarray:
-    over = np.maximum(now, then) - np.minimum(now, then) > NOISE
-    return over[..., 0] | over[..., 1] | over[..., 2]
+def changed(current: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """Returns bool [...], which is true for the pixels that differ by more than `NOISE` in any channel."""
+    differs = np.maximum(current, earlier) - np.minimum(current, earlier) > NOISE
+    return differs[..., 0] | differs[..., 1] | differs[..., 2]
 
 
-def cells(pixels: np.ndarray) -> np.ndarray:
-    """The cell of the colour cube that each lies in."""
+def colour_bins(pixels: np.ndarray) -> np.ndarray:
+    """Returns the index of each pixel's bin in the colour histogram."""
     return pixels // (256 // LEVELS) @ [LEVELS**2, LEVELS, 1]
 
 
-def shares(pixels: np.ndarray) -> np.ndarray:
-    """[LEVELS ** 3]: the share of the pixels in each cell."""
-    return np.bincount(cells(pixels).ravel(), minlength=LEVELS**3) / (pixels.size // 3)
+def colour_histogram(pixels: np.ndarray) -> np.ndarray:
+    """Returns the fraction of the pixels that lies in each colour bin, as [LEVELS ** 3]."""
+    return np.bincount(colour_bins(pixels).ravel(), minlength=LEVELS**3) / (pixels.size // 3)
 
 
 def palette(pixels: np.ndarray) -> np.ndarray:
-    """bool [LEVELS ** 3]: an object's colours and their neighbours, less the background that its outline catches."""
-    own = shares(pixels)
-    return ndimage.maximum_filter((own >= min(0.02, own.max())).reshape(LEVELS, LEVELS, LEVELS), 3).ravel()
+    """Returns bool [LEVELS ** 3], which marks the colour bins of an object's pixels and the neighbouring bins.
+
+    Rare colours are left out, because they are usually background that the outline of the mask has included.
+    """
+    histogram = colour_histogram(pixels)
+    is_common = histogram >= min(0.02, histogram.max())
+    return ndimage.maximum_filter(is_common.reshape(LEVELS, LEVELS, LEVELS), 3).ravel()

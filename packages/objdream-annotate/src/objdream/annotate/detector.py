@@ -1,4 +1,4 @@
-"""Phrase-grounded localisation with Grounding DINO."""
+"""Finds the boxes of named objects with Grounding DINO."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,8 @@ from objdream.core.runtime.device import autocast, pick_device
 
 
 class Detector:
+    """An open-vocabulary object detector: Grounding DINO, loaded through transformers."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.processor = load_model_config(AutoProcessor, config.annotate.detector)
@@ -22,7 +24,10 @@ class Detector:
 
     @torch.inference_mode()
     def __call__(self, frame: np.ndarray, names: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Boxes [Q, 4] in the pixels of a uint8 [H, W, 3] frame, and each name's score for them [len(names), Q]."""
+        """Finds the named objects in a uint8 frame [H, W, 3].
+
+        Returns boxes [Q, 4] in pixels, and the score of each name for each box [len(names), Q].
+        """
         ids, spans = caption(self.processor.tokenizer, names)
         inputs = self.processor.image_processor(frame, input_data_format="channels_last", return_tensors="pt")
         inputs["input_ids"] = torch.tensor([ids])
@@ -32,8 +37,12 @@ class Detector:
 
 
 def caption(tokenizer: Any, names: Sequence[str]) -> tuple[list[int], list[slice]]:
-    """The tokens of "name. name.", the form that the model was trained on, and where each name lies among them."""
-    ids, spans = [tokenizer.cls_token_id], []
+    """Returns the token ids of a caption that lists the names, and the span of each name among those ids.
+
+    The caption has the form "name. name.", on which the model was trained.
+    """
+    ids = [tokenizer.cls_token_id]
+    spans = []
     for name in names:
         tokens = tokenizer.encode(name, add_special_tokens=False, split_special_tokens=True) or [tokenizer.unk_token_id]
         spans.append(slice(len(ids), len(ids) + len(tokens)))
@@ -42,12 +51,15 @@ def caption(tokenizer: Any, names: Sequence[str]) -> tuple[list[int], list[slice
 
 
 def read_detections(
-    logits: Tensor, centres: Tensor, spans: Sequence[slice], frame: np.ndarray
+    logits: Tensor, relative_boxes: Tensor, spans: Sequence[slice], frame: np.ndarray
 ) -> tuple[Tensor, Tensor]:
-    """What `Detect` gives, from Grounding DINO's logits [Q, tokens] and boxes [Q, 4] as shares of the frame."""
-    boxes = box_convert(centres.float().cpu(), "cxcywh", "xyxy").clamp(0, 1) * torch.tensor(frame.shape[1::-1]).repeat(
-        2
-    )
+    """Converts Grounding DINO's output to boxes [Q, 4] in pixels and each name's scores for them [len(spans), Q].
+
+    `logits` is [Q, tokens]. `relative_boxes` [Q, 4] holds centres and sizes as fractions of the frame. Boxes that are
+    at most one pixel wide or high are dropped.
+    """
+    corners = box_convert(relative_boxes.float().cpu(), "cxcywh", "xyxy").clamp(0, 1)
+    boxes = corners * torch.tensor(frame.shape[1::-1]).repeat(2)
     scores = torch.stack([logits[:, span].float().amax(1).sigmoid().cpu() for span in spans])
     is_box = (boxes[:, 2:] - boxes[:, :2] > 1).all(1)
     return boxes[is_box], scores[:, is_box]

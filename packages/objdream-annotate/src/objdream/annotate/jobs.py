@@ -1,4 +1,4 @@
-"""Doing one job for each episode: shared among a team's processes, and resumable."""
+"""Runs one job for each episode, divided among the distributed processes, and caches the results for resuming."""
 
 import functools
 import gc
@@ -21,15 +21,22 @@ from objdream.core.utils.progress import progress, say
 
 @dataclass
 class Jobs:
+    """A runner of per-episode jobs, in which the failure of one episode does not stop the others."""
+
     folder: Path
+    """The run folder."""
     distributed: DistributedContext
     faults: dict[int, str] = field(default_factory=dict)
-    """Why each episode that failed did. It gets no further jobs."""
+    """The error message of each failed episode, by episode index. A failed episode gets no further jobs."""
     stopping: threading.Event = field(default_factory=threading.Event)
-    """Set after Ctrl-C or an error, for long jobs to end early."""
+    """An event that is set after Ctrl-C or an error, so that long jobs can end early."""
 
     def run(self, episodes: Sequence[Episode], job: Callable[[Episode], None], threads: int = 1) -> None:
-        """`episodes` are this process's own. A job's `ObjDreamError` costs its episode, unless a write failed."""
+        """Calls `job` for each of `episodes`, which must be only the episodes that were assigned to this process.
+
+        If the job raises an `ObjDreamError`, its episode is recorded in `faults` and the others continue. A failed
+        write, as on a full disk, is raised instead.
+        """
 
         def attempt(episode: Episode) -> None:
             try:
@@ -49,40 +56,47 @@ class Jobs:
         for faults in self.distributed.gather(self.faults):
             self.faults |= faults
 
-    def remembered(
+    def run_cached(
         self,
         title: str,
         keys: Mapping[Episode, Any],
-        load: Callable[[], Any] | None,
+        load_model: Callable[[], Any] | None,
         job: Callable[[Any, Episode], Any],
         threads: int = 1,
     ) -> dict[int, Any]:
-        """Each episode's JSON result, computed only if none is stored under its key."""
+        """Returns the JSON result of `job(model, episode)` by episode index, for all episodes that did not fail.
+
+        A result is computed only if none is cached under the episode's entry in `keys`, and `load_model` is called
+        only if there is something to compute. `title` labels the progress bar and is also part of the cache key, so
+        changing it discards the cached results.
+        """
         paths = {
             episode: self.folder / "cache" / "annotation" / f"{digest(title, episode.index, key)}.json"
             for episode, key in keys.items()
             if episode.index not in self.faults
         }
-        pending = self.distributed.shard(
-            self.distributed.gather([each.index for each in paths if not paths[each].exists()])[0]
-        )
+        missing = [episode.index for episode, path in paths.items() if not path.exists()]
+        # Every process uses the main process's list, which was made before any process began to write.
+        pending = set(self.distributed.shard(self.distributed.gather(missing)[0]))
 
-        def store(worker: Any, episode: Episode) -> None:
-            result = job(worker, episode)
+        def store(model: Any, episode: Episode) -> None:
+            result = job(model, episode)
             write_text(paths[episode], json.dumps(result))
             advance()
 
-        worker = fresh(load) if load and pending else None
+        model = free_memory_and_load(load_model) if load_model and pending else None
         with progress(title, len(pending), estimates=True) as advance:
-            own = set(pending)
-            self.run([each for each in paths if each.index in own], functools.partial(store, worker), threads)
+            assigned = [episode for episode in paths if episode.index in pending]
+            self.run(assigned, functools.partial(store, model), threads)
         return {
-            each.index: json.loads(path.read_bytes()) for each, path in paths.items() if each.index not in self.faults
+            episode.index: json.loads(path.read_bytes())
+            for episode, path in paths.items()
+            if episode.index not in self.faults
         }
 
 
-def fresh(load: Callable[[], Any]) -> Any:
-    """A model, loaded once the memory of the last has been freed: they do not all fit together."""
+def free_memory_and_load(load_model: Callable[[], Any]) -> Any:
+    """Frees the previous model's memory and then loads a model, because the models do not all fit in memory at once."""
     gc.collect()
     torch.cuda.empty_cache()
-    return load()
+    return load_model()

@@ -1,4 +1,4 @@
-"""Giving each phrase and gripper a box of its own, from what a detector offers."""
+"""Assigns a detector's boxes to the phrases and the grippers, so that no two of them get the same box."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,74 +13,90 @@ from objdream.core.data.dataset import Episode
 from objdream.core.data.phrases import GRIPPER, gripper_phrases, split_side
 from objdream.core.storage.annotation_status import Box
 
-SAME_OBJECT_IOU = 0.5
-LATER_LOOKS = 8  # frames, spread over the episode, in which what the first lacks is sought
-TWO_ARM_WIDTH = 12  # an action with fewer dimensions has no second gripper to wait for
+SAME_OBJECT_IOU = 0.5  # Two boxes that overlap this much are treated as one object.
+LATER_FRAMES = 8  # An object that is missing from the first frame is searched for in this many later frames.
+TWO_ARM_ACTION_WIDTH = 12  # A robot with fewer action dimensions is assumed to have one gripper.
 
-# (uint8 [H, W, 3], names) -> boxes [Q, 4] in pixels, and each name's score for them [len(names), Q]
+# A detector takes a uint8 frame [H, W, 3] and a list of names. It returns boxes [Q, 4] in pixels, and the score of
+# each name for each box [len(names), Q].
 Detect = Callable[[np.ndarray, Sequence[str]], tuple[Tensor, Tensor]]
 
 
 def locate_objects(
     detect: Detect, episode: Episode, camera: str, phrases: Sequence[str], threshold: float
 ) -> list[Prompt]:
-    """A prompt for each phrase, then one for each gripper, from the earliest frame tried in which it is found."""
-    # A detector knows nothing of left and right: it is asked for the thing, and the side picks among its boxes.
+    """Returns a prompt for each phrase, followed by a prompt for each gripper that was found.
+
+    The search covers the first frame and up to `LATER_FRAMES` more, spread over the episode. Each box comes from the
+    earliest of these frames in which its object was found.
+    """
+    # A detector does not understand left and right. It gets the name alone, and the side then selects a box.
     names = list(dict.fromkeys([*(split_side(phrase)[1] for phrase in phrases), GRIPPER]))
-    objects, grippers = [Prompt(phrase=phrase, box=None) for phrase in phrases], list[Prompt]()
-    expected = 2 if episode.actions.shape[1] >= TWO_ARM_WIDTH else 1
-    for t in np.unique(np.linspace(0, len(episode), LATER_LOOKS + 1, endpoint=False, dtype=int)).tolist():
+    objects = [Prompt(phrase=phrase, box=None) for phrase in phrases]
+    grippers: list[Prompt] = []
+    expected_grippers = 2 if episode.actions.shape[1] >= TWO_ARM_ACTION_WIDTH else 1
+    for t in np.unique(np.linspace(0, len(episode), LATER_FRAMES + 1, endpoint=False, dtype=int)).tolist():
         boxes, scores = detect(episode.frame(camera, t), names)
         candidates = {}
         for name, score in zip(names, scores, strict=True):
             kept = nms(boxes, score, SAME_OBJECT_IOU)
             candidates[name] = torch.column_stack([boxes, score])[kept[score[kept] >= threshold]]
-        # The detector may only have missed it until now, so nothing is claimed of the frames before.
+        # The detector may simply have missed the object until now, so the earlier frames stay unlabelled.
         late = {"frame": t, "before": "unknown"} if t else {}
         found = [prompt.model_copy(update=late) for prompt in assign_boxes(phrases, candidates)]
         objects = [old if old.box or not new.box else new for old, new in zip(objects, found, strict=False)]
-        if len(grippers) < expected:
-            grippers = _with_newcomers(grippers, found[len(phrases) :])
-        if len(grippers) >= expected and all(prompt.box for prompt in objects):
+        if len(grippers) < expected_grippers:
+            grippers = _merge_grippers(grippers, found[len(phrases) :])
+        if len(grippers) >= expected_grippers and all(prompt.box for prompt in objects):
             break
     return objects + grippers
 
 
-def _with_newcomers(known: list[Prompt], found: list[Prompt]) -> list[Prompt]:
-    """Of more grippers than before, the nearest to the known one is the same, and keeps its earlier box."""
+def _merge_grippers(known: list[Prompt], found: list[Prompt]) -> list[Prompt]:
+    """Adds newly found grippers to the known ones.
+
+    The found gripper that is nearest to a known gripper is taken to be that gripper, and keeps its earlier box.
+    """
     if len(found) <= len(known):
         return known
     for old in known:
-        same = int(np.argmin([np.abs(np.subtract(new.box or 0, old.box or 0)).sum() for new in found]))
-        found[same] = old.model_copy(update={"phrase": found[same].phrase})
+        nearest = int(np.argmin([np.abs(np.subtract(new.box or 0, old.box or 0)).sum() for new in found]))
+        found[nearest] = old.model_copy(update={"phrase": found[nearest].phrase})
     return found
 
 
 def assign_boxes(phrases: Sequence[str], candidates: dict[str, Tensor]) -> list[Prompt]:
-    """From each name's boxes with their scores [K, 5], best first. A box that two phrases want goes to the surer."""
+    """Returns a prompt for each phrase, followed by a prompt for each gripper from left to right.
+
+    `candidates` maps each name to its boxes and scores [K, 5], with the highest score first. If two phrases match the
+    same box, the phrase with the higher score gets it.
+    """
+    # A claim pairs a box with the index of its phrase. The grippers' indices follow those of the phrases.
     claims = []
-    for at, (side, name) in enumerate(parts := [split_side(phrase) for phrase in phrases]):
+    sides_and_names = [split_side(phrase) for phrase in phrases]
+    for index, (side, name) in enumerate(sides_and_names):
         boxes = candidates[name]
         if side:
-            is_pair = ("left", name) in parts and ("right", name) in parts
-            boxes = (
-                _left_to_right(boxes[:2]) if len(boxes) >= 2 or not is_pair else boxes[:0]
-            )  # a lone one may be either
+            is_pair = ("left", name) in sides_and_names and ("right", name) in sides_and_names
+            if is_pair and len(boxes) < 2:
+                continue  # A single box could be either object of the pair.
+            boxes = _left_to_right(boxes[:2])
             boxes = boxes[:1] if side == "left" else boxes[-1:]
-        claims += [(box, at) for box in boxes]
-    claims += [(box, len(phrases) + at) for at, box in enumerate(candidates[GRIPPER])]
+        claims += [(box, index) for box in boxes]
+    claims += [(box, index) for index, box in enumerate(candidates[GRIPPER], start=len(phrases))]
 
     taken: dict[int, Tensor] = {}
-    for box, at in sorted(claims, key=lambda claim: -float(claim[0][4])):
-        if at not in taken and all(
-            box_iou(box[None, :4], other[None, :4]) < SAME_OBJECT_IOU for other in taken.values()
-        ):
-            taken[at] = box
-    prompts = [Prompt(phrase=text, box=_corners(taken[at]) if at in taken else None) for at, text in enumerate(phrases)]
-    grippers = [box for at, box in taken.items() if at >= len(phrases)][:ROBOT_SLOTS]
-    for text, box in zip(
-        gripper_phrases(len(grippers)), sorted(grippers, key=lambda box: box[0] + box[2]), strict=True
-    ):
+    for box, index in sorted(claims, key=lambda claim: -float(claim[0][4])):
+        overlaps = (box_iou(box[None, :4], other[None, :4]) for other in taken.values())
+        if index not in taken and all(overlap < SAME_OBJECT_IOU for overlap in overlaps):
+            taken[index] = box
+    prompts = [
+        Prompt(phrase=text, box=_corners(taken[index]) if index in taken else None)
+        for index, text in enumerate(phrases)
+    ]
+    grippers = [box for index, box in taken.items() if index >= len(phrases)][:ROBOT_SLOTS]
+    grippers.sort(key=lambda box: box[0] + box[2])
+    for text, box in zip(gripper_phrases(len(grippers)), grippers, strict=True):
         prompts.append(Prompt(phrase=text, role="robot", box=_corners(box)))
     return prompts
 

@@ -1,4 +1,4 @@
-"""What tracking starts from: a phrase and a box for each object, and the boxes file that can supply them."""
+"""Prompts, which are the phrases and boxes that tracking starts from, and the boxes file that can supply them."""
 
 import json
 from collections.abc import Sequence
@@ -11,67 +11,79 @@ from objdream.core.config.overrides import validate
 from objdream.core.config.schema import Strict
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.annotation_status import Box
 from objdream.core.utils.progress import say
 
 MAX_FILE_BYTES = 100 << 20
-EDGE_TOLERANCE = 0.05  # how far past the picture a drawn box may reach, as a share of the side
+EDGE_TOLERANCE = 0.05  # A box may reach past the edge of the frame by this fraction of the frame's side.
 
-_Tidy = BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)
+_Canonical = BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)
 
 
 class Prompt(Strict):
-    phrase: Annotated[str, StringConstraints(min_length=1, max_length=MAX_PHRASE_CHARS), _Tidy]
-    role: Annotated[Literal["object", "robot"], _Tidy] = "object"
+    """The phrase of one object or gripper, with its box in the frame where tracking starts."""
+
+    phrase: Annotated[str, StringConstraints(min_length=1, max_length=MAX_PHRASE_CHARS), _Canonical]
+    role: Annotated[Literal["object", "robot"], _Canonical] = "object"
     box: Box | None
-    """x0, y0, x1, y1 in pixels of the upright frame. None if the phrase was not found."""
+    """The corners x0, y0, x1, y1 in pixels of the upright frame, or None if the object was not found."""
     frame: NonNegativeInt = 0
-    """The frame in which the object first shows."""
-    before: Annotated[Literal["hidden", "unknown"], _Tidy] = "hidden"
-    """What training is told of the object in the frames before that."""
+    """The index of the frame that the box is in, where the object first appears."""
+    before: Annotated[Literal["hidden", "unknown"], _Canonical] = "hidden"
+    """The label of the earlier frames: "hidden" trains the object as invisible, and "unknown" leaves it unlabelled."""
 
     def as_phrase(self) -> Phrase:
         return Phrase(text=self.phrase, role=self.role)
 
 
 class MaskedEpisodes(Strict):
-    """The episodes that get masks: in all frames, or only where they have a box."""
+    """The indices of the episodes that get masks."""
 
     tracked: list[NonNegativeInt] = Field(default_factory=list)
+    """The episodes that get masks in every frame."""
     masked: list[NonNegativeInt] = Field(default_factory=list)
+    """The episodes that get masks only up to the last frame that has a box."""
 
 
 class BoxesFile(Strict):
+    """The contents of a boxes file.
+
+    A user's file needs only `camera` and `episodes`. The other fields are for the run's `prompts.json`, in which
+    `objdream annotate` records what it used.
+    """
+
     camera: str | None = None
     episodes: Annotated[dict[NonNegativeInt, list[Prompt]], Field(min_length=1)]
+    """The prompts of each episode, by episode index."""
     detected_with: str | None = None
-    """In a run's own copy: a hash of the settings with which the detector found these."""
+    """A hash of the settings with which the detector found the boxes, or None if the detector was not used."""
     own_episodes: list[NonNegativeInt] = Field(default_factory=list)
-    """In a run's own copy: the episodes whose boxes are the user's, although a detector found the others'."""
+    """The episodes whose boxes came from the user, in a run where the detector found the other boxes."""
     absent: dict[NonNegativeInt, list[Prompt]] = Field(default_factory=dict)
-    """In a run's own copy: the boxes of episodes that have left the dataset, in case they come back."""
+    """The prompts of episodes that have left the dataset. They are kept in case the episodes return."""
     file: tuple[str, str] | None = None
-    """In a run's own copy: the path from the run to the file of `--boxes`, and a hash of what that held."""
+    """The path of the `--boxes` file relative to the run folder, and a hash of that file's contents."""
     selection: MaskedEpisodes = MaskedEpisodes()
-    """In a run's own copy: where their number is limited, these episodes keep their masks when others are added."""
+    """The episodes that got masks. If their number is limited, they keep their masks when episodes are added."""
     phrases: list[str] = Field(default_factory=list)
-    """In a run's own copy: those of `--phrases`."""
+    """The phrases that were given with `--phrases`."""
     recordings: dict[NonNegativeInt, str] = Field(default_factory=dict)
-    """In a run's own copy: a hash of each episode's length and instruction, by which renumbering is noticed."""
+    """A hash of each episode's length and instruction, which reveals when episodes have been renumbered."""
 
 
 def read_boxes(path: Path) -> BoxesFile:
+    """Reads a boxes file and validates its structure."""
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise ObjDreamError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, too large for a boxes file")
+        raise ObjDreamError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, which is too large for a boxes file")
     try:
-        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        values = json.loads(path.read_bytes(), object_pairs_hook=_reject_repeated_keys)
     except (ValueError, RecursionError) as error:
         raise ObjDreamError(f"{path} is not valid JSON: {error}") from None
     return validate(BoxesFile, values, str(path))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if key in values:
@@ -81,29 +93,37 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
-    """The prompts of each episode that has any, in slot order, once they are known to fit the dataset."""
+    """Checks a boxes file against the dataset, and returns the prompts in slot order for each episode that has any."""
     if boxes.camera and dataset.camera(boxes.camera) != camera:
-        raise ObjDreamError(f"{path} has boxes for {boxes.camera}, and the run's camera is {camera}: set --camera")
+        raise ObjDreamError(
+            f"{path} has boxes for the camera {boxes.camera}, but the run uses {camera}: add --camera {boxes.camera}",
+            ErrorCode.INVALID_SETTING,
+        )
     episodes = {episode.index: episode for episode in dataset}
     for index, prompts in boxes.episodes.items():
         if index not in episodes:
             if dataset.may_hold(index):
                 continue
-            raise ObjDreamError(f"{path} has boxes for episode {index}, which {dataset.path} does not hold")
-        size, last = episodes[index].image_size(camera), len(episodes[index]) - 1
+            raise ObjDreamError(f"{path} has boxes for episode {index}, but {dataset.path} has no such episode")
+        size = episodes[index].image_size(camera)
+        last = len(episodes[index]) - 1
         for prompt in prompts:
             where = f"{path}: episode {index}, {prompt.phrase!r}"
             if prompt.frame > last:
-                raise ObjDreamError(f"{where}: frame {prompt.frame} is past the last, {last}")
-            if prompt.box and not fits(prompt.box, size):
+                raise ObjDreamError(f"{where}: frame {prompt.frame} is past the episode's last frame, {last}")
+            if prompt.box and not box_fits(prompt.box, size):
                 raise ObjDreamError(
                     f"{where}: {list(prompt.box)} is not [x0, y0, x1, y1] in pixels of a {size[1]} x {size[0]} frame"
                 )
-    return {each.index: in_slot_order(own, each) for each in dataset if (own := boxes.episodes.get(each.index))}
+    return {
+        episode.index: in_slot_order(boxes.episodes[episode.index], episode)
+        for episode in dataset
+        if boxes.episodes.get(episode.index)
+    }
 
 
-def fits(box: Box, size: tuple[int, int]) -> bool:
-    """Whether it is a box in a frame of that height and width."""
+def box_fits(box: Box, size: tuple[int, int]) -> bool:
+    """Returns whether `box` is over one pixel wide and high, and lies in a frame of `size` (height, width)."""
     return all(
         -EDGE_TOLERANCE * side <= low < min(high, side) - 1 and 1 < high <= (1 + EDGE_TOLERANCE) * side
         for low, high, side in zip(box[:2], box[2:], size[::-1], strict=True)
@@ -111,21 +131,26 @@ def fits(box: Box, size: tuple[int, int]) -> bool:
 
 
 def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:
-    """Objects in order of mention, then grippers from left to right."""
+    """Returns the objects in the order in which the instruction mentions them, then the grippers from left to right."""
     objects = [prompt for prompt in prompts if prompt.role == "object"]
     robots = [prompt for prompt in prompts if prompt.role == "robot"]
     if all(prompt.box for prompt in robots):
         robots.sort(key=lambda prompt: sum(prompt.box[::2]) if prompt.box else 0)
-    return [objects[at] for at in mention_order([prompt.phrase for prompt in objects], episode.instruction)] + robots
+    order = mention_order([prompt.phrase for prompt in objects], episode.instruction)
+    return [objects[index] for index in order] + robots
 
 
 def with_grippers(episode: int, prompts: list[Prompt], grippers: Sequence[str]) -> list[Prompt]:
-    """With a prompt for each of the robot's `grippers`. Among too few or too many, a box is placed by its phrase."""
+    """Returns `prompts` with exactly one gripper prompt for each phrase in `grippers`.
+
+    If the episode has too few or too many gripper boxes, they are matched by phrase. A box that matches no phrase is
+    dropped, and a gripper that has no box gets an empty prompt.
+    """
     robots = [prompt for prompt in prompts if prompt.role == "robot"]
     if len(robots) == len(grippers):
         return prompts
     named = {prompt.phrase: prompt for prompt in robots if grippers.count(prompt.phrase) == 1}
     if len(named) < len(robots):
-        say(f"Note: episode {episode} has a gripper box that is not clearly one of {list(grippers)}; it is left out.")
+        say(f"Note: episode {episode} has a gripper box that matches no single one of {list(grippers)}. It is ignored.")
     robots = [named.get(text, Prompt(phrase=text, role="robot", box=None)) for text in grippers]
     return [prompt for prompt in prompts if prompt.role == "object"] + robots

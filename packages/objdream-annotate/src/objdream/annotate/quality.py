@@ -1,6 +1,6 @@
-"""How far each track can be trusted, judged from its masks and the video alone.
+"""Scores how far each track can be trusted, using only its masks and the video.
 
-Each kind of failure has a measure in which 1 is the most that a good track is allowed.
+Each kind of tracking failure has a measure. The measures are scaled so that a value above 1 flags the track.
 """
 
 import hashlib
@@ -11,183 +11,233 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from scipy import ndimage
 
-from objdream.annotate.colours import LEVELS, cells, changed, palette, shares
+from objdream.annotate.colours import LEVELS, changed, colour_bins, colour_histogram, palette
 from objdream.core.config.schema import Strict
 from objdream.core.data.phrases import split_side
 from objdream.core.storage.annotation_status import TrackQuality
 from objdream.core.storage.annotations import Annotation
 
-SAMPLES = 256  # pixels taken from each mask
-LASTING = 0.1  # the share of an episode for which a fault must hold, since a moment's does little harm
-SUBSTANTIAL = 0.3  # of its usual area: an object that is being covered dwindles below this before it goes
-JUMP = 0.75  # of the object's size, beyond what its speed before or after explains
-GROWTH, SUDDEN_GROWTH = 3.0, 1.7
-FOREIGN, FOREIGN_WITH_GROWTH = 0.6, 0.25  # shares of a mask in colours that the object did not have at its box
-SCENERY = 0.35  # the share of a mask on pixels that have not changed since they lay outside it
-REPLACED = 0.6  # the share of a mask at rest under which something else now shows
-SAME_BOX = 0.9
-PEERS, MAX_PEERS, LIKENESS = 3, 200, 0.5
+SAMPLES = 256  # The number of pixels that are sampled from each mask.
+LASTING = 0.1  # A failure must last for this fraction of the episode, because a brief one does little harm.
+SUBSTANTIAL = 0.3  # An object that is being covered shrinks below this fraction of its usual area before it vanishes.
+JUMP = 0.75  # The largest move, in object sizes, that the speed in the frames before and after need not explain.
+# The factors by which a mask may grow slowly, and by which it may grow suddenly or into new colours.
+GROWTH = 3.0
+SUDDEN_GROWTH = 1.7
+# The fraction of a mask that may have colours which the object lacked in its box, and the same for a growing mask.
+FOREIGN = 0.6
+FOREIGN_WITH_GROWTH = 0.25
+SCENERY = 0.35  # The fraction of a mask that may lie on pixels which have not changed since they were outside it.
+REPLACED = 0.6  # The fraction of a resting mask under which the image may change.
+SAME_BOX = 0.9  # Two boxes with at least this IoU count as the same box.
+MIN_EPISODES = 4  # The tracks of a phrase are compared only if the phrase occurs in at least this many episodes.
+MAX_PEERS = 200  # A track is compared with at most this many tracks of the same phrase.
+LIKENESS = 0.5  # A track is flagged if its colour similarity to the others is below this fraction of the median.
 
 
 class Assessment(Strict):
-    """Of one track on its own."""
+    """The failure measures of one track, before it is compared with the tracks of other episodes."""
 
     phrase: str
     key: str
+    """A hash of the track's phrase, index and geometry."""
     measures: dict[str, tuple[float, int]]
-    """By kind of failure: its measure, and the frame in which it shows."""
+    """The highest measure of each kind of failure, and the frame in which it occurs."""
     colours: dict[int, float]
-    """The share of the first mask in each cell of the colour cube."""
+    """The colour histogram of the track's first mask, which maps a bin's index to the fraction of pixels in it."""
 
 
-def assess(annotation: Annotation, frames: Iterable[np.ndarray], starts: Sequence[Sequence[int]]) -> list[Assessment]:
-    """`starts` has the frames of each track's boxes. From each box on, a track is judged afresh."""
+def assess(
+    annotation: Annotation, frames: Iterable[np.ndarray], box_frames: Sequence[Sequence[int]]
+) -> list[Assessment]:
+    """Measures the failures of each track in one episode.
+
+    `box_frames` lists, for each track, the frames in which it was given a box. A box restarts a track, so the part
+    from each box to the next is measured separately.
+    """
     length = np.flatnonzero(annotation.labelled.any(1)).max(initial=-1) + 1
-    visible, count = annotation.visible[:length], len(annotation.objects)
-    evidence, firsts = np.zeros((4, length, count)), np.zeros((count, LEVELS**3))
-    foreign, scenery, stayed, replaced = evidence
-    last: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-    origins, rests, boxes = {}, {}, annotation.boxes[:length]
-    for t, frame in enumerate(itertools.islice(frames, length)):
-        pixels = frame.reshape(-1, 3)
-        for n in range(count):
-            if n in last and not visible[t, n]:  # is the object still where its mask last was?
-                places, before = last.pop(n)
-                stayed[t, n] = np.sqrt(shares(before) * shares(pixels[places])).sum()
-            if visible[t, n]:
-                places = _sample(annotation.runs(t, n), len(pixels))
-                last[n] = places, (own := pixels[places])
-                if t in starts[n] or n not in origins:
-                    origins[n], firsts[n] = (palette(own), pixels, annotation.masks_at([t])[0, n].ravel()), shares(own)
-                    rests[n] = boxes[t, n], pixels
-                colours, first_pixels, first_mask = origins[n]
-                foreign[t, n] = 1 - colours[cells(own)].mean()
-                scenery[t, n] = 1 - (first_mask[places] | changed(own, first_pixels[places])).mean()
-                if _box_iou(boxes[t, n], rests[n][0]) < SAME_BOX:
-                    rests[n] = boxes[t, n], pixels
-                replaced[t, n] = _replaced(own, rests[n][1][places])
-
+    boxes = annotation.boxes[:length]
     areas = annotation.geometry[:length, :, -1]
+    evidence, first_histograms = _pixel_evidence(annotation, frames, box_frames, boxes)
+    span = max(2, round(LASTING * length))
     assessments = []
     for n, phrase in enumerate(annotation.phrases):
         measures: dict[str, tuple[float, int]] = {}
-        for start, end in itertools.pairwise([*starts[n], length] if length else []):
-            series = _series(
-                boxes[start:end], n, areas[start:end, n], evidence[:, start:end, n], max(2, round(LASTING * length))
-            )
+        for start, end in itertools.pairwise([*box_frames[n], length] if length else []):
+            series = _failure_measures(boxes[start:end], n, areas[start:end, n], evidence[:, start:end, n], span)
             for kind, values in series.items():
-                measures[kind] = max(measures.get(kind, (0.0, 0)), (float(values.max()), start + int(values.argmax())))
-        if not starts[n]:
+                peak = float(values.max()), start + int(values.argmax())
+                measures[kind] = max(measures.get(kind, (0.0, 0)), peak)
+        if not box_frames[n]:
             measures["not found"] = np.finfo(np.float16).max.item(), 0
-        hasher = hashlib.sha256(f"{phrase} {n}".encode() + annotation.geometry[:, n].tobytes())
-        first = {int(cell): float(firsts[n, cell]) for cell in np.flatnonzero(firsts[n])}
-        assessments.append(Assessment(phrase=phrase, key=hasher.hexdigest()[:16], measures=measures, colours=first))
+        key = hashlib.sha256(f"{phrase} {n}".encode() + annotation.geometry[:, n].tobytes()).hexdigest()[:16]
+        colours = {int(index): float(first_histograms[n, index]) for index in np.flatnonzero(first_histograms[n])}
+        assessments.append(Assessment(phrase=phrase, key=key, measures=measures, colours=colours))
     return assessments
 
 
-def _series(boxes: np.ndarray, n: int, areas: np.ndarray, evidence: np.ndarray, span: int) -> dict[str, np.ndarray]:
-    """Each measure in each frame, from one box of track `n` to the next. `boxes` [T, N, 4] has the other tracks too."""
-    shows, (foreign, scenery, stayed, replaced) = areas > 0, evidence
-    if not shows[0]:
+def _pixel_evidence(
+    annotation: Annotation, frames: Iterable[np.ndarray], box_frames: Sequence[Sequence[int]], boxes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Compares the pixels under each mask with earlier frames, in the T frames of `boxes` [T, N, 4].
+
+    Returns the evidence [4, T, N], and the colour histogram of each track's first mask [N, LEVELS ** 3]. The four
+    rows of the evidence are:
+
+    - foreign: the fraction of the mask in colours that the first mask did not have.
+    - scenery: the fraction of the mask that lies outside the first mask, on pixels that have not changed since.
+    - stayed: where a mask has just vanished, how similar the colours in its last place still are.
+    - replaced: the fraction of the mask whose pixels have changed since the mask came to rest.
+    """
+    length = len(boxes)
+    count = len(annotation.objects)
+    visible = annotation.visible[:length]
+    evidence = np.zeros((4, length, count))
+    foreign, scenery, stayed, replaced = evidence
+    first_histograms = np.zeros((count, LEVELS**3))
+    last_samples: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # The positions and colours from the last mask.
+    origins = {}  # The palette, the frame and the mask at each track's latest box prompt.
+    rests = {}  # The box and the frame at which each track last moved.
+    for t, frame in enumerate(itertools.islice(frames, length)):
+        pixels = frame.reshape(-1, 3)
+        for n in range(count):
+            if not visible[t, n]:
+                if n in last_samples:
+                    positions, before = last_samples.pop(n)
+                    stayed[t, n] = np.sqrt(colour_histogram(before) * colour_histogram(pixels[positions])).sum()
+                continue
+            positions = _sample_positions(annotation.runs(t, n), len(pixels))
+            samples = pixels[positions]
+            last_samples[n] = positions, samples
+            if t in box_frames[n] or n not in origins:
+                origins[n] = palette(samples), pixels, annotation.masks_at([t])[0, n].ravel()
+                first_histograms[n] = colour_histogram(samples)
+                rests[n] = boxes[t, n], pixels
+            first_palette, first_pixels, first_mask = origins[n]
+            foreign[t, n] = 1 - first_palette[colour_bins(samples)].mean()
+            scenery[t, n] = 1 - (first_mask[positions] | changed(samples, first_pixels[positions])).mean()
+            if _box_iou(boxes[t, n], rests[n][0]) < SAME_BOX:
+                rests[n] = boxes[t, n], pixels
+            replaced[t, n] = _replaced_fraction(samples, rests[n][1][positions])
+    return evidence, first_histograms
+
+
+def _failure_measures(
+    boxes: np.ndarray, n: int, areas: np.ndarray, evidence: np.ndarray, span: int
+) -> dict[str, np.ndarray]:
+    """Returns the measure of each kind of failure in each frame, for track `n` from one box prompt to the next.
+
+    `boxes` [T, N, 4] holds all the tracks, while `areas` [T] and `evidence` [4, T] hold only track `n`. Most failures
+    count only if they last for `span` frames.
+    """
+    visible = areas > 0
+    foreign, scenery, stayed, replaced = evidence
+    if not visible[0]:
         return {"lost": np.array([10.0])}
 
     def lasting(values: np.ndarray) -> np.ndarray:
-        """The least of the `span` values from each frame on."""
+        """Returns for each frame the minimum of the `span` values that start there."""
         return np.lib.stride_tricks.sliding_window_view(np.pad(values, (0, span - 1)), span).min(1)
 
-    usual = np.median(areas[shows])
-    went = np.r_[0, np.minimum(areas[:-1] / min(usual, areas[0]) / SUBSTANTIAL, (stayed[1:] / 0.7) ** 2)]
-    # A mask that falls to a speck and stays one has lost its object as well.
-    collapsed = np.r_[0, lasting(np.divide(1, areas, np.zeros_like(areas), where=shows))[1:] * areas[:-1]] / 5
+    usual_area = np.median(areas[visible])
+    vanished = np.r_[0, np.minimum(areas[:-1] / min(usual_area, areas[0]) / SUBSTANTIAL, (stayed[1:] / 0.7) ** 2)]
+    # A mask that shrinks to a few pixels and stays so small has also lost its object.
+    collapsed = np.r_[0, lasting(np.divide(1, areas, np.zeros_like(areas), where=visible))[1:] * areas[:-1]] / 5
     collapsed *= np.r_[0, areas[:-1]] > SUBSTANTIAL * areas[0]
 
-    centres, sides = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
-    moves = np.linalg.norm(np.diff(centres[:, n], axis=0, prepend=centres[:1, n]), axis=1) * (
-        shows & np.r_[False, shows[:-1]]
-    )
+    centres = (boxes[..., :2] + boxes[..., 2:]) / 2
+    sides = boxes[..., 2:] - boxes[..., :2]
+    was_visible = np.r_[False, visible[:-1]]
+    moves = np.linalg.norm(np.diff(centres[:, n], axis=0, prepend=centres[:1, n]), axis=1) * (visible & was_visible)
     unexplained = moves - 1.5 * np.maximum(np.r_[0, moves[:-1]], np.r_[moves[1:], 0])
-    jumps = unexplained / (JUMP * np.median(sides[shows, n].mean(1)))
+    jumps = unexplained / (JUMP * np.median(sides[visible, n].mean(1)))
+
+    # The IoU of the box with another track's previous box, with its previous box, and with another track's box now.
     others = np.delete(boxes, n, axis=1)
     took_over = _box_iou(boxes[:, n, None], np.concatenate([others[:1], others[:-1]])).max(1, initial=0)
     kept_place = _box_iou(boxes[:, n], np.concatenate([boxes[:1, n], boxes[:-1, n]]))
-    same = _box_iou(boxes[:, n, None], others).max(1, initial=0)
+    coincides = _box_iou(boxes[:, n, None], others).max(1, initial=0)
 
     growth = areas / areas[0]
-    most_before = np.maximum.accumulate(np.r_[areas[0], areas[:-1]])
+    leak = np.minimum(growth / SUDDEN_GROWTH, np.maximum(foreign / FOREIGN_WITH_GROWTH, growth / GROWTH / 1.5))
+    largest_before = np.maximum.accumulate(np.r_[areas[0], areas[:-1]])
+    is_substantial = areas > SUBSTANTIAL * usual_area
     return {
-        "lost": np.maximum(went * lasting(~shows), collapsed),
+        "lost": np.maximum(vanished * lasting(~visible), collapsed),
         "jumped": jumps * (took_over < 0.5),
-        "swapped": np.maximum((took_over - kept_place) / 0.3 * np.r_[False, shows[:-1]], lasting(same) / SAME_BOX),
-        "leaked": np.maximum(
-            lasting(
-                np.minimum(growth / SUDDEN_GROWTH, np.maximum(foreign / FOREIGN_WITH_GROWTH, growth / GROWTH / 1.5))
-            ),
-            lasting(areas) / most_before / SUDDEN_GROWTH,
-        ),
-        "on the background": lasting(scenery * (areas > SUBSTANTIAL * usual)) / SCENERY,
+        "swapped": np.maximum((took_over - kept_place) / 0.3 * was_visible, lasting(coincides) / SAME_BOX),
+        "leaked": np.maximum(lasting(leak), lasting(areas) / largest_before / SUDDEN_GROWTH),
+        "on the background": lasting(scenery * is_substantial) / SCENERY,
         "left behind": lasting(replaced) / REPLACED,
-        "drifted": lasting(foreign * (areas > SUBSTANTIAL * usual)) / FOREIGN,
+        "drifted": lasting(foreign * is_substantial) / FOREIGN,
     }
 
 
 def score_tracks(episodes: Mapping[int, Sequence[Assessment]]) -> dict[int, list[TrackQuality]]:
-    """With each track also compared to those of its phrase in the other episodes."""
-    alike = defaultdict(list)
+    """Returns the score of every track, by episode index.
+
+    The score combines the track's measures with a comparison to the tracks of the same phrase in other episodes.
+    """
+    by_name = defaultdict(list)
     for index, tracks in episodes.items():
         for n, track in enumerate(tracks):
             if track.colours:
-                alike[split_side(track.phrase)[1]].append((index, n))
-    oddness: dict[tuple[int, int], float] = {}
-    for places in alike.values():
-        oddness |= dict(zip(places, _oddness([episodes[index][n] for index, n in places], places), strict=True))
+                by_name[split_side(track.phrase)[1]].append((index, n))
+    outlier_measures: dict[tuple[int, int], float] = {}
+    for track_ids in by_name.values():
+        values = _colour_outliers([episodes[index][n] for index, n in track_ids], track_ids)
+        outlier_measures |= dict(zip(track_ids, values, strict=True))
 
     def scored(index: int, n: int, track: Assessment) -> TrackQuality:
-        measures = track.measures | {"unlike other episodes": (oddness.get((index, n), 0.0), 0)}
+        measures = track.measures | {"unlike other episodes": (outlier_measures.get((index, n), 0.0), 0)}
         worst, frame = max(measures.values())
         reasons = [kind for kind in sorted(measures, key=measures.__getitem__, reverse=True) if measures[kind][0] > 1]
         key = f"{index}:{track.key}"
         return TrackQuality(phrase=track.phrase, key=key, score=1 / (1 + worst**4), reasons=reasons, frame=frame)
 
-    return {index: [scored(index, n, each) for n, each in enumerate(tracks)] for index, tracks in episodes.items()}
+    return {index: [scored(index, n, track) for n, track in enumerate(tracks)] for index, tracks in episodes.items()}
 
 
-def _oddness(tracks: Sequence[Assessment], places: Sequence[tuple[int, int]]) -> list[float]:
-    """How far each falls short of the likeness that is usual between a track and its nearest in another episode."""
-    episodes = np.array([index for index, _ in places])
-    if len(set(episodes)) <= PEERS:
+def _colour_outliers(tracks: Sequence[Assessment], track_ids: Sequence[tuple[int, int]]) -> list[float]:
+    """Returns for each track of one phrase how unusual its colours are, where a value above 1 flags the track.
+
+    The measure compares a track's similarity to its nearest tracks in other episodes with the median such similarity.
+    `track_ids` holds the episode index and the track index of each track.
+    """
+    episodes = np.array([index for index, _ in track_ids])
+    if len(set(episodes)) < MIN_EPISODES:
         return [0.0] * len(tracks)
-    roots = np.zeros((len(tracks), LEVELS**3), np.float32)
-    for row, track in zip(roots, tracks, strict=True):
+    histograms = np.zeros((len(tracks), LEVELS**3), np.float32)
+    for row, track in zip(histograms, tracks, strict=True):
         row[list(track.colours)] = list(track.colours.values())
-    # Blurred, so that a little more light does not make another colour.
-    roots = np.sqrt(ndimage.gaussian_filter(roots.reshape(-1, LEVELS, LEVELS, LEVELS), (0, 0.5, 0.5, 0.5))).reshape(
-        roots.shape
-    )
+    # Blurring keeps a small change in lighting from counting as a different colour.
+    blurred = ndimage.gaussian_filter(histograms.reshape(-1, LEVELS, LEVELS, LEVELS), (0, 0.5, 0.5, 0.5))
+    roots = np.sqrt(blurred).reshape(histograms.shape)
     peers = np.unique(np.linspace(0, len(tracks) - 1, MAX_PEERS, dtype=int))
     likeness = roots @ roots[peers].T * (episodes[:, None] != episodes[peers])
-    # In a large dataset one mistake recurs, so a few like neighbours prove little.
+    # In a large dataset the same mistake recurs, so the few most similar tracks are skipped.
     nearest = np.sort(likeness)[:, -1 - len(peers) // 30]
     return (LIKENESS * np.median(nearest) / np.maximum(nearest, 0.01)).tolist()
 
 
-def _sample(runs: np.ndarray, pixels: int) -> np.ndarray:
-    """The row-major positions of `SAMPLES` pixels, spread evenly over a mask in its run-length form."""
-    starts, ends = runs[::2], np.append(runs[1::2], pixels)[: len(runs[::2])]
+def _sample_positions(runs: np.ndarray, pixel_count: int) -> np.ndarray:
+    """Returns the row-major positions of `SAMPLES` pixels, spread evenly over a run-length encoded mask."""
+    starts = runs[::2]
+    ends = np.append(runs[1::2], pixel_count)[: len(starts)]
     totals = np.cumsum(ends - starts)
     ranks = ((np.arange(SAMPLES) + 0.5) * totals[-1] / SAMPLES).astype(int)
     run = np.searchsorted(totals, ranks, side="right")
     return ends[run] - (totals[run] - ranks)
 
 
-def _replaced(now: np.ndarray, then: np.ndarray) -> float:
-    """The share of pixels [K, 3] that have changed, beyond what a shadow over all of them explains."""
+def _replaced_fraction(now: np.ndarray, then: np.ndarray) -> float:
+    """Returns the fraction of the pixels [K, 3] that have changed by more than a uniform shadow would explain."""
     light = np.clip((now.sum() + 1) / (then.sum() + 1), 2 / 3, 3 / 2)
     return float((changed(now, then) & changed(now, (then * light).clip(0, 255).astype(np.uint8))).mean())
 
 
 def _box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    shared = (
-        (np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])).clip(0).prod(-1)
-    )
+    overlap = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
+    intersection = overlap.clip(0).prod(-1)
     areas = (first[..., 2:] - first[..., :2]).prod(-1) + (second[..., 2:] - second[..., :2]).prod(-1)
-    return shared / np.maximum(areas - shared, 1)
+    return intersection / np.maximum(areas - intersection, 1)

@@ -1,4 +1,9 @@
-"""SAM2 on a batch of small crops, each of which shows one object. Shapes are static, so that a GPU can replay it."""
+"""Runs SAM2 on a batch of small crops, each of which shows one object.
+
+All shapes are static, so that a GPU can replay the step as a CUDA graph.
+
+Axes: B objects, S the side of a crop in pixels, P the number of cells of a crop at stride 16.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -13,67 +18,76 @@ from objdream.core.config.schema import AnnotateConfig
 from objdream.core.models.hiera import Hiera
 from objdream.core.models.pretrained import load_model, load_model_config
 
-PROMPT_ZOOM = 2  # every later mask descends from the first, so its crop has this many times the resolution
-PROMPT_AGE = 8  # how long ago the prompted frame is said to be
+PROMPT_ZOOM = 2  # The first crop has this many times the usual resolution, because all later masks depend on its mask.
+PROMPT_AGE = 8  # SAM2 is always told that the prompted frame is this many frames old.
 
 
 class TrackerMemory(NamedTuple):
-    """What is known of each of B objects. A crop has P cells at stride 16."""
+    """SAM2's memory of each of B objects."""
 
-    frames: Tensor  # [B, 1 + memory_frames, P, 64]: the prompted crop, then the latest ones
-    pointers: Tensor  # [B, 16, 256], likewise
-    # The last crop joins those at the next step, when its mask has been settled.
-    features: Tensor  # [B, P, 256]
-    candidates: Tensor  # [B, 3, 256]: a pointer for each candidate mask
+    frames: Tensor  # [B, 1 + memory_frames, P, 64]: the encoded prompted crop, followed by the latest crops
+    pointers: Tensor  # [B, 16, 256]: the object pointers of the prompted crop, followed by those of the latest crops
+    # The last crop joins `frames` and `pointers` in the next step, when its final mask is known.
+    features: Tensor  # [B, P, 256]: the image features of the last crop
+    candidates: Tensor  # [B, 3, 256]: an object pointer for each candidate mask of the last crop
 
 
 class MaskPrediction(NamedTuple):
-    logits: Tensor  # float32 [B, 3, S / 4, S / 4]
+    """SAM2's candidate masks for each of B objects, and its updated memory."""
+
+    logits: Tensor  # float32 [B, 3, S / 4, S / 4]: the logits of the candidate masks
     quality: Tensor  # float32 [B, 3]: SAM2's estimate of each candidate's IoU
-    present: Tensor  # bool [B]
+    present: Tensor  # bool [B]: whether the object is in the crop
     memory: TrackerMemory
 
 
 class _Encoder(nn.Module):
-    """The image encoder, for crops of one size.
+    """SAM2's image encoder, adapted to crops of one size.
 
-    SAM2 has only seen 1024 px pictures. So a crop takes the position embeddings of the middle of one, rather than of a
-    whole one squeezed to its size, with which thin parts such as fingers drop out of the masks.
+    SAM2 was trained only on 1024 px images, so a crop uses the position embeddings of the middle of such an image. If
+    the whole embedding is resized to the crop instead, thin parts such as fingers drop out of the masks.
     """
 
     decoder_position: Tensor
 
     def __init__(self, model: Any, size: int) -> None:
         super().__init__()
-        self.size, self.margin = size, (model.image_size - size) // 64 * 32
+        self.size = size
+        self.margin = (model.image_size - size) // 64 * 32
         self.hiera = Hiera(model.vision_encoder.backbone, model.image_size)
         self.hiera.position = self.middle(self.hiera.position.permute(0, 3, 1, 2), 4).permute(0, 2, 3, 1).contiguous()
         self.neck = model.vision_encoder.neck.convs
-        self.to_fine, self.to_medium = model.mask_decoder.conv_s0, model.mask_decoder.conv_s1
+        self.to_fine = model.mask_decoder.conv_s0
+        self.to_medium = model.mask_decoder.conv_s1
         self.register_buffer("decoder_position", self.middle(model.get_image_wide_positional_embeddings(), 16))
 
     def middle(self, grid: Tensor, stride: int) -> Tensor:
+        """Returns the central part of a full-size grid [..., H, W] that a crop covers at this stride."""
         span = slice(self.margin // stride, (self.margin + self.size) // stride)
         return grid[..., span, span]
 
     def forward(self, crops: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """uint8 [B, 3, S, S] -> features [B, P, 256], and the decoder's finer ones at strides 4 and 8."""
+        """Encodes uint8 crops [B, 3, S, S] as features [B, P, 256], and as finer features at strides 4 and 8."""
         fine, medium, coarse, coarsest = (stage.permute(0, 3, 1, 2) for stage in self.hiera(crops / 255))
         features = self.neck[1](coarse) + F.interpolate(self.neck[0](coarsest), scale_factor=2)
         return features.flatten(2).mT, [self.to_fine(self.neck[3](fine)), self.to_medium(self.neck[2](medium))]
 
 
 class Sam2(nn.Module):
+    """SAM2's video model for batches of crops. `prompt` starts a track from a box, and `forward` continues it."""
+
     feature_position: Tensor
     memory_position: Tensor
     no_prompt: Tensor
 
     def __init__(self, config: AnnotateConfig, dtype: torch.dtype) -> None:
         super().__init__()
-        self.memory_frames, self.dtype = config.memory_frames, dtype
+        self.memory_frames = config.memory_frames
+        self.dtype = dtype
         stock = load_model_config(Sam2VideoConfig, config.tracker)
         stock.memory_attention_rope_feat_sizes = [config.tracker_size // 16] * 2
-        self.model = model = load_model(Sam2VideoModel, config.tracker, config=stock).requires_grad_(False)
+        model = load_model(Sam2VideoModel, config.tracker, config=stock).requires_grad_(False)
+        self.model = model
         self.encoder = _Encoder(model, config.tracker_size)
         self.prompt_encoder = _Encoder(model, min(PROMPT_ZOOM * config.tracker_size, stock.image_size))
 
@@ -93,20 +107,28 @@ class Sam2(nn.Module):
         }
         for name, value in buffers.items():
             self.register_buffer(name, value.to(dtype).contiguous())
-        # A box's corners and the rotary angles keep float32: bfloat16 would move them by pixels.
+        # Box corners and rotary angles stay in float32, because bfloat16 would move them by pixels.
         attention = model.memory_attention
         heavy = self.encoder, self.prompt_encoder, model.mask_decoder, model.memory_encoder, model.object_pointer_proj
         for module in (*heavy, attention.layers, attention.layer_norm):
             module.to(dtype)
 
     def prompt(self, crops: Tensor, large_crops: Tensor, boxes: Tensor) -> MaskPrediction:
-        """One window at the size of each encoder, uint8 [B, 3, S, S], and a box [B, 4] in shares of its sides."""
-        model, large, count = self.model, self.prompt_encoder, len(crops)
-        labels = torch.tensor([2, 3], device=crops.device).repeat(count, 1, 1)  # the two corners
+        """Predicts each object's first mask from its box, and creates its memory.
+
+        `crops` and `large_crops`, uint8 [B, 3, S, S], show the same windows at the sizes of `encoder` and
+        `prompt_encoder`. `boxes` [B, 4] holds corners as fractions of the window's sides.
+        """
+        model = self.model
+        large = self.prompt_encoder
+        count = len(crops)
+        labels = torch.tensor([2, 3], device=crops.device).repeat(count, 1, 1)  # SAM2's labels for a box's two corners.
         corners, _ = model.prompt_encoder(boxes.view(count, 1, 2, 2) * large.size + large.margin, labels, None, None)
         features, detail = large(large_crops)
         features = features + model.no_memory_embedding.to(self.dtype)
-        logits, quality, present, pointer = self._decode(large, features, detail, corners.to(self.dtype), several=False)
+        logits, quality, present, pointer = self._decode(
+            large, features, detail, corners.to(self.dtype), multimask=False
+        )
         features, _ = self.encoder(crops)
         frames = features.new_zeros(count, 1 + self.memory_frames, features.shape[1], model.mem_dim)
         pointers = features.new_zeros(count, model.config.max_object_pointers_in_encoder, model.hidden_dim)
@@ -116,12 +138,14 @@ class Sam2(nn.Module):
     def forward(
         self, crops: Tensor, last_masks: Tensor, choices: Tensor, first: Tensor, memory: TrackerMemory
     ) -> MaskPrediction:
-        """Find each object in its new crop, uint8 [B, 3, S, S].
+        """Finds each object in its new crop, uint8 [B, 3, S, S].
 
-        `last_masks`, bool [B, 1, S, S], are those of the crops in `memory`, and came from the candidates `choices` [B].
-        `first` [B] says which of those crops were the prompted ones.
+        `last_masks`, bool [B, 1, S, S], holds the final masks of the previous crops, whose features are in `memory`.
+        `choices` [B] says which candidate each of those masks came from. `first`, bool [B], is true where the previous
+        crop was the prompted one.
         """
-        model, config = self.model, self.model.config
+        model = self.model
+        config = model.config
         masks = last_masks.to(self.dtype) * config.sigmoid_scale_for_mem_enc + config.sigmoid_bias_for_mem_enc
         latest = model.memory_encoder(_grid(memory.features), masks)[0].flatten(2).mT
         frames = _append(memory.frames, latest[:, None], first)
@@ -138,18 +162,19 @@ class Sam2(nn.Module):
             pointer_tokens.shape[1],
         ).reshape(features.shape)
         prompts = self.no_prompt.expand(len(crops), -1, -1, -1)
-        logits, quality, present, candidates = self._decode(self.encoder, conditioned, detail, prompts, several=True)
+        logits, quality, present, candidates = self._decode(self.encoder, conditioned, detail, prompts, multimask=True)
         return MaskPrediction(logits, quality, present, TrackerMemory(frames, pointers, features, candidates))
 
     def _decode(
-        self, encoder: _Encoder, features: Tensor, detail: list[Tensor], prompts: Tensor, several: bool
+        self, encoder: _Encoder, features: Tensor, detail: list[Tensor], prompts: Tensor, multimask: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Runs the mask decoder. Returns mask logits, estimated IoUs, whether each object is present, and pointers."""
         logits, quality, tokens, presence = self.model.mask_decoder(
             image_embeddings=_grid(features),
             image_positional_embeddings=encoder.decoder_position.expand(len(features), -1, -1, -1),
             sparse_prompt_embeddings=prompts,
             dense_prompt_embeddings=self.model.prompt_encoder.no_mask_embed.weight.to(self.dtype)[..., None, None],
-            multimask_output=several,
+            multimask_output=multimask,
             high_resolution_features=detail,
         )[:4]
         pointers = self.model.object_pointer_proj(tokens[:, 0])
@@ -157,11 +182,14 @@ class Sam2(nn.Module):
 
 
 def _grid(cells: Tensor) -> Tensor:
-    """[B, P, C] -> [B, C, S / 16, S / 16]."""
+    """Reshapes features [B, P, C] to a grid [B, C, S / 16, S / 16]."""
     return cells.mT.unflatten(2, (math.isqrt(cells.shape[1]), -1))
 
 
 def _append(past: Tensor, latest: Tensor, first: Tensor) -> Tensor:
-    """[B, K, ...] less its second entry, with `latest` [B, 1, ...] at the end. A first entry fills every place."""
+    """Appends `latest` [B, 1, ...] to the memory `past` [B, K, ...], and drops the oldest entry after the prompted one.
+
+    Where `first` [B] is true, `latest` fills all K entries.
+    """
     rolled = torch.cat([past[:, :1], past[:, 2:], latest], 1)
     return torch.where(first.view(-1, *[1] * (past.ndim - 1)), latest, rolled)

@@ -1,4 +1,7 @@
-"""Where each episode's boxes come from: what the command gives, over what the run remembers. No user's box is lost."""
+"""Decides where each episode's boxes come from.
+
+The command's options take priority over the prompts that the run has stored. A box that the user gave is never lost.
+"""
 
 import os
 from collections.abc import Sequence
@@ -7,18 +10,18 @@ from pathlib import Path
 
 from objdream.annotate.prompts import BoxesFile, MaskedEpisodes, Prompt, check_boxes, in_slot_order, read_boxes
 from objdream.core.data.dataset import Dataset
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.annotation_status import Review
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest, write_text
 from objdream.core.utils.progress import say
 
-PROMPTS_FILE = "prompts.json"  # what the run was annotated from, itself a boxes file
+PROMPTS_FILE = "prompts.json"  # A boxes file in the run folder, which records the prompts of the last annotation.
 
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """The options of `annotate` that say where phrases and boxes come from."""
+    """The options of `objdream annotate` that say where phrases and boxes come from."""
 
     boxes: Path | None = None
     phrases: Sequence[str] = ()
@@ -27,6 +30,19 @@ class SourceOptions:
 
 
 class Sources:
+    """The prompts that are known before any model runs, from the command's options and from the run folder.
+
+    Attributes:
+        earlier: The stored prompts of the last annotation, or None in a new run.
+        boxes: The contents of `file`, which is the `--boxes` file or an earlier one that has since been edited.
+        phrases: The phrases of `--phrases`, from this command or an earlier one.
+        detects: Whether the detector finds boxes for the episodes that have none.
+        recordings: A hash of each episode's length and instruction, by episode index.
+        replaced: The indices of the episodes whose hash has changed since the last annotation.
+        drawn: The episode index and phrase of each box that was drawn in review.
+        user_episodes: The indices of the episodes whose boxes came from the user. `given` sets this.
+    """
+
     def __init__(self, run: Run, dataset: Dataset, options: SourceOptions) -> None:
         self.run = run
         self.options = options
@@ -40,45 +56,54 @@ class Sources:
         shift = run.config.data.action_shift
         named = (episode for episode in dataset if episode.instruction.strip())
         self.recordings = {episode.index: digest(len(episode) + shift, episode.instruction) for episode in named}
-        before = self.earlier.recordings if self.earlier else {}
-        self.replaced = {index for index, own in self.recordings.items() if before.get(index, own) != own}
+        stored = self.earlier.recordings if self.earlier else {}
+        self.replaced = {index for index, current in self.recordings.items() if stored.get(index, current) != current}
         self.review = Review.load(run.folder)
         self.drawn = {(box.episode, box.phrase) for box in self.review.boxes}
-        self.own_episodes: set[int] = set()
+        self.user_episodes: set[int] = set()
         self._refuse_renumbered()
 
     @property
     def camera(self) -> str | None:
+        """The camera that the boxes file or the stored prompts name, if any."""
         source = self.boxes or self.earlier
         return source.camera if source else None
 
     def given(self, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
         """Returns the prompts of each episode that needs neither the parser nor the detector."""
         listed = self.boxes.episodes if self.boxes else {}
-        kept = {index: own for index, own in self._remembered(dataset, camera).items() if index not in listed}
+        reusable = self._reusable_prompts(dataset, camera)
+        kept = {index: prompts for index, prompts in reusable.items() if index not in listed}
         given = {}
         if kept and self.earlier:
             given = check_boxes(self.earlier.model_copy(update={"episodes": kept}), self.path, dataset, camera)
         if self.boxes and self.file:
             given |= check_boxes(self.boxes, self.file, dataset, camera)
         if self.boxes and kept:
-            say(f"Note: episodes that {self.file} leaves out keep their boxes. To drop an episode's, list it as [].")
-        self.own_episodes = {index for index in given if index in listed or self._is_users(index)}
+            say(
+                f"Note: episodes that {self.file} does not list keep their earlier boxes. "
+                "To remove an episode's boxes, list the episode as []."
+            )
+        self.user_episodes = {index for index in given if index in listed or self._is_from_user(index)}
         if self.options.phrases and not self.options.boxes:
-            episodes = (episode for episode in dataset if episode.index in given)
-            given = {own.index: in_slot_order(self._with_phrases(own.index, given[own.index]), own) for own in episodes}
-            if others := {prompt.phrase for own in given.values() for prompt in own if prompt.role == "object"}:
-                for phrase in sorted(others - set(self.phrases)):
-                    say(f"Note: {phrase!r} stays, since it has boxes. To drop it, take it out of {self.path}.")
+            given = {
+                episode.index: in_slot_order(self._with_phrases(episode.index, given[episode.index]), episode)
+                for episode in dataset
+                if episode.index in given
+            }
+            objects = {prompt.phrase for prompts in given.values() for prompt in prompts if prompt.role == "object"}
+            for phrase in sorted(objects - set(self.phrases)):
+                say(f"Note: {phrase!r} is kept because it has boxes. To remove it, delete it from {self.path}.")
         return given
 
     def store(self, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]], selection: MaskedEpisodes) -> None:
+        """Writes the prompts and their origin to the run's `prompts.json`, for the next annotation to reuse."""
         for index, phrase in sorted(self.drawn):
             if index in prompts and all(prompt.phrase != phrase for prompt in prompts[index]):
-                say(f"Note: episode {index} no longer has {phrase!r}, so the box drawn for it is kept and not used.")
+                say(f"Note: episode {index} no longer has {phrase!r}, so the box drawn for it is kept but not used.")
         earlier = self.earlier
         known = (earlier.absent | earlier.episodes if earlier else {}) | (self.boxes.episodes if self.boxes else {})
-        gone = {index: own for index, own in known.items() if index not in prompts and index not in self.replaced}
+        absent = {index: known[index] for index in known if index not in prompts and index not in self.replaced}
         file = earlier.file if earlier else None
         if self.file and self.boxes and self.file.resolve() != self.path.resolve():
             file = os.path.relpath(self.file.resolve(), self.run.folder.resolve()), _hash(self.boxes)
@@ -86,8 +111,8 @@ class Sources:
             camera=camera,
             episodes=prompts,
             detected_with=self._detector_hash(dataset, camera) if self.detects else None,
-            own_episodes=sorted(self.own_episodes | set(filter(self._is_users, gone))) if self.detects else [],
-            absent=gone,
+            own_episodes=sorted(self.user_episodes | set(filter(self._is_from_user, absent))) if self.detects else [],
+            absent=absent,
             file=file,
             selection=selection,
             phrases=self.phrases,
@@ -95,63 +120,84 @@ class Sources:
         )
         write_text(self.path, stored.model_dump_json(indent=1))
 
-    def _remembered(self, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
-        """Returns the last annotation's prompts. Detected ones lapse with their settings, and a user's never."""
-        if not (earlier := self.earlier):
+    def _reusable_prompts(self, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
+        """Returns the stored prompts that are still valid, by episode index.
+
+        Detected boxes become invalid when the detector's settings or the phrases change. The user's boxes stay valid.
+        """
+        earlier = self.earlier
+        if not earlier:
             return {}
-        if self.boxes and earlier.camera != camera:  # these boxes take the place of those of another camera
+        if self.boxes and earlier.camera != camera:  # The new boxes replace the boxes of another camera.
             return {}
-        is_alike = earlier.detected_with in (None, self._detector_hash(dataset, camera))
-        detects_anew = self.detects and (not is_alike or self.phrases != earlier.phrases)
+        has_same_settings = earlier.detected_with in (None, self._detector_hash(dataset, camera))
+        has_new_phrases = self.detects and self.phrases != earlier.phrases
+        detections_are_valid = has_same_settings and not has_new_phrases
         present = {episode.index for episode in dataset} - self.replaced
-        remembered = {}
-        for index, own in (earlier.absent | earlier.episodes).items():
-            is_drawn = any((index, prompt.phrase) in self.drawn for prompt in own)
-            has_boxes = is_drawn or any(prompt.box for prompt in own)
+        reusable = {}
+        for index, prompts in (earlier.absent | earlier.episodes).items():
+            is_drawn = any((index, prompt.phrase) in self.drawn for prompt in prompts)
+            has_boxes = is_drawn or any(prompt.box for prompt in prompts)
             if not has_boxes and (self.boxes or self.options.phrases or self.options.detect):
-                continue  # its phrases were only inferred from others, which may have changed
-            if index in present and (self._is_users(index) or is_drawn or (is_alike and not detects_anew)):
-                remembered[index] = own
-        return remembered
+                continue  # This episode's phrases were inferred from other episodes, which may have changed.
+            if index in present and (self._is_from_user(index) or is_drawn or detections_are_valid):
+                reusable[index] = prompts
+        return reusable
 
     def _with_phrases(self, index: int, prompts: list[Prompt]) -> list[Prompt]:
+        """Adds the objects of `--phrases` to an episode's prompts, and removes other objects that have no box."""
         wanted = {*self.phrases, *(phrase for episode, phrase in self.drawn if episode == index)}
         kept = [prompt for prompt in prompts if prompt.box or prompt.role == "robot" or prompt.phrase in wanted]
         known = {prompt.phrase for prompt in kept}
         return kept + [Prompt(phrase=phrase, box=None) for phrase in self.phrases if phrase not in known]
 
-    def _is_users(self, index: int) -> bool:
+    def _is_from_user(self, index: int) -> bool:
+        """Returns whether an episode's stored boxes came from the user, and not from the detector."""
         return bool(self.earlier and (not self.earlier.detected_with or index in self.earlier.own_episodes))
 
     def _edited_file(self) -> Path | None:
-        """Returns the file of an earlier `--boxes`, if it has been changed since."""
+        """Returns the boxes file that an earlier command gave with `--boxes`, if it has been edited since then."""
         if not (self.earlier and self.earlier.file):
             return None
         name, content = self.earlier.file
         path = Path(os.path.normpath(self.run.folder.resolve() / name))
         if not path.is_file() or _hash(read_boxes(path)) == content:
             return None
-        say(f"Reading {path} again, since it has changed.")
+        say(f"Reading {path} again, because it has changed.")
         return path
 
     def _detector_hash(self, dataset: Dataset, camera: str) -> str:
         config = self.run.config.annotate
-        turned = dataset.conventions.picture_changes()
-        return digest(camera, config.parser, config.detector, config.detector_threshold, *turned)
+        image_changes = dataset.conventions.picture_changes()
+        return digest(camera, config.parser, config.detector, config.detector_threshold, *image_changes)
 
     def _refuse_renumbered(self) -> None:
-        """Deleting an episode can renumber the rest, and what a user said of one must not pass to another."""
+        """Raises an error if the user's boxes or review decisions would be applied to a different recording.
+
+        This can happen because deleting an episode can renumber the episodes after it.
+        """
         reviewed = self.replaced & {*self.review.excluded, *(index for index, _ in self.drawn)}
         earlier = self.earlier.episodes if self.earlier else {}
         unlisted = self.replaced - set(self.boxes.episodes if self.boxes else ())
-        boxed = {n for n in unlisted if self._is_users(n) and any(prompt.box for prompt in earlier.get(n, ()))}
-        if reviewed or boxed:
+        boxed = {
+            index
+            for index in unlisted
+            if self._is_from_user(index) and any(prompt.box for prompt in earlier.get(index, ()))
+        }
+        if reviewed:
+            fix = f"delete its entries from {self.run.folder / Review.FILE}"
+        elif boxed:
             fix = (
-                f"take it out of {self.run.folder / Review.FILE}"
-                if reviewed
-                else f"give --boxes again, with its boxes or []. If {self.path} is still right, give that"
+                "give --boxes with a file that lists its new boxes, or [] for none. "
+                f"If the stored boxes are still right, give --boxes {self.path}"
             )
-            raise ObjDreamError(f"episode {min(reviewed or boxed)} is not the recording that it was: {fix}")
+        else:
+            return
+        raise ObjDreamError(
+            f"the length or instruction of episode {min(reviewed or boxed)} has changed since it was annotated, "
+            f"so it may be a different recording: {fix}",
+            ErrorCode.OUT_OF_DATE,
+        )
 
 
 def _hash(boxes: BoxesFile) -> str:

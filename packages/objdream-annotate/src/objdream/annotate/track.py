@@ -1,4 +1,4 @@
-"""Following one object: where SAM2 should look, and what to believe of its answer."""
+"""Follows one object through a video: chooses the window that SAM2 sees, and decides which predicted mask to accept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,18 +15,22 @@ from objdream.annotate.sam2 import MaskPrediction, TrackerMemory
 from objdream.core.config.schema import AnnotateConfig
 from objdream.core.storage.annotation_status import Box
 
-CONTEXT, MARGIN = 1.5, 0.1  # a window's side is this many times the object's, plus this share of the frame's
-SMALLEST_WINDOW = 48
-MOMENTUM = 0.5  # the share of its last move that an object is expected to repeat
-FREE_GROWTH = 1.3  # the factor by which a mask may exceed its usual area at no cost
-AREA_SMOOTHING = 0.05  # how fast the usual area follows the masks
-STILL_SHARE, STILL_FRAMES = 0.01, 15  # a mask is kept while so few pixels about it change, for at most so many frames
-ARRIVAL_SHARE = 0.3  # an object that comes to a new place changes at least this share of the pixels there
-SCENERY_SHARE = 0.8  # a piece with more of its pixels as they were before the object came is no part of it
+# A window's side is CONTEXT times the object's side, plus MARGIN times the frame's side.
+CONTEXT = 1.5
+MARGIN = 0.1
+SMALLEST_WINDOW = 48  # The minimum side of a window, in pixels.
+MOMENTUM = 0.5  # An object is expected to repeat this fraction of its last move.
+FREE_GROWTH = 1.3  # A mask may exceed its reference area by this factor without a penalty.
+AREA_SMOOTHING = 0.05  # The weight of the newest mask in the running average of the area.
+# A mask is reused, for at most STILL_FRAMES frames, while the changed pixels near it are below this fraction of it.
+STILL_FRACTION = 0.01
+STILL_FRAMES = 15
+ARRIVAL_FRACTION = 0.3  # An object that moves to a new place changes at least this fraction of the pixels there.
+SCENERY_FRACTION = 0.8  # A piece of a mask is background if more than this fraction of it was there before the object.
 
 
 class Window(NamedTuple):
-    """A part of a frame, in whole pixels."""
+    """A rectangular part of a frame, in whole pixels."""
 
     x0: int
     y0: int
@@ -35,7 +39,7 @@ class Window(NamedTuple):
 
     @classmethod
     def around(cls, centre: np.ndarray, sides: np.ndarray | float, frame: np.ndarray) -> Self:
-        """Moved or cut to lie inside `frame`."""
+        """Returns a window of size `sides` around `centre`, moved or cut so that it lies inside `frame`."""
         whole = np.array(frame.shape[1::-1])
         sides = np.minimum(np.round(sides), whole)
         corner = np.clip(np.round(centre - sides / 2), 0, whole - sides)
@@ -50,13 +54,13 @@ class Window(NamedTuple):
         return self.y1 - self.y0, self.x1 - self.x0
 
     def crop(self, frame: np.ndarray, size: int) -> Tensor:
-        """uint8 [3, size, size]."""
+        """Returns this part of `frame`, resized to uint8 [3, size, size]."""
         pixels = torch.from_numpy(frame[self.slices]).permute(2, 0, 1)[None]
         return F.interpolate(pixels, size, mode="bicubic", antialias=True)[0]
 
 
 class TrackerInput(NamedTuple):
-    """One row of `Sam2`'s inputs."""
+    """The inputs of `Sam2.forward` for one object, without the batch axis."""
 
     crop: Tensor
     last_mask: Tensor
@@ -67,118 +71,159 @@ class TrackerInput(NamedTuple):
 
 @dataclass
 class Proposal:
-    """A mask that the other objects have not yet contested."""
+    """A candidate mask for one object, before its overlaps with the other objects' masks are resolved."""
 
     window: Window
-    logits: np.ndarray  # of the window's shape
-    choice: int
+    logits: np.ndarray  # The mask logits, which have the shape of the window.
+    choice: int  # The index of this mask among SAM2's candidates.
     memory: TrackerMemory
 
 
 class Track:
-    """An object from the frame of its box on. SAM2 sees it through a window that moves with it."""
+    """The tracking state of one object, from the frame of its box on.
+
+    SAM2 sees the object through a window that moves with it.
+    """
 
     def __init__(self, config: AnnotateConfig, box: Box, frame: np.ndarray) -> None:
-        self.config, self.box, self.frame = config, np.array(box, float), frame  # as last seen
+        self.config = config
+        # The box, frame and mask from the last time that SAM2 found the object.
+        self.box = np.array(box, float)
+        self.frame = frame
+        self.mask = np.zeros(frame.shape[:2], bool)
+        self.velocity = np.zeros(2)
         self.first_frame = frame
-        self.mask = self.first_mask = np.zeros(frame.shape[:2], bool)
-        self.velocity, self.first_side = np.zeros(2), _sides(self.box).max()
-        self.areas = np.zeros(2)  # in the prompted frame, and smoothed over those since
-        self.sightings = self.missed = self.kept = 0
+        self.first_mask = self.mask
+        self.first_side = _sides(self.box).max()
+        self.areas = np.zeros(2)  # The area of the first mask, and a running average of the areas since.
+        self.frames_seen = 0  # The number of frames in which SAM2 has found the object.
+        self.frames_missed = 0  # The number of consecutive frames, up to now, in which SAM2 did not find it.
+        self.frames_reused = 0  # The number of consecutive frames, up to now, that reused the last mask.
 
     def window(self, zoom_out: float = 1, box: np.ndarray | None = None) -> Window:
-        """About `box`, or else about where the object is expected."""
+        """Returns a window around `box`, or by default around the place where the object is expected next."""
         centre = _centre(self.box) + MOMENTUM * self.velocity if box is None else _centre(box)
         extent = max(self.first_side, *_sides(self.box if box is None else box))
         side = max(SMALLEST_WINDOW, CONTEXT * extent + MARGIN * max(self.frame.shape))
         return Window.around(centre, zoom_out * side, self.frame)
 
     def search_window(self) -> Window:
-        """While the object is missing: its last place, then ever wider views up to the whole frame, in turn."""
-        widenings = int(np.ceil(np.log2(max(self.frame.shape) / max(self.window().shape))))
-        return self.window(2 ** (self.missed % (widenings + 1)))
+        """Returns the first window to try in a frame.
 
-    def look(self, frame: np.ndarray, window: Window) -> TrackerInput:
+        While the object is missing, successive frames cycle from its last place through ever wider windows, up to the
+        whole frame.
+        """
+        widenings = int(np.ceil(np.log2(max(self.frame.shape) / max(self.window().shape))))
+        return self.window(2 ** (self.frames_missed % (widenings + 1)))
+
+    def model_input(self, frame: np.ndarray, window: Window) -> TrackerInput:
+        """Returns SAM2's inputs for finding the object in `window`."""
         return TrackerInput(window.crop(frame, self.config.tracker_size), *self.past)
 
-    def is_still(self, frame: np.ndarray) -> bool:
-        """Whether the last mask holds, as nothing about it has changed. Counts the frames for which it has."""
+    def reuse_mask(self, frame: np.ndarray) -> bool:
+        """Reuses the last mask for this frame if almost nothing near it has changed, and returns whether it did."""
         near = Window.around(_centre(self.box), 1.2 * _sides(self.box) + 4, frame)
-        still = not self.missed and self._changed(frame, near).sum() < STILL_SHARE * self.mask[near.slices].sum()
-        self.kept = self.kept + 1 if still and self.kept < STILL_FRAMES else 0
-        return self.kept > 0
+        is_still = (
+            not self.frames_missed and self._changed(frame, near).sum() < STILL_FRACTION * self.mask[near.slices].sum()
+        )
+        self.frames_reused = self.frames_reused + 1 if is_still and self.frames_reused < STILL_FRAMES else 0
+        return self.frames_reused > 0
 
     def propose(
-        self, frame: np.ndarray, window: Window, sighting: MaskPrediction, others: Sequence[Self]
+        self, frame: np.ndarray, window: Window, prediction: MaskPrediction, others: Sequence[Self]
     ) -> Proposal | None:
-        """The best of SAM2's candidates, from one row of its answer. None if the object is not in the window."""
-        if self.sightings and not sighting.present:
+        """Returns the best of SAM2's candidate masks for this object, or None if the object is not in the window."""
+        if self.frames_seen and not prediction.present:
             return None
-        for place, choice in enumerate(self._ranked(window, sighting) if self.sightings else [0]):
-            logits = F.interpolate(sighting.logits[None, choice, None], window.shape, mode="bilinear")[0, 0].numpy()
-            if self.sightings:
-                logits[self._bystanders(frame, window, logits > 0, others)] = -1
-            else:  # given a plate's box, SAM2 may take only its rim
+        for rank, choice in enumerate(self._ranked(window, prediction) if self.frames_seen else [0]):
+            logits = F.interpolate(prediction.logits[None, choice, None], window.shape, mode="bilinear")[0, 0].numpy()
+            if self.frames_seen:
+                logits[self._distractors(frame, window, logits > 0, others)] = -1
+            else:  # Holes are filled, because SAM2 may segment only the rim when it is given a plate's box.
                 logits[ndimage.binary_fill_holes(logits > 0) & (logits <= 0)] = 1
-            # A runner-up counts only if the favourite was a bystander, and what is left has the object's size.
-            if 0 < np.count_nonzero(logits > 0) < (FREE_GROWTH * self.areas.max() if place else np.inf):
-                return Proposal(window, logits, choice, sighting.memory)
+            # A later candidate is tried only if nothing was left of the best one. It must not exceed the object's size.
+            max_area = FREE_GROWTH * self.areas.max() if rank else np.inf
+            if 0 < np.count_nonzero(logits > 0) < max_area:
+                return Proposal(window, logits, choice, prediction.memory)
         return None
 
-    def _ranked(self, window: Window, sighting: MaskPrediction) -> list[int]:
-        """Once SAM2 has taken the arm for the gripper it remembers the arm, so sudden growth counts against a mask."""
-        areas = np.maximum((sighting.logits.numpy() > 0).mean((1, 2)) * np.prod(window.shape), 1)
+    def _ranked(self, window: Window, prediction: MaskPrediction) -> list[int]:
+        """Returns the indices of SAM2's candidates, best first, after a penalty for sudden growth.
+
+        Without the penalty, a gripper's mask can spread up the arm, and SAM2's memory then keeps that mistake.
+        """
+        areas = np.maximum((prediction.logits.numpy() > 0).mean((1, 2)) * np.prod(window.shape), 1)
         growth = np.log(areas / (FREE_GROWTH * self.areas.max())).clip(0)
-        return np.argsort(self.config.growth_penalty * growth - sighting.quality.numpy()).tolist()
+        return np.argsort(self.config.growth_penalty * growth - prediction.quality.numpy()).tolist()
 
-    def _bystanders(self, frame: np.ndarray, window: Window, mask: np.ndarray, others: Sequence[Self]) -> np.ndarray:
-        """The pieces of `mask` that were there before as something else: a look-alike, or scenery of its colour."""
+    def _distractors(self, frame: np.ndarray, window: Window, mask: np.ndarray, others: Sequence[Self]) -> np.ndarray:
+        """Returns the connected pieces of `mask` that belong to a similar object or to background of the same colour.
+
+        Such a piece is recognised because it was already there before the tracked object could have arrived.
+        """
         pieces, count = ndimage.label(mask)
+        sizes = np.maximum(np.bincount(pieces[mask], minlength=count + 1), 1)
 
-        def share(pixels: np.ndarray) -> np.ndarray:
+        def fraction_in(pixels: np.ndarray) -> np.ndarray:
+            """Returns the fraction of each piece that lies in `pixels`."""
             return np.bincount(pieces[pixels & mask], minlength=count + 1) / sizes
 
-        sizes = np.maximum(np.bincount(pieces[mask], minlength=count + 1), 1)
-        last, first = self.mask[window.slices], self.first_mask[window.slices]
-        look_alike = (share(last | first) == 0) & (share(self._changed(frame, window)) < ARRIVAL_SHARE)
-        taken = np.any([np.zeros_like(last), *(each.mask[window.slices] for each in others if not each.missed)], 0)
-        look_alike |= (share(last) == 0) & (share(taken) > ARRIVAL_SHARE)
-        scenery = share(~first & ~changed(frame[window.slices], self.first_frame[window.slices])) > SCENERY_SHARE
+        last = self.mask[window.slices]
+        first = self.first_mask[window.slices]
+        look_alike = (fraction_in(last | first) == 0) & (fraction_in(self._changed(frame, window)) < ARRIVAL_FRACTION)
+        other_masks = [other.mask[window.slices] for other in others if not other.frames_missed]
+        taken = np.any([np.zeros_like(last), *other_masks], 0)
+        look_alike |= (fraction_in(last) == 0) & (fraction_in(taken) > ARRIVAL_FRACTION)
+        unchanged = ~changed(frame[window.slices], self.first_frame[window.slices])
+        scenery = fraction_in(~first & unchanged) > SCENERY_FRACTION
         return mask & (look_alike | scenery)[pieces]
 
     def better_window(self, proposal: Proposal | None) -> Window | None:
-        """Where to look again in the same frame: wider if the object has just gone, or about it if it was cut off."""
+        """Returns another window to try in the same frame, or None if there is no need.
+
+        If the object has just disappeared, the new window is wider. If the mask was cut off at the window's edge, or
+        the window was much too large, the new window is centred on the mask.
+        """
         if proposal is None:
-            return None if self.missed else self.window(2)
-        window, whole = proposal.window, (0, 0, *self.frame.shape[1::-1])
+            return None if self.frames_missed else self.window(2)
+        window = proposal.window
+        whole = (0, 0, *self.frame.shape[1::-1])
         box = _bounds(proposal.logits > 0) + np.tile(window[:2], 2)
         better = self.window(box=box)
         cut_off = ((box == window) & (box != whole)).any()
         return better if cut_off or max(window.shape) > 1.5 * max(better.shape) else None
 
-    def settle(self, frame: np.ndarray, proposal: Proposal | None, mask: np.ndarray) -> None:
-        """Take `mask`, bool [H, W], which is what the other objects left of `proposal`."""
-        if proposal is None or not (inside := mask[proposal.window.slices]).any():
-            self.missed, self.velocity = self.missed + 1, np.zeros(2)
+    def update(self, frame: np.ndarray, proposal: Proposal | None, mask: np.ndarray) -> None:
+        """Records the object's final mask, bool [H, W], which is what remains of `proposal` without its overlaps."""
+        if proposal is None or not mask[proposal.window.slices].any():
+            self.frames_missed += 1
+            self.velocity = np.zeros(2)
             return
-        box, area = _bounds(inside) + np.tile(proposal.window[:2], 2), inside.sum()
-        if self.sightings:
+        inside = mask[proposal.window.slices]
+        box = _bounds(inside) + np.tile(proposal.window[:2], 2)
+        area = inside.sum()
+        if self.frames_seen:
             self.areas[1] += AREA_SMOOTHING * (area - self.areas[1])
-            self.velocity = (_centre(box) - _centre(self.box)) * (not self.missed)
+            self.velocity = (_centre(box) - _centre(self.box)) * (not self.frames_missed)
         else:
-            self.areas[:], self.first_mask = area, mask
-        # Scaled up from the logits, whose outline is finer than the video's pixels.
+            self.areas[:] = area
+            self.first_mask = mask
+        # The mask for SAM2's memory is resized from the logits, which give a finer outline than the binary mask.
         logits = torch.from_numpy(np.where(inside, proposal.logits, -np.abs(proposal.logits)))
         remembered = F.interpolate(logits[None, None], self.config.tracker_size, mode="bilinear")[0] > 0
-        self.past = remembered, torch.tensor(proposal.choice), torch.tensor(not self.sightings), proposal.memory
-        self.box, self.frame, self.mask, self.missed, self.sightings = box, frame, mask, 0, self.sightings + 1
+        self.past = remembered, torch.tensor(proposal.choice), torch.tensor(not self.frames_seen), proposal.memory
+        self.box = box
+        self.frame = frame
+        self.mask = mask
+        self.frames_missed = 0
+        self.frames_seen += 1
 
     def _changed(self, frame: np.ndarray, window: Window) -> np.ndarray:
         return changed(frame[window.slices], self.frame[window.slices])
 
 
 def _bounds(mask: np.ndarray) -> np.ndarray:
-    """x0, y0, x1, y1 of bool [H, W]; zeros if it is empty."""
+    """Returns the bounding box x0, y0, x1, y1 of a bool mask [H, W], or zeros if the mask is empty."""
     columns, rows = np.flatnonzero(mask.any(0)), np.flatnonzero(mask.any(1))
     return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0] * 4, float)
 

@@ -1,4 +1,4 @@
-"""Mask propagation. SAM2 looks at each object through a small window of its own, and the windows share batches."""
+"""Propagates masks through a video. SAM2 sees each object through a small moving window, and windows are batched."""
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -14,40 +14,52 @@ from objdream.core.config.schema import Config
 from objdream.core.runtime.compilation import CudaGraph, compile_parts, is_compiled
 from objdream.core.runtime.device import pick_device, pick_dtype
 
-GPU_BATCH, GPU_EPISODES = 32, 32
-CPU_EPISODES = 4  # the most at once. Crops are too small for one episode to keep several cores busy
-LOOKS = 3  # the most that one object gets in one frame
-SAME_OBJECT_IOU = 0.7
+GPU_BATCH = 32  # The number of windows in one batch on a GPU.
+GPU_EPISODES = 32  # The number of episodes that a GPU tracks at once.
+CPU_EPISODES = 4  # A CPU tracks up to this many at once, because one episode's small crops cannot fill several cores.
+MAX_ATTEMPTS = 3  # SAM2 runs at most this many times for one object in one frame.
+SAME_OBJECT_IOU = 0.7  # Two masks that overlap this much are treated as one object.
 
 
 class Tracker:
-    """`track` may be called from `episodes_at_once` threads."""
+    """A SAM2 video tracker that follows each object in a separate window.
+
+    Up to `episodes_at_once` threads may call `track` at the same time.
+    """
 
     def __init__(self, config: Config) -> None:
-        self.config, self.device = config.annotate, pick_device(config)
+        self.config = config.annotate
+        self.device = pick_device(config)
         self.model = Sam2(config.annotate, pick_dtype(config)).to(self.device)
         self.on_gpu = self.device.type == "cuda"
         if is_compiled(config):
             compile_parts(self.model, Sam2)
         self.step: Callable[..., MaskPrediction] = CudaGraph(self.model, self.device) if self.on_gpu else self.model
-        # Rounding depends on a batch's size. So that no episode's masks depend on its company, a GPU's batches are
-        # padded to one size, and a CPU, which gains little from large ones, gives each episode batches of its own.
+        # Rounding depends on the batch size, but an episode's masks must not depend on which other episodes run with
+        # it. So a GPU pads every batch to one size. A CPU gains little from large batches, and never mixes episodes.
         self.episodes_at_once = GPU_EPISODES if self.on_gpu else min(CPU_EPISODES, torch.get_num_threads())
-        self.look: Callable[[Sequence[TrackerInput]], list[MaskPrediction]] = self._look
+        self.look: Callable[[Sequence[TrackerInput]], list[MaskPrediction]] = self._run_batch
         if self.on_gpu:
-            self.look = Batcher(self._look, GPU_BATCH)
-        elif is_compiled(config):  # compiling is not safe from several threads
+            self.look = Batcher(self._run_batch, GPU_BATCH)
+        elif is_compiled(config):  # Compilation is not thread-safe.
             self.episodes_at_once = 1
 
     def track(self, frames: Iterable[np.ndarray], prompts: Sequence[Sequence[Prompt]]) -> Iterator[np.ndarray]:
-        """bool [N, H, W] for each frame. Each of an object's prompts starts its track afresh. Before, it is empty."""
+        """Yields the masks of each frame as bool [N, H, W]. `prompts` holds the prompts of each of the N objects.
+
+        Every prompt restarts its object's track. Before an object's first prompt, its mask is empty.
+        """
         tracks: dict[int, Track] = {}
         for t, frame in enumerate(frames):
-            boxes = {n: each.box for n, own in enumerate(prompts) for each in own if each.frame == t and each.box}
-            started = {n: Track(self.config, box, frame) for n, box in boxes.items()}
-            old = {n: track for n, track in tracks.items() if n not in started and track.sightings}
-            still = {n: track.mask for n, track in old.items() if track.is_still(frame)}
-            proposals = self._start(started, frame) | self._follow(old, still, frame)
+            started = {
+                n: Track(self.config, prompt.box, frame)
+                for n, object_prompts in enumerate(prompts)
+                for prompt in object_prompts
+                if prompt.frame == t and prompt.box
+            }
+            running = {n: track for n, track in tracks.items() if n not in started and track.frames_seen}
+            still = {n: track.mask for n, track in running.items() if track.reuse_mask(frame)}
+            proposals = self._start(started, frame) | self._follow(running, still, frame)
             tracks |= started
 
             masks = np.zeros((len(prompts), *frame.shape[:2]), bool)
@@ -56,30 +68,35 @@ class Tracker:
             for n, proposal in proposals.items():
                 if proposal:
                     masks[n][proposal.window.slices] = proposal.logits > 0
-            separate(masks)
+            resolve_overlaps(masks)
             for n, proposal in proposals.items():
-                tracks[n].settle(frame, proposal, masks[n].copy())
+                tracks[n].update(frame, proposal, masks[n].copy())
             yield masks
 
     @torch.inference_mode()
     def _start(self, tracks: dict[int, Track], frame: np.ndarray) -> dict[int, Proposal | None]:
+        """Proposes the first mask of each new track from its box."""
         proposals = {}
         for n, track in tracks.items():
             window = track.window()
             box = (track.box - np.tile(window[:2], 2)) / np.tile(window.shape[::-1], 2)
-            crops = [window.crop(frame, each.size) for each in (self.model.encoder, self.model.prompt_encoder)]
-            inputs = *crops, torch.tensor(box, dtype=torch.float32)
-            [sighting] = _rows(self.model.prompt(*(each[None].to(self.device) for each in inputs)))
-            proposals[n] = track.propose(frame, window, sighting, [])
+            inputs = (
+                window.crop(frame, self.model.encoder.size),
+                window.crop(frame, self.model.prompt_encoder.size),
+                torch.tensor(box, dtype=torch.float32),
+            )
+            [prediction] = _unbatch(self.model.prompt(*(tensor[None].to(self.device) for tensor in inputs)))
+            proposals[n] = track.propose(frame, window, prediction, [])
         return proposals
 
     def _follow(self, tracks: dict[int, Track], still: Container[int], frame: np.ndarray) -> dict[int, Proposal | None]:
+        """Proposes a mask for each track that is not in `still`, and tries again in a better window where needed."""
         windows = {n: track.search_window() for n, track in tracks.items() if n not in still}
         proposals: dict[int, Proposal | None] = dict.fromkeys(windows)
-        for _ in range(LOOKS):
-            sightings = self.look([tracks[n].look(frame, window) for n, window in windows.items()])
-            for (n, window), sighting in zip(list(windows.items()), sightings, strict=True):
-                proposal = tracks[n].propose(frame, window, sighting, [tracks[m] for m in tracks if m != n])
+        for _ in range(MAX_ATTEMPTS):
+            predictions = self.look([tracks[n].model_input(frame, window) for n, window in windows.items()])
+            for (n, window), prediction in zip(list(windows.items()), predictions, strict=True):
+                proposal = tracks[n].propose(frame, window, prediction, [tracks[m] for m in tracks if m != n])
                 better = tracks[n].better_window(proposal) if proposal or not proposals[n] else None
                 proposals[n] = proposal or proposals[n]
                 if better in (None, window):
@@ -89,28 +106,34 @@ class Tracker:
         return proposals
 
     @torch.inference_mode()
-    def _look(self, looks: Sequence[TrackerInput]) -> list[MaskPrediction]:
-        if not looks:
+    def _run_batch(self, inputs: Sequence[TrackerInput]) -> list[MaskPrediction]:
+        """Runs SAM2 once on all the inputs, and returns a prediction for each input."""
+        if not inputs:
             return []
-        *inputs, memories = zip(*looks, *[looks[0]] * (GPU_BATCH - len(looks) if self.on_gpu else 0), strict=True)
+        padding = [inputs[0]] * (GPU_BATCH - len(inputs)) if self.on_gpu else []
+        *fields, memories = zip(*inputs, *padding, strict=True)
         memory = TrackerMemory(*map(torch.stack, zip(*memories, strict=True)))
-        return _rows(self.step(*map(torch.stack, inputs), memory))[: len(looks)]
+        return _unbatch(self.step(*map(torch.stack, fields), memory))[: len(inputs)]
 
 
-def _rows(sighting: MaskPrediction) -> list[MaskPrediction]:
-    """Each object's own, on the host but for its memory."""
-    *answers, memory = sighting
-    memories = itertools.starmap(TrackerMemory, zip(*(each.clone() for each in memory), strict=True))
-    return list(itertools.starmap(MaskPrediction, zip(*(each.cpu() for each in answers), memories, strict=True)))
+def _unbatch(prediction: MaskPrediction) -> list[MaskPrediction]:
+    """Splits a batch into one prediction for each object. Everything except the memory moves to the CPU."""
+    *outputs, memory = prediction
+    memory_copy = [tensor.clone() for tensor in memory]
+    outputs_on_cpu = [tensor.cpu() for tensor in outputs]
+    memories = itertools.starmap(TrackerMemory, zip(*memory_copy, strict=True))
+    return list(itertools.starmap(MaskPrediction, zip(*outputs_on_cpu, memories, strict=True)))
 
 
-def separate(masks: np.ndarray) -> None:
-    """Leave each pixel that two of bool [N, H, W] share to the smaller: a gripper's tends to take in what it holds.
+def resolve_overlaps(masks: np.ndarray) -> None:
+    """Gives each pixel that lies in two of the masks, bool [N, H, W], to the smaller mask. This works in place.
 
-    Two masks of one object are left whole, for the quality score to find.
+    The smaller mask wins because a gripper's mask tends to include the object that it holds. Two masks that cover the
+    same object are left unchanged, so that the quality score can flag them.
     """
     areas = [np.count_nonzero(mask) for mask in masks]
     for small, large in itertools.combinations(np.argsort(areas), 2):
-        shared = masks[small] & masks[large]
-        if 0 < (count := np.count_nonzero(shared)) < SAME_OBJECT_IOU * (areas[small] + areas[large] - count):
-            masks[large] ^= shared
+        overlap = masks[small] & masks[large]
+        count = np.count_nonzero(overlap)
+        if 0 < count < SAME_OBJECT_IOU * (areas[small] + areas[large] - count):
+            masks[large] ^= overlap
