@@ -1,4 +1,8 @@
-"""Making things absent from stage 1's samples. Demonstrations hardly ever show a named object missing."""
+"""Augmentations that make objects absent from stage 1's samples.
+
+Demonstrations almost never lack an object that their instruction names, so the encoder could not otherwise learn to
+report that an object is not there.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,37 +23,46 @@ rabbit razor remote ring rope ruler sandwich saw scarf scissors screwdriver sham
 spoon strawberry sword syringe tape teapot toaster tomato toothbrush towel tree truck trumpet umbrella vase violin
 wallet watch whistle wrench zebra
 """.split()  # noqa: SIM905
-UNLIKE_FRACTION = 0.8  # the rest are the most like the dataset's own phrases, and might be other names for its objects
-FILL_SCALES = (2, 4, 8, 16)  # in pixels of a 128 px picture, from which an erased region takes its colours
+# This fraction of the list is used. The rest is most similar to the dataset's phrases, and might name the same objects.
+UNLIKE_FRACTION = 0.8
+FILL_SCALES = (2, 4, 8, 16)  # An erased region takes its colours from these distances, in pixels of a 128 px image.
 
 
 def absent_phrases(embed: Callable[[Sequence[str]], Tensor], known: Sequence[str]) -> Tensor:
     """Returns embeddings [K, E] of everyday things that are unlike all the `known` phrases.
 
-    Each thing comes alone, and with the modifiers of a known phrase: being red does not make a cube a "red apple".
+    Each thing is embedded twice: alone, and with the modifiers of a known phrase. The second form teaches that a red
+    cube is not a "red apple".
     """
     known = known or ["object"]
     things = embed(EVERYDAY_THINGS)
-    likeness = (things @ embed(known).T).amax(1)
-    unlike = likeness.argsort()[: round(UNLIKE_FRACTION * len(things))].tolist()
+    similarity = (things @ embed(known).T).amax(1)
+    unlike = similarity.argsort()[: round(UNLIKE_FRACTION * len(things))].tolist()
     modifiers = itertools.cycle(phrase.rpartition(" ")[0] for phrase in known)
-    return torch.cat([things[unlike], embed([f"{next(modifiers)} {EVERYDAY_THINGS[at]}" for at in unlike])])
+    with_modifiers = [f"{next(modifiers)} {EVERYDAY_THINGS[index]}" for index in unlike]
+    return torch.cat([things[unlike], embed(with_modifiers)])
 
 
 def mixed_phrase(absent: Tensor, rng: np.random.Generator) -> Tensor:
-    """Returns a unit vector [E] between two of `absent` [K, E], so that the encoder cannot learn the list by heart."""
+    """Returns a unit vector [E] that lies between two random rows of `absent` [K, E].
+
+    Mixing the embeddings keeps the encoder from memorising the list.
+    """
     first, second = absent[rng.integers(len(absent), size=2)]
     return F.normalize(torch.lerp(first, second, rng.uniform(0, 0.5)), dim=0)
 
 
 def erase(images: Tensor, masks: Tensor, track: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Paints one object out of `images` [T, 3, S, S], and returns them with what is left of `masks` [T, N, S, S]."""
-    own = masks[:, track, None]
-    margin = max(2, images.shape[-1] // 64)  # a mask misses its object's outermost pixels
-    hole = F.max_pool2d(own, 2 * margin + 1, 1, margin) > 0
+    """Paints over the object with index `track` in `images` [T, 3, S, S].
+
+    Returns the new images, and a copy of `masks` [T, N, S, S] from which the painted pixels are removed.
+    """
+    object_mask = masks[:, track, None]
+    margin = max(2, images.shape[-1] // 64)  # A mask usually misses its object's outermost pixels.
+    hole = F.max_pool2d(object_mask, 2 * margin + 1, 1, margin) > 0
     if rng.random() < 0.3:
-        hole = hole.any(2, keepdim=True) & hole.any(3, keepdim=True)
-    others = masks.amax(1, keepdim=True) > own
+        hole = hole.any(2, keepdim=True) & hole.any(3, keepdim=True)  # The hole becomes its bounding box.
+    others = masks.amax(1, keepdim=True) > object_mask
     hole = hole & ~others
     if rng.random() < 0.3:
         fill = torch.from_numpy(rng.random((1, 1, 1, 1))).to(images)
@@ -72,6 +85,6 @@ def _surroundings(images: Tensor, usable: Tensor) -> Tensor:
 
 
 def blank_like(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """Returns what a dead, covered or dazzled camera gives: black, or one other colour."""
+    """Returns images that are black or of one random colour, like those of a dead, covered or dazzled camera."""
     colour = rng.random((1, rng.choice([1, 3]), 1, 1)) * (rng.random() < 0.5)
     return torch.from_numpy(colour).to(images).expand_as(images)

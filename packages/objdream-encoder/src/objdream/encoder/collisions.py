@@ -1,4 +1,4 @@
-"""Finding texts that differ for their reader, but not for a model."""
+"""Finds different texts that a tokenizer turns into the same tokens, so that a model cannot tell them apart."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,15 +6,15 @@ from objdream.core.data.phrases import canonical
 
 
 def find_collision(tokens: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:
-    """Returns two texts that have the same tokens and other words, if there are such."""
-    first_with: dict[tuple[int, ...], str] = {}
+    """Returns two different texts that have the same token ids, or None. `tokens` maps each text to its ids."""
+    text_by_ids: dict[tuple[int, ...], str] = {}
     for text, ids in tokens.items():
-        first = first_with.setdefault(tuple(ids), text)
+        first = text_by_ids.setdefault(tuple(ids), text)
         if _letters(first) != _letters(text):
             return first, text
     return None
 
 
 def _letters(text: str) -> str:
-    """Leaves out the spaces, since "lift,turn" and "lift, turn" may well have the same tokens."""
+    """Returns the canonical text without spaces, because "lift,turn" and "lift, turn" may rightly share their ids."""
     return canonical(text).replace(" ", "")

@@ -1,4 +1,4 @@
-"""The frozen models around the encoder: SAM2's backbone, the DINOv2 reference and the phrase embedding."""
+"""The frozen pretrained models that the object encoder uses: SAM2's image backbone, DINOv2, and a text encoder."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoTokenizer, Dinov2Model, Sam2VideoConfig,
 
 from objdream.core.config.schema import EncoderConfig
 from objdream.core.data.phrases import Phrase, canonical, slot_indices
-from objdream.core.errors import ObjDreamError, first_line
+from objdream.core.errors import ErrorCode, ObjDreamError, first_line
 from objdream.core.models.hiera import Hiera
 from objdream.core.models.images import imagenet_normalise
 from objdream.core.models.layers import masked_mean
@@ -20,23 +20,24 @@ from objdream.core.models.pretrained import load_model, load_model_config, locat
 from objdream.encoder.collisions import find_collision
 from objdream.encoder.model import Queries
 
-FROZEN_PARAMETERS = 130e6  # of the `paper` preset's backbone and reference, for estimating memory
+FROZEN_PARAMETERS = 130e6  # The parameter count of the `paper` preset's backbone and DINOv2, for estimating memory.
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 @lru_cache(1)
 def _stock_backbone(source: str) -> nn.Module:
-    """It is kept, since one training needs it up to twelve times, and a copy is made far sooner than all of SAM2."""
+    """Loads SAM2's image backbone once. Training needs it up to twelve times, and copying is faster than loading."""
     return load_model(Sam2VideoModel, source).vision_encoder.backbone
 
 
 def load_backbone(config: EncoderConfig) -> Hiera:
+    """Returns a frozen copy of SAM2's image backbone, with the configured image size and number of stages."""
     stock = copy.deepcopy(_stock_backbone(config.backbone))
     return Hiera(stock, config.image_size, config.backbone_stages).requires_grad_(False)
 
 
 def backbone_channels(config: EncoderConfig) -> list[int]:
-    """Returns the width of each stage that runs, without loading any weights."""
+    """Returns the channel count of each backbone stage that is used, without loading any weights."""
     return list(_stage_widths(config.backbone)[: config.backbone_stages])
 
 
@@ -46,9 +47,11 @@ def _stage_widths(source: str) -> Sequence[int]:
 
 
 class Patches(nn.Module):
-    """DINOv2's patch features, float32 [B, P, width], of normalised pixels [B, 3, S, S]."""
+    """A frozen DINOv2, which maps normalised pixels [B, 3, S, S] to float32 patch features [B, P, width]."""
 
-    INPUTS, OUTPUTS = ("pixels",), ("patches",)
+    # The tensor names in the exported graph.
+    INPUTS = ("pixels",)
+    OUTPUTS = ("patches",)
 
     def __init__(self, source: str) -> None:
         super().__init__()
@@ -59,23 +62,30 @@ class Patches(nn.Module):
 
 
 class VisualReference(nn.Module):
-    """d_i: DINOv2 features, pooled over an object's region."""
+    """A module that computes an object's visual reference d_i by pooling DINOv2 features over the object's region."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.size, self.model = config.reference_size, Patches(config.reference)
-        self.patches: Callable[[Tensor], Tensor] = self.model.__call__  # a back end may replace it
+        self.size = config.reference_size
+        self.model = Patches(config.reference)
+        self.patches: Callable[[Tensor], Tensor] = self.model.__call__  # An exported graph may replace this.
         self.width: int = self.model.dino.config.hidden_size
 
     def forward(self, images: Tensor, regions: Tensor, visible: Tensor) -> Tensor:
-        """Unit vectors [B, N, width], or zeros where not `visible` [B, N], from [B, 3, S, S] and [B, N, M, M]."""
+        """Returns a unit vector [B, N, width] for each of the `regions` [B, N, M, M] of `images` [B, 3, S, S].
+
+        The vector is zero where `visible` [B, N] is false.
+        """
         pixels = imagenet_normalise(F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True))
         weights = F.adaptive_avg_pool2d(regions, self.size // self.model.dino.config.patch_size).flatten(2)
         return torch.where(visible[..., None], F.normalize(weights @ self.patches(pixels), dim=-1), 0)
 
 
 class PhraseEmbedder:
-    """f_i. It stays on the CPU, since it runs once for each phrase."""
+    """The frozen text encoder, which gives each phrase its embedding f_i.
+
+    It is CLIP or a sentence transformer. It stays on the CPU, because it runs only once for each phrase.
+    """
 
     def __init__(self, config: EncoderConfig) -> None:
         self.slots = config.slots
@@ -85,25 +95,28 @@ class PhraseEmbedder:
         self.width = len(self.embed("object"))
 
     def embed(self, phrase: str) -> Tensor:
-        """Returns a unit vector [E]."""
+        """Returns the embedding of one phrase as a unit vector [E]."""
         return self.embed_all([phrase])[0]
 
     @torch.no_grad()
     def embed_all(self, phrases: Sequence[str]) -> Tensor:
-        """Returns unit vectors [len(phrases), E]."""
+        """Returns the embeddings of the phrases as unit vectors [len(phrases), E]."""
         with torch.autocast("cpu", enabled=False):
             return F.normalize(self._embed(list(map(canonical, phrases))), dim=-1)
 
     def require_distinct(self, episodes: Sequence[Sequence[Phrase]]) -> None:
-        """Refuses two different phrases with one embedding, for which the encoder would find the same object."""
-        if alike := find_collision({text: self._embed.tokens(canonical(text)) for text in _object_texts(episodes)}):
+        """Raises an error if two different phrases get the same tokens, because the encoder would confuse them."""
+        tokens = {text: self._embed.tokens(canonical(text)) for text in _object_texts(episodes)}
+        if collision := find_collision(tokens):
+            first, second = collision
             raise ObjDreamError(
-                f"the phrases {alike[0]!r} and {alike[1]!r} get the same tokens, since the vocabulary of {self.source} "
-                f"lacks what tells them apart: reword them in English, or train with --set encoder.text={MULTILINGUAL}"
+                f"the phrases {first!r} and {second!r} get the same tokens, because the vocabulary of {self.source} "
+                f"cannot tell them apart: reword them in English, or train with --set encoder.text={MULTILINGUAL}",
+                ErrorCode.INVALID_INSTRUCTION,
             )
 
     def queries(self, episodes: Sequence[Sequence[Phrase]]) -> Queries:
-        """One row for each episode's phrases."""
+        """Returns the encoder's queries, with one batch row for each list of phrases in `episodes`."""
         self.require_distinct(episodes)
         embedded = {text: self.embed(text) for text in _object_texts(episodes)}
         text = torch.zeros(len(episodes), self.slots, self.width)
@@ -121,16 +134,22 @@ def _object_texts(episodes: Sequence[Sequence[Phrase]]) -> list[str]:
 
 
 class _ClipText:
+    """CLIP's text encoder, loaded through open_clip."""
+
     def __init__(self, source: str) -> None:
         import open_clip
 
         name = f"local-dir:{locate_model(source)}"
-        if not any(locate_model(source).glob("*.safetensors")):  # open_clip would go on with random weights
-            raise ObjDreamError(f"{source} has no safetensors weights")
+        if not any(locate_model(source).glob("*.safetensors")):  # open_clip would silently use random weights.
+            raise ObjDreamError(
+                f"{source} has no safetensors weights: set encoder.text to a model that has them", ErrorCode.NOT_FOUND
+            )
         try:
             self.model: Any = open_clip.create_model(name, require_pretrained=True).eval()
         except (OSError, RuntimeError, ValueError) as error:
-            raise ObjDreamError(f"could not load {source} with open_clip: {first_line(error)}") from error
+            raise ObjDreamError(
+                f"could not load {source} with open_clip: {first_line(error)}", ErrorCode.DAMAGED_FILE
+            ) from error
         self.tokenizer = open_clip.get_tokenizer(name)
         del self.model.visual
 
@@ -142,8 +161,11 @@ class _ClipText:
 
 
 class _SentenceText:
+    """A sentence transformer, whose embedding is the mean of its token states."""
+
     def __init__(self, source: str) -> None:
-        self.model, self.tokenizer = load_model(AutoModel, source), load_model_config(AutoTokenizer, source)
+        self.model = load_model(AutoModel, source)
+        self.tokenizer = load_model_config(AutoTokenizer, source)
 
     def __call__(self, phrases: list[str]) -> Tensor:
         tokens = self.tokenizer(phrases, return_tensors="pt", padding=True, truncation=True, split_special_tokens=True)

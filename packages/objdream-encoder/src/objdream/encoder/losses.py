@@ -1,4 +1,7 @@
-"""The terms of L_enc (Sec. 3.4). The dynamics module is supervised with the first three as well."""
+"""The terms of the encoder's loss L_enc (Sec. 3.4).
+
+The dynamics module is trained with the mask, geometry and visibility terms too.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +11,14 @@ from objdream.core.data.masks import AREA, BOX, CENTRE
 from objdream.core.models.layers import masked_mean
 from objdream.encoder.targets import Targets
 
-TEMPERATURE = 0.07
-AUXILIARY_WEIGHT = 0.1  # of consistency and slot attributes, within L_geo
+TEMPERATURE = 0.07  # The temperature of the contrastive region-text loss.
+AUXILIARY_WEIGHT = 0.1  # The weight of the consistency and attribute terms within L_geo.
 
 
 def mask_loss(logits: Tensor, targets: Targets) -> Tensor:
-    """Binary cross-entropy and Dice, on [..., N, M, M]."""
-    logits, masks = logits.float().flatten(-2), targets.masks.flatten(-2)
+    """Returns L_mask, the sum of binary cross-entropy and Dice loss, for mask logits [..., N, M, M]."""
+    logits = logits.float().flatten(-2)
+    masks = targets.masks.flatten(-2)
     entropy = F.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean(-1)
     predicted = logits.sigmoid()
     dice = 1 - (2 * (predicted * masks).sum(-1) + 1) / ((predicted**2).sum(-1) + (masks**2).sum(-1) + 1)
@@ -22,13 +26,16 @@ def mask_loss(logits: Tensor, targets: Targets) -> Tensor:
 
 
 def geometry_loss(geometry: Tensor, targets: Targets) -> Tensor:
-    """L1 on centre, box and area."""
+    """Returns the L1 loss on the centre, box and area in `geometry` [..., N, 7]."""
     error = (geometry.float() - targets.geometry).abs()
     return _where_visible(_sum_parts(error), targets)
 
 
 def _where_visible(values: Tensor, targets: Targets) -> Tensor:
-    """A hidden object adds nothing, and still counts: every term is then a mean over the same, labelled, slots."""
+    """Returns the mean over the labelled slots, in which a hidden object counts as zero.
+
+    Counting the hidden objects makes every loss term a mean over the same slots.
+    """
     return masked_mean(torch.where(targets.visible, values, 0), targets.labelled)
 
 
@@ -37,23 +44,30 @@ def _sum_parts(error: Tensor) -> Tensor:
 
 
 def visibility_loss(logits: Tensor, targets: Targets) -> Tensor:
+    """Returns L_vis, the binary cross-entropy of the visibility logits [..., N]."""
     entropy = F.binary_cross_entropy_with_logits(logits.float(), targets.visible.float(), reduction="none")
     return masked_mean(entropy, targets.labelled)
 
 
 def consistency_loss(geometry: Tensor, moments: Tensor, targets: Targets) -> Tensor:
-    """Keeps the predicted geometry near that of the predicted mask."""
+    """Returns the L1 distance between the predicted geometry and `moments`, the geometry of the predicted mask."""
     return _where_visible(_sum_parts((geometry - moments).abs()), targets)
 
 
 def attribute_loss(predicted: Tensor, reference: Tensor, targets: Targets) -> Tensor:
-    """Has a slot's appearance foretell its DINOv2 reference [..., N, width], where it has one."""
+    """Returns the cosine distance between each slot's DINOv2 reference [..., N, width] and the prediction of it.
+
+    A slot whose reference is zero adds nothing.
+    """
     distance = 1 - F.cosine_similarity(predicted.float(), reference, dim=-1)
     return _where_visible(distance * reference.any(-1), targets)
 
 
 def region_text_loss(regions: Tensor, text: Tensor) -> Tensor:
-    """Bidirectional contrast of K regions [K, E] with their phrases [K, E]. Regions of one phrase are all positives."""
+    """Returns L_rt, the bidirectional contrastive loss between K regions [K, E] and their phrase embeddings [K, E].
+
+    All regions that have the same phrase count as positives for that phrase.
+    """
     logits = (F.normalize(regions.float(), dim=-1) @ text.T).float() / TEMPERATURE
     phrase = torch.unique(text, dim=0, return_inverse=True)[1]
     positive = phrase[:, None] == phrase

@@ -1,4 +1,4 @@
-"""The object encoder's own layers (Sec. 3.2).
+"""The trained layers of the object encoder (Sec. 3.2).
 
 Axes: B batch, T window, N slots, D slot width, E phrase embedding width, M the side of a mask (a quarter of the image).
 """
@@ -16,13 +16,13 @@ from objdream.core.data.masks import GEOMETRY_WIDTH
 from objdream.core.models.layers import attend, fourier, fourier_width, merge_heads, mlp, split_heads
 
 HEAD_WIDTH = 32
-OCTAVES = 4
-RESIDUAL_SCALE = 0.02  # of the learned correction to a mask's moments
-MASK_PRIOR = -4.0  # the logit that masks start from: objects are small
+OCTAVES = 4  # The number of frequencies in the Fourier features of positions and geometry.
+RESIDUAL_SCALE = 0.02  # The scale of the learned correction to the geometry that is computed from a mask.
+MASK_PRIOR = -4.0  # An offset to every mask logit, because objects cover only a small part of the image.
 
 
 class FrozenWidths(Strict):
-    """What the frozen models put out."""
+    """The feature widths of the frozen models: each SAM2 backbone stage, the text encoder, and DINOv2."""
 
     backbone: list[int]
     text: int
@@ -30,34 +30,44 @@ class FrozenWidths(Strict):
 
 
 class Queries(NamedTuple):
-    text: Tensor  # [B, N, E]: f_i, and zeros for robot and invalid slots
-    valid: Tensor  # bool [B, N]: nu_i
+    """The encoder's input for each slot, which says what object to find."""
+
+    text: Tensor  # [B, N, E]: the phrase embeddings f_i, which are zero for robot slots and unused slots
+    valid: Tensor  # bool [B, N]: the slot validity nu_i
 
 
 class FrameOutputs(NamedTuple):
-    """The spatial stage's output."""
+    """The output of the encoder's spatial stage for one frame."""
 
-    slots: Tensor  # float32 [B, N, D + 7]: features, then the geometry of the mask's moments
+    slots: Tensor  # float32 [B, N, D + 7]: each slot's features, followed by the geometry of its predicted mask
     mask_logits: Tensor  # [B, N, M, M]
-    projected: Tensor  # [B, M, M, D]: the projected SAM2 features, before any query has met them
+    projected: Tensor  # [B, M, M, D]: the projected SAM2 features, before cross-attention with the queries
 
 
 class ObjectState(NamedTuple):
-    """The temporal stage's output, all float32. Eq. 4: e_state = [c_app; g_geo; tau]."""
+    """The output of the encoder's temporal stage, all in float32. Eq. 4: e_state = [c_app; g_geo; tau]."""
 
-    appearance: Tensor  # [..., N, D]
-    geometry: Tensor  # [..., N, 7]
+    appearance: Tensor  # [..., N, D]: c_app
+    geometry: Tensor  # [..., N, 7]: g_geo, which holds the centre, the box and the area
     visibility_logit: Tensor  # [..., N]
-    rank: Tensor  # [..., N, T]: one-hot, of the frame among those in its window
+    rank: Tensor  # [..., N, T]: tau, the one-hot position of the frame among the frames present in its window
 
 
 class ObjectEncoder(nn.Module):
+    """The trained part of the object encoder E_omega.
+
+    `spatial` finds each queried object in one frame. `temporal` combines a window of those results into object states.
+    `identity` gives each object's persistent identity. The last `ROBOT_SLOTS` slots are reserved for grippers.
+    """
+
     grid: Tensor
     types: Tensor
 
     def __init__(self, config: EncoderConfig, widths: FrozenWidths) -> None:
         super().__init__()
-        self.config, self.widths, width = config, widths, config.width
+        self.config = config
+        self.widths = widths
+        width = config.width
         self.identity_width = 2 * width + widths.reference
         self.p_sem = nn.Linear(widths.text, width)
         self.p_id = nn.Linear(width, width)
@@ -80,26 +90,29 @@ class ObjectEncoder(nn.Module):
         self.temporal_layers = nn.ModuleList(_Layer(width, cross=False) for _ in range(config.temporal_layers))
         self.state_head = mlp(width, width, GEOMETRY_WIDTH + 1)
 
-        # Used by the pretraining losses alone.
+        # Only the pretraining losses use these heads.
         self.region_head = nn.Linear(width, widths.text)
         self.attribute_head = nn.Linear(width, widths.reference)
 
     def semantic_identity(self, queries: Queries) -> Tensor:
-        """iota [B, N, D]. Robot queries have learned identities."""
+        """Returns the semantic identity iota as unit vectors [B, N, D]. The robot slots have learned identities."""
         objects = self.p_sem(_unit_variance(queries.text[:, :-ROBOT_SLOTS])).float()
         return F.normalize(torch.cat([objects, self.robot_identities.expand(len(objects), -1, -1)], dim=1), dim=-1)
 
     def identity(self, queries: Queries, reference: Tensor) -> Tensor:
-        """Eq. 4: e_id = [iota; d; r], as [B, N, 2 D + reference width], each part with entries of about unit size."""
+        """Returns the persistent identity e_id = [iota; d; r] of Eq. 4, as [B, N, 2 D + reference width].
+
+        `reference` holds the visual references d. Each of the three parts is scaled to entries of about unit size.
+        """
         role = self.e_type(self.types).expand(len(reference), -1, -1)
         return torch.cat([_unit_variance(self.semantic_identity(queries)), _unit_variance(reference), role], dim=-1)
 
     def spatial(self, stages: Sequence[Tensor], queries: Queries) -> FrameOutputs:
-        """One frame, from the frozen backbone's stages [B, H, W, C]."""
+        """Finds the queried objects in one frame, from the features [B, H, W, C] of each frozen backbone stage."""
         levels: list[Tensor] = []
         for projection, stage in reversed(list(zip(self.projections, stages, strict=True))):
             level = projection(F.layer_norm(stage, stage.shape[-1:]))
-            levels.append(level + _double(levels[-1]) if levels else level)
+            levels.append(level + _upsample(levels[-1]) if levels else level)
         position = self.position(fourier(self.grid, OCTAVES))
         memory = (levels[-2] + position[::2, ::2]).flatten(1, 2)
 
@@ -107,9 +120,8 @@ class ObjectEncoder(nn.Module):
         text = self.p_text(_unit_variance(queries.text)) * (self.types == 0)[:, None]
         slots = self.p_id(_unit_variance(self.semantic_identity(queries))) + text + self.e_type(self.types)
         slots = torch.where(queries.valid[..., None], slots, 0)
-        attention_mask = queries.valid[:, None, None] | torch.eye(
-            len(self.types), dtype=torch.bool, device=slots.device
-        )
+        diagonal = torch.eye(len(self.types), dtype=torch.bool, device=slots.device)
+        attention_mask = queries.valid[:, None, None] | diagonal
         for layer in self.spatial_layers:
             slots = layer(slots, attention_mask, memory)
         slots = F.layer_norm(slots, slots.shape[-1:])
@@ -117,7 +129,7 @@ class ObjectEncoder(nn.Module):
         pixels = self.pixel_head(levels[-1] + position)
         mask_logits = (self.mask_head(slots) @ pixels.flatten(1, 2).transpose(1, 2)).float() + MASK_PRIOR
         if self.mask_feedback is not None:
-            # A query finds a best match in any picture. Only the mask tells whether that is a good one.
+            # A query finds a best match even if its object is absent. The mask shows how good that match is.
             under_mask = _mask_weights(mask_logits.detach()).to(pixels.dtype) @ levels[-1].flatten(1, 2)
             confidence = (mask_logits.detach().amax(-1, keepdim=True) / 2).clamp(-4, 4)
             slots = slots + self.mask_feedback(F.layer_norm(under_mask, under_mask.shape[-1:]), confidence)
@@ -125,17 +137,24 @@ class ObjectEncoder(nn.Module):
         return FrameOutputs(slots, mask_logits.unflatten(2, pixels.shape[1:3]), levels[-1])
 
     def _moments(self, mask_logits: Tensor) -> Tensor:
-        """Geometry [B, N, 7] from logits [B, N, M * M]. Written without matrix products, which autocast would round."""
+        """Returns the geometry [B, N, 7] of masks [B, N, M * M], from the mean and variance of their pixel positions.
+
+        It avoids matrix products, which autocast would compute in low precision.
+        """
         weights = _mask_weights(mask_logits).unflatten(2, self.grid.shape[:2])
         marginals = torch.stack([weights.sum(2), weights.sum(3)], dim=2)  # [B, N, (x, y), M]
-        places = self.grid[0, :, 0]
-        centre = (marginals * places).sum(-1)
-        variance = (marginals * (places - centre[..., None]) ** 2).sum(-1) + 1 / (12 * len(places) ** 2)
-        half = (3 * variance).sqrt()  # exact for a filled rectangle
+        positions = self.grid[0, :, 0]
+        centre = (marginals * positions).sum(-1)
+        variance = (marginals * (positions - centre[..., None]) ** 2).sum(-1) + 1 / (12 * len(positions) ** 2)
+        half = (3 * variance).sqrt()  # This half-side is exact for a filled rectangle.
         return torch.cat([centre, centre - half, centre + half, mask_logits.sigmoid().mean(-1, keepdim=True)], dim=-1)
 
     def temporal(self, slots: Tensor, present: Tensor) -> ObjectState:
-        """States [B, T, N, ...] from `FrameOutputs.slots` [B, T, N, D + 7], oldest first; `present` is bool [B, T]."""
+        """Returns the object states [B, T, N, ...] of a window of frames, with causal attention over time.
+
+        `slots` [B, T, N, D + 7] holds each frame's `FrameOutputs.slots`, oldest first. `present`, bool [B, T], is
+        false where a short window has no frame.
+        """
         batch, window, count, _ = slots.shape
         slots = torch.where(present[..., None, None], slots, 0)
         features, moments = slots.split([self.config.width, GEOMETRY_WIDTH], dim=-1)
@@ -154,12 +173,12 @@ class ObjectEncoder(nn.Module):
         return ObjectState(x, moments + RESIDUAL_SCALE * residual, visibility[..., 0], rank)
 
     def newest(self, slots: Tensor, present: Tensor) -> ObjectState:
-        """`temporal`, for the last frame only: [B, N, ...]."""
+        """Runs `temporal`, and returns only the states of the last frame, [B, N, ...]."""
         return ObjectState(*(part[:, -1] for part in self.temporal(slots, present)))
 
 
 def _mask_weights(mask_logits: Tensor) -> Tensor:
-    """Returns weights [B, N, M * M] that sum to 1. Cubing keeps faint background from pulling at the centre."""
+    """Returns cubed mask probabilities [B, N, M * M], scaled to sum to 1. Cubing suppresses faint background."""
     return (-3 * F.softplus(-mask_logits)).softmax(-1)
 
 
@@ -167,11 +186,13 @@ def _unit_variance(unit_vectors: Tensor) -> Tensor:
     return unit_vectors * math.sqrt(unit_vectors.shape[-1])
 
 
-def _double(grid: Tensor) -> Tensor:
+def _upsample(grid: Tensor) -> Tensor:
     return F.interpolate(grid.permute(0, 3, 1, 2), scale_factor=2.0, mode="bilinear").permute(0, 2, 3, 1)
 
 
 class _MaskFeedback(nn.Module):
+    """A layer that tells each slot what its predicted mask covers, and how confident that mask is."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.features = nn.Linear(width, width)
@@ -183,10 +204,13 @@ class _MaskFeedback(nn.Module):
 
 
 class _Attention(nn.Module):
+    """Multi-head attention with a layer norm before it. It is cross-attention if `memory` is given."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = width // HEAD_WIDTH
-        self.query, self.out = nn.Linear(width, width), nn.Linear(width, width)
+        self.query = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
 
     def forward(self, x: Tensor, memory: Tensor | None = None, attention_mask: Tensor | None = None) -> Tensor:
@@ -197,6 +221,8 @@ class _Attention(nn.Module):
 
 
 class _Layer(nn.Module):
+    """A transformer layer with self-attention, optional cross-attention, and an MLP."""
+
     def __init__(self, width: int, cross: bool) -> None:
         super().__init__()
         self.self_attention = _Attention(width)

@@ -1,7 +1,7 @@
-"""Pasting other episodes' objects into stage 1's samples.
+"""An augmentation that pastes objects from other episodes into stage 1's samples.
 
-An episode labels only the objects that it names, so a few dozen episodes show each object in few places, and seldom
-beside the one that it is most easily taken for.
+An episode labels only the objects that its instruction names. A few dozen episodes therefore show each object in few
+places, and seldom beside the object that it is most easily confused with.
 """
 
 import numpy as np
@@ -12,21 +12,23 @@ from objdream.core.data.phrases import canonical, split_side
 
 
 def are_distinct(first: str, second: str) -> bool:
-    """Returns whether two phrases surely name different things. "Left cup", "red cup" and "cup" may not."""
-    words, others = (set(split_side(canonical(phrase))[1].split()) for phrase in (first, second))
-    return not (words <= others or others <= words)
+    """Returns whether two phrases certainly name different things. "Left cup", "red cup" and "cup" might not."""
+    first_words = set(split_side(canonical(first))[1].split())
+    second_words = set(split_side(canonical(second))[1].split())
+    return not (first_words <= second_words or second_words <= first_words)
 
 
 def paste(
     images: Tensor, masks: Tensor, donor: Tensor, mask: Tensor, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Puts what `mask` [S, S] covers of `donor` [3, S, S] at a random place in `images` [T, 3, S, S].
+    """Pastes the pixels of `donor` [3, S, S] under `mask` [S, S] at a random place in `images` [T, 3, S, S].
 
-    It goes behind the objects that have `masks` [T, N, S, S]. Returns the images, and the masks with its own last.
+    The pasted object goes behind the objects that have `masks` [T, N, S, S]. Returns the new images, and the masks
+    [T, N + 1, S, S] with the pasted object's mask at the end.
     """
     shifts = []
     for axis in (1, 0):
         filled = (mask.amax(axis) >= mask.max() / 10).nonzero()
         shifts.append(int(rng.integers(-int(filled[0]), len(mask) - int(filled[-1]))))
-    own = mask.roll(shifts, (0, 1)) * (1 - masks.amax(1, keepdim=True))
-    return torch.lerp(images, donor.roll(shifts, (1, 2)), own), torch.cat([masks, own], dim=1)
+    pasted_mask = mask.roll(shifts, (0, 1)) * (1 - masks.amax(1, keepdim=True))
+    return torch.lerp(images, donor.roll(shifts, (1, 2)), pasted_mask), torch.cat([masks, pasted_mask], dim=1)

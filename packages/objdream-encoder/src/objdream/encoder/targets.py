@@ -1,4 +1,4 @@
-"""Annotations as training targets, and the windows of frames that the encoder is trained on."""
+"""Turns annotations into training targets, and draws the windows of frames that the encoder is trained on."""
 
 from typing import NamedTuple
 
@@ -14,13 +14,15 @@ from objdream.core.models.images import resize
 from objdream.core.storage.annotations import Annotation
 from objdream.core.train.augmentation import Augmentation
 
-SHORT_WINDOW_SHARE = 0.2
+SHORT_WINDOW_PROBABILITY = 0.2  # Windows are sometimes cut short, as they are at the start of a rollout.
 
 
 class Targets(NamedTuple):
-    masks: Tensor  # [..., N, M, M]: the share of each cell that the object covers
-    geometry: Tensor  # [..., N, 7]
-    labelled: Tensor  # bool [..., N]
+    """The annotated mask and geometry of each slot."""
+
+    masks: Tensor  # [..., N, M, M]: the fraction of each cell that the object covers
+    geometry: Tensor  # [..., N, 7]: the centre, box and area
+    labelled: Tensor  # bool [..., N]: whether the slot has a trusted label, and so counts in the losses
 
     @property
     def visible(self) -> Tensor:
@@ -28,7 +30,7 @@ class Targets(NamedTuple):
 
 
 def resized_masks(annotation: Annotation, frames: np.ndarray, size: int, device: torch.device) -> Tensor:
-    """[len(frames), objects, size, size] in 0..1, resized as the images are."""
+    """Returns the masks of `frames` as [len(frames), objects, size, size] in 0..1, resized like the images."""
     if not annotation.trusted[frames].any():
         return torch.zeros(len(frames), len(annotation.objects), size, size, device=device)
     masks = torch.from_numpy(annotation.masks_at(frames)).to(device, torch.uint8) * 255
@@ -43,17 +45,19 @@ def slot_targets(
     config: EncoderConfig,
     mask_size: int,
 ) -> Targets:
-    """`resized_masks`, cropped like their image and put into their slots."""
+    """Returns the targets for `masks` from `resized_masks`, warped like the augmented image and placed in slots."""
     slots = slot_indices(annotation.objects, config.slots)
     return mask_targets(augmentation.warp(masks), annotation.trusted[frames], slots, config.slots, mask_size)
 
 
 def mask_targets(masks: Tensor, labelled: np.ndarray, slots: list[int], count: int, mask_size: int) -> Targets:
-    """Returns targets for `count` slots, of which those listed take `masks` [T, K, S, S] and `labelled` [T, K]."""
-    # Cut at half of each mask's own peak, so that an object thinner than a pixel stays visible.
-    geometry = torch.from_numpy(
-        mask_geometry((masks > masks.amax((2, 3), keepdim=True).clamp(min=0.1) / 2).cpu().numpy())
-    )
+    """Returns targets for `count` slots.
+
+    The K slots listed in `slots` get `masks` [T, K, S, S] and `labelled` [T, K]. The other slots are unlabelled.
+    """
+    # The threshold is half of each mask's peak, so that an object thinner than a pixel stays visible.
+    thresholds = masks.amax((2, 3), keepdim=True).clamp(min=0.1) / 2
+    geometry = torch.from_numpy(mask_geometry((masks > thresholds).cpu().numpy()))
     parts = F.adaptive_avg_pool2d(masks, mask_size).cpu(), geometry, torch.from_numpy(labelled)
     targets = Targets(*(part.new_zeros(len(masks), count, *part.shape[2:]) for part in parts))
     for target, part in zip(targets, parts, strict=True):
@@ -62,11 +66,12 @@ def mask_targets(masks: Tensor, labelled: np.ndarray, slots: list[int], count: i
 
 
 def draw_windows(newest: np.ndarray, window: int, horizon: int, rng: np.random.Generator) -> np.ndarray:
-    """Frame numbers [B, T] that end at `newest` [B], oldest first, and negative where the window is short.
+    """Draws windows of frame indices [B, T] that end at `newest` [B], oldest first.
 
-    A policy sees a frame each time it replans, so strides run up to the horizon.
+    An index is negative where a short window has no frame. A policy sees one frame each time that it replans, so the
+    stride between frames is drawn from 1 to `horizon`.
     """
     ages = np.arange(window)[::-1]
     frames = newest[:, None] - rng.integers(1, horizon + 1, (len(newest), 1)) * ages
-    short = rng.random((len(newest), 1)) < SHORT_WINDOW_SHARE
+    short = rng.random((len(newest), 1)) < SHORT_WINDOW_PROBABILITY
     return np.where(short & (ages >= rng.integers(1, window, (len(newest), 1))), -1, frames)
