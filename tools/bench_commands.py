@@ -1,6 +1,6 @@
 """Times every command and the Python API, on a small dataset and on one ten times as large.
 
-The datasets are new tabletop demonstrations. A command's time includes starting Python, as a user's does.
+The datasets are new tabletop demonstrations. A command's time includes starting Python, as it does for a user.
 """
 
 import json
@@ -19,6 +19,7 @@ PROGRAM = Path(sys.executable).with_name("objdream")
 
 
 def timed(*words: object) -> dict[str, float]:
+    """Runs `objdream WORDS...`, and returns its duration and peak memory."""
     started = time.perf_counter()
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen([PROGRAM, *map(str, words)], stdout=log, stderr=log)
@@ -29,8 +30,10 @@ def timed(*words: object) -> dict[str, float]:
     return {"seconds": round(time.perf_counter() - started, 2), "peak_mb": usage.ru_maxrss // 1024}
 
 
-def commands(folder: Path, scale: int, seed: int) -> dict[str, dict[str, float]]:
-    dataset, run = folder / "dataset", ["--run", folder / "run"]
+def time_commands(folder: Path, scale: int, seed: int) -> dict[str, dict[str, float]]:
+    """Times every command in turn, on a new dataset of `5 * scale` episodes in `folder`."""
+    dataset = folder / "dataset"
+    run = ["--run", folder / "run"]
     tracked = f"annotate.tracked_episodes={scale}"
     lines = {
         "--help": ["--help"],
@@ -45,11 +48,12 @@ def commands(folder: Path, scale: int, seed: int) -> dict[str, dict[str, float]]
         "save": ["save", folder / "saved", *run],
         "eval": ["eval", "tabletop", "--episodes", 2 * scale, "--seed", seed, "--control=blank-images", *run],
     }
-    # An untrained policy never succeeds, so each of its episodes runs to the limit.
+    # An untrained policy never succeeds, so every evaluation episode runs to its step limit.
     return {name: timed(*words) for name, words in lines.items()}
 
 
-def api(folder: Path) -> dict[str, dict[str, float]]:
+def time_api(folder: Path) -> dict[str, dict[str, float]]:
+    """Times the Python API on the dataset and the run that `time_commands` left in `folder`."""
     from objdream.client import Client
     from objdream.core import load_annotations, open_dataset
     from objdream.vla import Policy
@@ -63,15 +67,16 @@ def api(folder: Path) -> dict[str, dict[str, float]]:
         return results[-1]
 
     dataset = measure("open_dataset", lambda: open_dataset(folder / "dataset"))
-    measure("every frame", lambda: [len(each.frames(camera)) for each in dataset for camera in each.cameras])
-    measure("every mask", lambda: [each.masks.any() for each in load_annotations(folder / "run").values()])
-    policy, episode = measure("Policy.load", lambda: Policy.load(folder / "run")), dataset[0]
-    seen = {camera: episode.frame(camera, 0) for camera in policy.cameras}, episode.states[0]
+    measure("every frame", lambda: [len(episode.frames(camera)) for episode in dataset for camera in episode.cameras])
+    measure("every mask", lambda: [annotation.masks.any() for annotation in load_annotations(folder / "run").values()])
+    policy = measure("Policy.load", lambda: Policy.load(folder / "run"))
+    episode = dataset[0]
+    observation = {camera: episode.frame(camera, 0) for camera in policy.cameras}, episode.states[0]
     rollout = measure("start", lambda: policy.start(episode.instruction))
-    measure("act", lambda: rollout.act(*seen), 50)
+    measure("act", lambda: rollout.act(*observation), 50)
     with measure("serve, until it answers", lambda: Client.launch(folder / "run", program=str(PROGRAM))) as client:
         remote = client.start(episode.instruction)
-        measure("act through the server", lambda: remote.act(*seen), 50)
+        measure("act through the server", lambda: remote.act(*observation), 50)
     return times
 
 
@@ -80,9 +85,9 @@ def api(folder: Path) -> dict[str, dict[str, float]]:
 def main(seed: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folders = {scale: Path(scratch, str(scale)) for scale in (1, 10)}
-        results = {scale: commands(folder, scale, seed) for scale, folder in folders.items()}
-        for scale, folder in folders.items():  # last, since a child's peak memory counts its parent's
-            results[scale] |= api(folder)
+        results = {scale: time_commands(folder, scale, seed) for scale, folder in folders.items()}
+        for scale, folder in folders.items():  # last, because a child process inherits its parent's peak memory
+            results[scale] |= time_api(folder)
     import torch
 
     from machine import hardware

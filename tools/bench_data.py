@@ -1,7 +1,7 @@
-"""Measures reading: shuffled training samples a second, the time to open 5,000 episodes, and memory.
+"""Measures data loading: shuffled training samples a second, the time to open 5,000 episodes, and peak memory.
 
-A sample is every camera's frame as a float tensor, with the state and a chunk of actions. LeRobot's loader needs an
-environment of its own:
+A sample is every camera's frame as a float tensor, with the state and a chunk of actions. To compare with LeRobot's
+loader, install LeRobot in a separate environment:
 
 \b
   python3.12 -m venv lerobot && lerobot/bin/pip install "lerobot[dataset]"
@@ -32,38 +32,43 @@ from objdream.core.storage.run import Run
 from objdream.core.train.frame_cache import FrameStore
 from objdream.sim.recorder import Demonstration, Robot, record
 
-BATCH, HORIZON, SIZE, LENGTH = 32, 8, 256, 100
+BATCH = 32
+HORIZON = 8
+SIZE = 256  # the side of a frame, in pixels
+LENGTH = 100  # the number of frames in an episode
 CAMERAS = ["observation.images.front", "observation.images.wrist"]
-EPOCHS = 2  # far fewer than any training takes, so that the cache's cost counts heavily
+EPOCHS = 2  # far fewer than any training takes, so the cost of filling the cache weighs heavily
 
 
 def write_dataset(folder: Path, episodes: int, size: int = SIZE) -> Path:
-    """A camera that pans over a texture."""
+    """Writes a LeRobot dataset with random actions, whose cameras pan over a random texture."""
     rng = np.random.default_rng(0)
     texture = ndimage.zoom(rng.integers(256, size=(size // 4, size // 4, 3), dtype=np.uint8), (8, 8, 1), order=1)
 
     def demonstration(_: int) -> Demonstration:
         corners = np.linspace(*rng.integers(size, size=(2, len(CAMERAS), 2)), LENGTH, dtype=int)
-        views = [[texture[y : y + size, x : x + size].copy() for y, x in each] for each in corners]
-        images = [dict(zip(CAMERAS, each, strict=True)) for each in views]
+        views = [[texture[y : y + size, x : x + size].copy() for y, x in step] for step in corners]
+        images = [dict(zip(CAMERAS, frames, strict=True)) for frames in views]
         return Demonstration("move it", images, *rng.standard_normal((2, LENGTH, 7), np.float32))
 
-    record(
-        folder, Robot("bench", 20, CAMERAS, (size, size), *[list("abcdefg")] * 2), map(demonstration, range(episodes))
-    )
+    names = list("abcdefg")
+    record(folder, Robot("bench", 20, CAMERAS, (size, size), names, names), map(demonstration, range(episodes)))
     return folder
 
 
 def our_samples(data: Path, cache_gb: float) -> dict[str, float]:
-    """From opening the dataset, through filling the cache, to the end of `EPOCHS`."""
+    """Returns ObjDream's samples a second over `EPOCHS` epochs, with and without the time to fill the cache."""
     with tempfile.TemporaryDirectory() as folder:
-        started, dataset, rng = time.perf_counter(), open_dataset(data), np.random.default_rng(0)
+        started = time.perf_counter()
+        dataset = open_dataset(data)
+        rng = np.random.default_rng(0)
         run = Run.open(folder, {"data.cache_gb": cache_gb}, "small", create=True)
         store = FrameStore(
-            run, "views", {each: len(each) for each in dataset}, dataset.cameras, SIZE, DistributedContext()
+            run, "views", {episode: len(episode) for episode in dataset}, dataset.cameras, SIZE, DistributedContext()
         )
-        measured = Motion.measure(dataset).rows(dataset)
-        actions, states = measured.actions, measured.states
+        table = Motion.measure(dataset).rows(dataset)
+        actions = table.actions
+        states = table.states
         cached = time.perf_counter()
         order = np.concatenate([rng.permutation(len(actions)) for _ in range(EPOCHS)])
         for rows in np.array_split(order, len(order) // BATCH):
@@ -74,21 +79,24 @@ def our_samples(data: Path, cache_gb: float) -> dict[str, float]:
 
 
 def lerobot_samples(python: Path, data: Path) -> dict[str, Any]:
-    """Each decoder that works there, with and without worker processes."""
+    """Returns LeRobot's samples a second for every video decoder that works, with and without worker processes."""
     program = Path(__file__).with_name("lerobot_loader.py")
     done = subprocess.run([python, program, data, str(BATCH), str(HORIZON)], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def opening_seconds(folder: Path, episodes: int) -> dict[str, float]:
-    """For rows in one file, as v3.0 has them, and in a file for each episode, as v2.1 does."""
-    v3, v2 = write_dataset(folder / "v3", 1, 32), folder / "v2"
-    [rows_file], [places_file] = (list(v3.glob(f"{name}/*/*.parquet")) for name in ("data", "meta/episodes"))
-    rows, place = pq.read_table(rows_file), pq.read_table(places_file).to_pylist()[0]
-    at = rows.schema.get_field_index("episode_index")
-    tables = [rows.set_column(at, "episode_index", pa.array([n] * LENGTH)) for n in range(episodes)]
+    """Times opening a dataset in LeRobot v3.0, which has all rows in one file, and v2.1, with a file per episode."""
+    v3 = write_dataset(folder / "v3", 1, 32)
+    v2 = folder / "v2"
+    [rows_file] = v3.glob("data/*/*.parquet")
+    [metadata_file] = v3.glob("meta/episodes/*/*.parquet")
+    rows = pq.read_table(rows_file)
+    metadata = pq.read_table(metadata_file).to_pylist()[0]
+    column = rows.schema.get_field_index("episode_index")
+    tables = [rows.set_column(column, "episode_index", pa.array([n] * LENGTH)) for n in range(episodes)]
     pq.write_table(pa.concat_tables(tables), rows_file)
-    pq.write_table(pa.Table.from_pylist([place | {"episode_index": n} for n in range(episodes)]), places_file)
+    pq.write_table(pa.Table.from_pylist([metadata | {"episode_index": n} for n in range(episodes)]), metadata_file)
 
     for name in ("meta", "data", *CAMERAS):
         (v2 / name).mkdir(parents=True)
@@ -110,15 +118,18 @@ def opening_seconds(folder: Path, episodes: int) -> dict[str, float]:
 
 
 @click.command(help=__doc__)
-@click.option("--data", type=click.Path(exists=True, path_type=Path), help="In place of a generated dataset.")
-@click.option("--lerobot", type=click.Path(exists=True, path_type=Path), help="The Python that has LeRobot.")
+@click.option(
+    "--data", type=click.Path(exists=True, path_type=Path), help="A dataset to use instead of a generated one."
+)
+@click.option("--lerobot", type=click.Path(exists=True, path_type=Path), help="The Python of LeRobot's environment.")
 @click.option("--alone", is_flag=True, hidden=True)
 @json_option
 def main(data: Path | None, lerobot: Path | None, alone: bool, as_json: bool) -> None:
-    if alone:  # in a process of its own, whose memory can be measured
+    if alone:  # this is a child process, started so that its peak memory can be measured
         return show(our_samples(data, 50), as_json=True)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, result = Path(scratch), {"hardware": hardware(torch.device("cpu"))}
+        folder = Path(scratch)
+        result = {"hardware": hardware(torch.device("cpu"))}
         small = write_dataset(folder / "small", 20)
         result |= {"exact": our_samples(data or small, 50), "jpeg": our_samples(data or small, 0)}
         if lerobot:
@@ -127,7 +138,7 @@ def main(data: Path | None, lerobot: Path | None, alone: bool, as_json: bool) ->
             result["speedup"] = result["exact"]["samples_per_second"] / best
             result["speedup_jpeg"] = result["jpeg"]["samples_per_second"] / best
         else:
-            print("Without --lerobot there is no speedup to give.", file=sys.stderr)
+            print("The speedup over LeRobot is measured only with --lerobot.", file=sys.stderr)
         if not data:
             result["seconds_to_open_5000_episodes"] = opening_seconds(folder, 5000)
             paths = {"2000_frames": small, "20000_frames": write_dataset(folder / "large", 200)}

@@ -1,6 +1,7 @@
-"""Installs the last commit in new environments outside the checkout, and has each installation do its job.
+"""Installs the last commit in new environments outside the checkout, and runs a command in every installation.
 
-It needs uv beside this Python. Strangers' packages with our names are on offer throughout, and must never be taken.
+uv must be installed beside this Python. Fake packages with ObjDream's names are available to the installer throughout,
+and the check fails if one of them is installed.
 """
 
 import json
@@ -16,11 +17,12 @@ import click
 
 from objdream.core.plugins import SIBLINGS
 
-ROOT, UV = Path(__file__).resolve().parents[1], str(Path(sys.executable).with_name("uv"))
+ROOT = Path(__file__).resolve().parents[1]
+UV = str(Path(sys.executable).with_name("uv"))
 NEEDS = {"client": (), "core": (), **{name: ("core", *others) for name, others in SIBLINGS.items()}}
 SHORT = [f"--set=stage{number}.steps=2" for number in (1, 2, 3)]
 DEMO = ["demo", "--demonstrations=2", "--episodes=1", "--set=annotate.tracked_episodes=1", *SHORT]
-# In this order, each leaves what the next starts from.
+# The command that tests each package. The order matters, because a command uses the output of the earlier ones.
 JOBS = {
     "sim": ["collect", "tabletop", "data", "--episodes=2"],
     "core": ["inspect", "data"],
@@ -32,6 +34,7 @@ JOBS = {
 
 
 def run(*words: object, fails: bool = False) -> str:
+    """Runs a program and returns its output. The program must succeed, or must fail if `fails` is true."""
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
     if bool(done.returncode) != fails:
         raise click.ClickException(f"{shlex.join(map(str, words))}\n{done.stdout}{done.stderr}")
@@ -39,15 +42,16 @@ def run(*words: object, fails: bool = False) -> str:
 
 
 def install(name: str, *sources: object) -> Path:
-    """A new environment's folder of programs."""
+    """Creates the environment `env-<name>`, installs `sources` in it, and returns its `bin` folder."""
     run(UV, "venv", "--seed", "--python", sys.executable, f"env-{name}")
     run(UV, "pip", "install", "--python", f"env-{name}", "--find-links", "strangers", *sources)
     return Path(f"env-{name}/bin").absolute()
 
 
-def offer_strangers() -> None:
+def write_fake_packages() -> None:
+    """Writes empty wheels with ObjDream's names, like those that a stranger could upload to PyPI."""
     Path("strangers").mkdir()
-    for name in ("objdream", *(f"objdream_{each}" for each in NEEDS)):
+    for name in ("objdream", *(f"objdream_{package}" for package in NEEDS)):
         for version in ("0.1.0", "99"):
             with zipfile.ZipFile(f"strangers/{name}-{version}-py3-none-any.whl", "w") as wheel:
                 info = f"{name}-{version}.dist-info"
@@ -57,21 +61,25 @@ def offer_strangers() -> None:
 
 
 def wheel(name: str) -> str:
-    return f"{next(Path('dist').absolute().glob(f'objdream_{name}-*.whl'))}{'[cpu]' * (name == 'deploy')}"
+    """Returns the pip argument that installs the built wheel of `objdream-<name>`."""
+    path = next(Path("dist").absolute().glob(f"objdream_{name}-*.whl"))
+    return f"{path}[cpu]" if name == "deploy" else str(path)
 
 
-def ours(programs: Path) -> set[str]:
+def installed_packages(programs: Path) -> set[str]:
+    """Returns the installed ObjDream, onnxruntime and torch packages. It fails if a fake package is installed."""
     listed = json.loads(run(UV, "pip", "list", "--quiet", "--python", programs / "python", "--format=json"))
-    if strangers := [each for each in listed if "objdream" in each["name"] and not each["version"].endswith("+src")]:
+    ours = [package for package in listed if "objdream" in package["name"]]
+    if strangers := [package for package in ours if not package["version"].endswith("+src")]:
         raise click.ClickException(f"{strangers} came from an index")
-    return {each["name"] for each in listed if each["name"].startswith(("objdream", "onnxruntime", "torch"))}
+    return {package["name"] for package in listed if package["name"].startswith(("objdream", "onnxruntime", "torch"))}
 
 
 @click.command(help=__doc__)
 def main() -> None:
-    with tempfile.TemporaryDirectory(dir=Path.home()) as scratch:  # beside uv's cache, which it links from
+    with tempfile.TemporaryDirectory(dir=Path.home()) as scratch:  # on the disk of uv's cache, so uv can link files
         os.chdir(scratch)
-        offer_strangers()
+        write_fake_packages()
         run("git", "clone", ROOT, "clone")
         for name in NEEDS:
             run(UV, "build", "--wheel", "--out-dir", "dist", f"clone/packages/objdream-{name}")
@@ -80,7 +88,7 @@ def main() -> None:
         for name, job in JOBS.items():
             programs = install(name, *map(wheel, [*NEEDS[name], name]))
             run(programs / "objdream", *job)
-            click.echo(f"{name} did its job with {', '.join(sorted(ours(programs)))}")
+            click.echo(f"{name} did its job with {', '.join(sorted(installed_packages(programs)))}")
         run(UV, "pip", "install", "--python", "env-client", "--find-links", "strangers", wheel("sim"), fails=True)
 
         origin = f"git+{Path('clone').absolute().as_uri()}"
@@ -94,11 +102,13 @@ def main() -> None:
         programs = install("wheels", *map(wheel, NEEDS))
         run(programs / "objdream", *DEMO, "--run=demo-wheels")
         install("git", origin)
-        # pip too, which resolves the root's siblings in its own way. It finds the libraries there already.
+        # Test pip too, because it resolves the packages differently. The third-party libraries stay installed.
         run(programs / "pip", "uninstall", "--yes", *(f"objdream-{name}" for name in NEEDS))
         run(programs / "pip", "install", "--find-links", "strangers", origin)
         run(programs / "objdream", *DEMO, "--run=demo-git")
-        click.echo(f"The demo ran from wheels and from a git URL, with {', '.join(sorted(ours(programs)))}")
+        click.echo(
+            f"The demo ran from wheels and from a git URL, with {', '.join(sorted(installed_packages(programs)))}"
+        )
 
         needed = [*map(wheel, NEEDS["deploy"]), wheel("deploy").replace("[cpu]", "[gpu,trt]")]
         resolved = run(UV, "pip", "install", "--dry-run", "--python", "env-client", *needed)

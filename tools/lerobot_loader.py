@@ -1,4 +1,7 @@
-"""Times LeRobot's own loader for `bench_data.py`, in LeRobot's environment: DATASET BATCH HORIZON."""
+"""Times LeRobot's data loader. `bench_data.py` runs this script in LeRobot's environment.
+
+Usage: python lerobot_loader.py DATASET BATCH HORIZON
+"""
 
 import itertools
 import json
@@ -13,9 +16,12 @@ from torch.utils.data import DataLoader, RandomSampler
 
 BATCHES = 40
 
-root, batch, horizon = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-fps, rates = json.loads((root / "meta/info.json").read_text())["fps"], {}
-# Workers come first: they cannot use a decoder that was opened before they forked.
+root = Path(sys.argv[1])
+batch = int(sys.argv[2])
+horizon = int(sys.argv[3])
+fps = json.loads((root / "meta/info.json").read_text())["fps"]
+rates = {}
+# The runs with workers come first, because workers cannot use a decoder that was opened before they forked.
 for workers, decoder in itertools.product((len(os.sched_getaffinity(0)), 0), ("torchcodec", "pyav")):
     chunk = {"action": [step / fps for step in range(horizon)]}
     dataset = LeRobotDataset("local/bench", root, delta_timestamps=chunk, video_backend=decoder)

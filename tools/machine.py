@@ -1,4 +1,4 @@
-"""What the benchmarks share: the machine's name, and measuring another process."""
+"""Helpers for the benchmark scripts: describing the hardware, printing results, and measuring peak memory."""
 
 import json
 import platform
@@ -12,7 +12,7 @@ import torch
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"  # recordings that are kept outside the project
 
-# A child's peak memory starts from its parent's, so a small process stands between them.
+# A child process inherits its parent's peak memory, so the measured program is started from this small launcher.
 _LAUNCHER = """
 import resource, subprocess, sys
 subprocess.run([sys.executable, *sys.argv[1:]], check=True)
@@ -23,6 +23,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one li
 
 
 def hardware(device: torch.device) -> str:
+    """Returns the name of the GPU, or the name of the CPU with torch's number of threads."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
@@ -30,7 +31,7 @@ def hardware(device: torch.device) -> str:
 
 
 def peak_gpu_gb() -> float | None:
-    """What torch has held of a GPU's memory since this was last asked."""
+    """Returns the peak GPU memory that torch has reserved since the last call, in GB, or None without a GPU."""
     if not torch.cuda.is_available():
         return None
     peak = torch.cuda.max_memory_reserved() / 1e9
@@ -40,11 +41,12 @@ def peak_gpu_gb() -> float | None:
 
 
 def show(result: dict[str, Any], as_json: bool) -> None:
+    """Prints the result as JSON: on one line with `as_json`, and otherwise indented."""
     print(json.dumps(result, indent=None if as_json else 2, default=str))
 
 
 def measured(*words: object) -> dict[str, Any]:
-    """The JSON that a Python program prints, with its `peak_memory_mb`."""
+    """Runs `python WORDS...`, and returns the JSON on its last line of output, with `peak_memory_mb` added."""
     done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, words)], stdout=subprocess.PIPE, check=True)
     *_, output, peak_kb = done.stdout.splitlines()
     return json.loads(output) | {"peak_memory_mb": int(peak_kb) / 1024}

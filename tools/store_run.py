@@ -1,6 +1,8 @@
-"""Writes a very small run, with what it answered, for the tests that hold later releases to this one's formats.
+"""Trains a very small run, and archives it with its dataset and the actions that its policy gives.
 
-When the format version changes: python tools/store_run.py tests/stored/vN.tar.xz
+The tests check that later releases still open the run and give the same actions.
+
+Run this when the format version changes: python tools/store_run.py tests/stored/vN.tar.xz
 """
 
 import contextlib
@@ -33,6 +35,7 @@ SETTINGS = {
 
 
 def demonstration(row: int) -> Demonstration:
+    """Returns five frames in which a red block slides to the right, with its top edge at pixel row `row`."""
     frames = np.full((5, 64, 64, 3), 110, np.uint8)
     for t, frame in enumerate(frames):
         frame[row : row + 16, 8 + 4 * t : 24 + 4 * t] = 220, 30, 30
@@ -59,7 +62,7 @@ def main(archive: Path) -> None:
         record_file.write_text(record_file.read_text().replace(f"{Path.cwd()}/", ""))
         with tarfile.open(archive, "w:xz") as file:
             for name in "dataset", "run", "expected.npz":
-                file.add(name, filter=lambda each: None if re.search("cache|tfevents", each.name) else each)
+                file.add(name, filter=lambda member: None if re.search("cache|tfevents", member.name) else member)
 
 
 if __name__ == "__main__":

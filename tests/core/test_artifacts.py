@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from objdream.core import ObjDreamError
+from objdream.core import ErrorCode, ObjDreamError
 from objdream.core.config.schema import Config
 from objdream.core.models.pretrained import load_weights
 from objdream.core.storage.artifacts import Header, read_header, read_tensors, save_artifact, verify
@@ -56,8 +56,9 @@ def test_a_changed_byte_anywhere_is_noticed_or_changes_nothing(tmp_path_factory,
 
 def test_a_pickle_is_refused(tmp_path):
     torch.save({"w": torch.zeros(1)}, tmp_path / "a.pt")
-    with pytest.raises(ObjDreamError, match="no safetensors file"):
+    with pytest.raises(ObjDreamError, match="not a safetensors file") as error:
         read_header(tmp_path / "a.pt")
+    assert error.value.code == ErrorCode.DAMAGED_FILE
 
 
 @pytest.mark.parametrize(
@@ -78,4 +79,4 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt), atomic(path) as partial:
         partial.write_text("ne")
         raise KeyboardInterrupt
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from objdream.core import ObjDreamError
+from objdream.core import ErrorCode, ObjDreamError
+from objdream.core.cli import result_lines
 from objdream.core.models.pretrained import load_model, locate_model, pin_revision
 from objdream.core.plugins import load_plugin, plugin_names
 from tests.support import objdream, refusal
@@ -61,6 +63,16 @@ def test_inspect_describes_datasets_runs_and_artifacts(tabletop, trained_run):
     assert objdream("inspect", trained_run)["stage3"] == "20 steps"
     encoder, policy = (objdream("inspect", trained_run / f"{kind}.safetensors") for kind in ("encoder", "policy"))
     assert policy["parents"]["encoder"] == encoder["hash"]
+
+
+def test_an_empty_section_or_list_is_printed_as_none():
+    lines = list(result_lines({"scores": {}, "exports": [], "data": {"cameras": {}}}))
+    assert lines == ["scores: none", "exports: none", "data:", "  cameras: none"]
+
+
+def test_the_manual_lists_every_error_code():
+    page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    assert [code for code in ErrorCode if f"| `{code}` |" not in page] == []
 
 
 def test_a_model_is_pinned_and_never_made_up(tmp_path):

@@ -1,4 +1,4 @@
-"""Replacing a run's policy, with a kill before every single change to its folder."""
+"""Tests that replacing a run's policy is safe, by killing the process before every single change to the folder."""
 
 import itertools
 import shutil
@@ -27,7 +27,7 @@ def train(run, seed, stages=(1, 2, 3)):
 
 
 def policy(folder):
-    """The seed that the settings give, and that which each stage's artifact holds."""
+    """Returns the seed in the run's settings, followed by the seed that every stage's artifact holds."""
     run = Run.open(folder)
     stages = [stage for stage in STAGE_KINDS if run.artifact(stage).exists() and run.require(stage)]
     return run.as_trained().config.seed, *(int(read_tensors(run.artifact(stage))["seed"][0]) for stage in stages)
@@ -36,7 +36,7 @@ def policy(folder):
 @pytest.mark.parametrize("is_rollback", [False, True])
 def test_a_kill_at_any_moment_leaves_one_whole_policy_and_loses_neither(tmp_path, monkeypatch, is_rollback):
     monkeypatch.setattr(layout, "LEAST_LINKED_BYTES", 0)
-    monkeypatch.setattr("os.fsync", lambda _: None)  # a kill needs none, and there are thousands
+    monkeypatch.setattr("os.fsync", lambda _: None)  # fsync is slow, and matters only for a power cut
     train(Run(tmp_path / "start", Config()), 1).save()
     train(history.begin_next(Run.open(tmp_path / "start")), 2, stages=(1, 2))
     policies = [(1, 1, 1, 1), (2, 2, 2)]

@@ -30,7 +30,7 @@ def test_what_is_saved_meanwhile_is_kept_beside_the_result(tmp_path, saved):
 @pytest.mark.parametrize("taken", ["out/boxes.json", "out/data/rows", "out/data", "out"])
 def test_when_a_name_is_taken_neither_is_lost(tmp_path, taken):
     saved = {taken: "theirs", "out-2": "theirs"}
-    with pytest.raises(ObjDreamError, match=r"whole in \S*out-3"), new_folder(tmp_path / "out", "data") as partial:
+    with pytest.raises(ObjDreamError, match=r"saved in \S*out-3"), new_folder(tmp_path / "out", "data") as partial:
         write(partial, RESULT)
         write(tmp_path, saved)
     assert read(tmp_path) == saved | {f"out-3/{name}": text for name, text in RESULT.items()}

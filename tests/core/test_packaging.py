@@ -24,10 +24,15 @@ def requirements(project, extra=None):
 
 def test_no_sibling_can_come_from_an_index_and_the_advice_names_them_all():
     for name, project in PROJECTS.items():
-        siblings = [each for each in requirements(project) if "objdream" in each.name]
-        assert all(str(each.specifier) == f"=={project['version']}" and "+" in project["version"] for each in siblings)
+        siblings = [requirement for requirement in requirements(project) if "objdream" in requirement.name]
+        assert all(
+            str(requirement.specifier) == f"=={project['version']}" and "+" in project["version"]
+            for requirement in siblings
+        )
         if advised := plugins.SIBLINGS.get(name := name.removeprefix("objdream-")):
-            assert {each.name for each in siblings} == {f"objdream-{each}" for each in ("core", *advised)}
+            assert {requirement.name for requirement in siblings} == {
+                f"objdream-{requirement}" for requirement in ("core", *advised)
+            }
         for group, entries in project.get("entry-points", {}).items() if name != "core" else ():
             assert {plugins.PROVIDERS[group.removeprefix("objdream.")][entry] for entry in entries} == {name}
 
@@ -35,7 +40,9 @@ def test_no_sibling_can_come_from_an_index_and_the_advice_names_them_all():
 def test_the_gpu_runtime_comes_without_the_cpu_one():
     deploy = PROJECTS["objdream-deploy"]
     for extra, runtimes in {None: [], "trt": [], "cpu": ["onnxruntime"], "gpu": ["onnxruntime-gpu"]}.items():
-        assert [each.name for each in requirements(deploy, extra) if "onnxruntime" in each.name] == runtimes
+        assert [
+            requirement.name for requirement in requirements(deploy, extra) if "onnxruntime" in requirement.name
+        ] == runtimes
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tests.support import write_lerobot, write_video
 
 
 def record(names):
-    """Numbered by their places, as after a deletion."""
+    """Returns a record whose episodes are numbered by their positions, as they are after a deletion."""
     hashes = dict.fromkeys(("meaning", "videos", "view", "masks", "tracks"), "")
     entries = {
         str(name): EpisodeEntry(index=index, frames=5, video=str(name), objects=[], is_tracked=name % 3 == 0, **hashes)
@@ -19,13 +19,17 @@ def record(names):
 
 @given(st.lists(st.integers(1, 30), min_size=2, max_size=5), st.sampled_from([None, 0, 0.25]), st.data())
 def test_episodes_keep_their_side_as_a_dataset_grows_and_is_renumbered(batches, fraction, data):
-    names = list(range(total := batches[0]))
+    total = batches[0]
+    names = list(range(total))
     earlier = record(names).split(fraction)
     for count in batches[1:]:
         names.remove(dropped := data.draw(st.sampled_from(names)))
-        names += range(total, total := total + count)
+        names += range(total, total + count)
+        total += count
         later = record(names).split(fraction, [earlier])
-        assert all(later.episodes.get(name, own).held_out == own.held_out for name, own in earlier.episodes.items())
+        assert all(
+            later.episodes.get(name, entry).held_out == entry.held_out for name, entry in earlier.episodes.items()
+        )
         changes = later.changes_since(earlier)
         assert [entry.video for entry in changes.lost] == [str(dropped)] * (str(dropped) in earlier.trained)
         assert len(changes.added) >= count / 2 and not (fraction == 0 and later.held_out)

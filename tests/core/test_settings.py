@@ -2,7 +2,7 @@ from operator import attrgetter
 
 import pytest
 
-from objdream.core import ObjDreamError
+from objdream.core import ErrorCode, ObjDreamError
 from objdream.core.cli import PRESETS
 from objdream.core.config.overrides import PRESET_FOLDER, override, preset_config, read_overrides
 from objdream.core.config.schema import Config
@@ -47,8 +47,9 @@ def test_assignments_win_over_the_file_which_wins_over_the_preset(tmp_path, enco
     ],
 )
 def test_a_bad_setting_is_named(assignment, message):
-    with pytest.raises(ObjDreamError, match=message):
+    with pytest.raises(ObjDreamError, match=message) as error:
         override(Config(), read_overrides(None, [assignment]))
+    assert error.value.code == ErrorCode.INVALID_SETTING
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,7 @@ def test_a_bad_file_gets_one_line(tmp_path, text, message):
     with pytest.raises(ObjDreamError, match=message) as error:
         read_overrides(file)
     assert str(error.value).startswith(str(file)) and "\n" not in str(error.value)
+    assert error.value.code == ErrorCode.INVALID_SETTING
 
 
 def test_a_section_may_be_split_and_a_later_assignment_wins(tmp_path):

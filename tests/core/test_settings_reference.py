@@ -29,7 +29,7 @@ def test_every_setting_and_section_has_a_description():
     described = {setting.key: setting.description for setting in all_settings()}
     described |= {name: description(Config, name) for name in Config.model_fields}
     lacking = [key for key, text in described.items() if not re.fullmatch(r"[A-Z].*\.", text)]
-    assert not lacking, "write a sentence under each of these fields in config.py"
+    assert not lacking, "write a sentence under each of these fields in schema.py"
 
 
 @pytest.mark.parametrize("preset", PRESETS)

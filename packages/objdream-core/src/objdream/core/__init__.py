@@ -1,4 +1,7 @@
-"""Datasets, annotations, configuration and the run folder. Only `runtime`, `models` and `train` need torch."""
+"""The base of ObjDream: datasets, annotations, settings, the run folder and the training loop.
+
+Only the subpackages `runtime`, `models` and `train` need torch.
+"""
 
 from typing import TYPE_CHECKING
 

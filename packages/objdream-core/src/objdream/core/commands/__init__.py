@@ -1,1 +1,1 @@
-"""The commands that core adds to the command line."""
+"""The subcommands of `objdream` that the core package provides."""

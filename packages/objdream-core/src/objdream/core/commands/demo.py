@@ -1,4 +1,4 @@
-"""`objdream demo`: the whole pipeline, through the same commands that a user would type."""
+"""The command `objdream demo`, which runs the whole pipeline through the commands that a user would type."""
 
 import json
 import time
@@ -9,12 +9,21 @@ from objdream.core.cli import Options, Result, command
 
 
 @command("demo", folder="demo")
-@click.option("--demonstrations", type=click.IntRange(1), default=50, show_default=True, help="Episodes to collect.")
-@click.option("--episodes", type=click.IntRange(1), default=100, show_default=True, help="Episodes to evaluate.")
+@click.option(
+    "--demonstrations",
+    type=click.IntRange(1),
+    default=50,
+    show_default=True,
+    help="The number of demonstrations to collect.",
+)
+@click.option(
+    "--episodes", type=click.IntRange(1), default=100, show_default=True, help="The number of episodes to evaluate."
+)
 def demo(options: Options, demonstrations: int, episodes: int) -> Result:
-    """Collect, annotate, train, export and evaluate in a simulated tabletop. Run again, it resumes.
+    """Collect, annotate, train, export and evaluate on a simulated tabletop.
 
-    It takes the defaults of the `tiny` preset, and needs no GPU. The dataset and the report go into the run folder.
+    The demo uses the `tiny` preset and needs no GPU. The dataset and the report are written to the run folder. If the
+    demo is interrupted, run the same command again to resume it.
 
     \b
     Example:
@@ -24,7 +33,8 @@ def demo(options: Options, demonstrations: int, episodes: int) -> Result:
     from objdream.core.utils.progress import say
 
     options.check_settings()
-    started, folder = time.monotonic(), options.folder
+    started = time.monotonic()
+    folder = options.folder
     dataset = folder / "dataset"
     overrides = {"preset": "tiny"} | options.overrides()
     settings = [f"--preset={overrides.pop('preset')}"]
@@ -35,6 +45,9 @@ def demo(options: Options, demonstrations: int, episodes: int) -> Result:
     objdream("train", "--run", folder)
     objdream("export", "--onnx", "--run", folder)
     score = objdream("eval", "tabletop", "--backend", "onnx", "--episodes", episodes, "--run", folder)
-    say("\nTo see the score collapse, repeat that with `--control blank-images` or `--control wrong-instruction`.\n")
+    say(
+        "\nTo check that the policy needs its cameras and its instruction, repeat the last command with "
+        "`--control blank-images` or `--control wrong-instruction`. The score should collapse.\n"
+    )
     kept = {key: score[key] for key in ("success_rate", "interval_95", "episodes", "report")}
     return kept | {"minutes": (time.monotonic() - started) / 60}

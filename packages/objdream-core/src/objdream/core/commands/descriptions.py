@@ -1,4 +1,4 @@
-"""What `objdream inspect` says of a dataset, a run or an artifact."""
+"""Describes a dataset, a run or an artifact for `objdream inspect`."""
 
 import tempfile
 from collections import Counter
@@ -24,24 +24,30 @@ from objdream.core.storage.run import Run
 from objdream.core.storage.summaries import compare_runs, summarise_run
 
 MAX_INSTRUCTIONS = 20
-SHEET_EPISODES, SHEET_FRAMES, TILE_HEIGHT = 4, 5, 200
+SHEET_EPISODES = 4
+SHEET_FRAMES = 5
+TILE_HEIGHT = 200
 
 
 def describe(paths: Sequence[Path], data: DataConfig, sheet: Path | None = None) -> dict[str, Any]:
+    """Describes the artifact, runs or datasets at `paths`. For datasets, it also saves a contact sheet to `sheet`."""
     if len(paths) == 1 and paths[0].suffix == ".safetensors":
-        return _artifact(paths[0])
-    if any(is_run := [(results_folder(path) / RUN_FILE).exists() for path in paths]):
+        return _describe_artifact(paths[0])
+    is_run = [(results_folder(path) / RUN_FILE).exists() for path in paths]
+    if any(is_run):
         if not all(is_run):
             raise ObjDreamError(f"{paths[is_run.index(False)]} is not a run folder: name only runs, or only datasets")
         runs = list(map(Run.open, paths))
         return summarise_run(runs[0]) if len(runs) == 1 else compare_runs(runs)
     if sheet and any(sheet.resolve().is_relative_to(path.resolve()) for path in paths):
-        raise ObjDreamError(f"{sheet} is inside the dataset, where nothing is written: choose another --sheet")
-    return _dataset(check_dataset(open_dataset(*paths, skip_faulty=True, **dict(data))), data, sheet)
+        raise ObjDreamError(f"{sheet} is inside the dataset, and ObjDream never writes there: choose another --sheet")
+    dataset = check_dataset(open_dataset(*paths, skip_faulty=True, **dict(data)))
+    return _describe_dataset(dataset, data, sheet)
 
 
-def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str, Any]:
-    problems, external = [*dataset.faults.values(), *dataset.doubts, *dataset.problems], None
+def _describe_dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str, Any]:
+    problems = [*dataset.faults.values(), *dataset.doubts, *dataset.problems]
+    external = None
     try:
         external = dataset.external_camera(data.camera)
     except ObjDreamError as error:
@@ -58,7 +64,7 @@ def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str
         "episodes": len(dataset),
         "episodes_left_out": len(dataset.faults),
         "frames": len(actions),
-        "idle_frames": sum(int(each.sum()) for each in idle_frames(dataset, data.pause_s)),
+        "idle_frames": sum(int(is_idle.sum()) for is_idle in idle_frames(dataset, data.pause_s)),
         "fps": dataset.fps,
         "cameras": {camera: "{1} x {0}".format(*dataset[0].image_size(camera)) for camera in dataset.cameras},
         "external_camera": external,
@@ -81,14 +87,18 @@ def _dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) -> dict[str
 
 def _dimensions(space: Space) -> list[str]:
     """Returns each dimension's name, unit and topology."""
-    wraps = {at: f", wraps after {period:.4g}" for at, period in space.angles}
-    return [f"{space.label(at)}: {unit}{wraps.get(at, '')}" for at, unit in enumerate(space.units)]
+    wraps = {index: f", wraps after {period:.4g}" for index, period in space.angles}
+    return [f"{space.label(index)}: {unit}{wraps.get(index, '')}" for index, unit in enumerate(space.units)]
 
 
 def contact_sheet(dataset: Dataset, problems: list[str]) -> Image.Image:
-    """A row for each camera of a few episodes, as a policy would see them. Adds to `problems` what cannot be shown."""
+    """Returns a grid of sample frames as a policy would see them, with a row for every camera of a few episodes.
+
+    If a frame cannot be read, its row is left out and the error message is appended to `problems`.
+    """
     rows = []
-    for episode in (dataset[at] for at in np.unique(np.linspace(0, len(dataset) - 1, SHEET_EPISODES, dtype=int))):
+    for position in np.unique(np.linspace(0, len(dataset) - 1, SHEET_EPISODES, dtype=int)):
+        episode = dataset[position]
         for camera in dataset.cameras:
             try:
                 frames = [episode.frame(camera, t) for t in np.linspace(0, len(episode) - 1, SHEET_FRAMES, dtype=int)]
@@ -102,12 +112,12 @@ def contact_sheet(dataset: Dataset, problems: list[str]) -> Image.Image:
             )
             rows.append(row)
     sheet = Image.new("RGB", (max((row.width for row in rows), default=1), max(1, TILE_HEIGHT * len(rows))))
-    for at, row in enumerate(rows):
-        sheet.paste(row, (0, at * TILE_HEIGHT))
+    for index, row in enumerate(rows):
+        sheet.paste(row, (0, index * TILE_HEIGHT))
     return sheet
 
 
-def _artifact(path: Path) -> dict[str, Any]:
+def _describe_artifact(path: Path) -> dict[str, Any]:
     header = read_header(path)
     verify(path)
     return header.model_dump(exclude={"config"}) | {"preset": header.config.preset}

@@ -1,4 +1,4 @@
-"""`objdream rollback` and `objdream fork`."""
+"""The commands `objdream rollback` and `objdream fork`."""
 
 from pathlib import Path
 
@@ -11,9 +11,10 @@ from objdream.core.errors import ObjDreamError
 @command("rollback")
 @click.argument("number", type=click.IntRange(1), required=False)
 def rollback(options: Options, number: int | None) -> Result:
-    """Bring back the policy that the last training replaced, with its settings, exports and scores.
+    """Restore an earlier policy, with its settings, exports and scores.
 
-    NUMBER names any policy in the run's history, which `objdream inspect` lists. The present one is kept there too.
+    NUMBER selects a policy from the run's history, which `objdream inspect RUN` lists. Without NUMBER, the policy
+    that the last training replaced is restored. The current policy is kept in the history.
 
     \b
     Examples:
@@ -23,7 +24,9 @@ def rollback(options: Options, number: int | None) -> Result:
     from objdream.core.storage.history import roll_back
 
     if options.overrides():
-        raise ObjDreamError("a policy comes back with its own settings: leave --set and --config out")
+        raise ObjDreamError(
+            "rollback restores the settings that the policy was trained with: remove --set and --config"
+        )
     run = options.open_run()
     with run.locked():
         restored, kept = roll_back(run, number)
@@ -33,7 +36,10 @@ def rollback(options: Options, number: int | None) -> Result:
 @command("fork")
 @click.argument("folder", type=PATH, metavar="NEW_RUN")
 def fork(options: Options, folder: Path) -> Result:
-    """Make a new run with this one's annotations, caches and policy, in which to try other settings.
+    """Copy a run to the folder NEW_RUN, to try other settings there.
+
+    The new run gets the annotations, caches and policy of the run that --run names. Later changes to one of the two
+    runs do not affect the other.
 
     \b
     Examples:
@@ -43,5 +49,5 @@ def fork(options: Options, folder: Path) -> Result:
 
     run = options.open_run()
     if any(folder.resolve().is_relative_to(dataset) for dataset in run.datasets):
-        raise ObjDreamError(f"{folder} is inside the dataset, where nothing is written: choose another folder")
+        raise ObjDreamError(f"{folder} is inside the dataset, and ObjDream never writes there: choose another folder")
     return {"run": history.fork(run, folder.expanduser()).folder}

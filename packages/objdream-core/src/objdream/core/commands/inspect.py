@@ -1,4 +1,4 @@
-"""`objdream inspect`."""
+"""The command `objdream inspect`."""
 
 from pathlib import Path
 
@@ -10,10 +10,16 @@ from objdream.core.cli import PATH, Options, Result, command
 @command("inspect")
 @click.argument("paths", type=PATH, nargs=-1, required=True, metavar="PATH...")
 @click.option(
-    "--sheet", type=PATH, metavar="FILE", help="Where to draw the contact sheet.  [default: a temporary file]"
+    "--sheet",
+    type=PATH,
+    metavar="FILE",
+    help="The image file for a grid of sample frames from the dataset.  [default: a temporary file]",
 )
 def inspect(options: Options, paths: tuple[Path, ...], sheet: Path | None) -> Result:
-    """Describe and check datasets, a run folder or an artifact, or compare the settings, data and scores of runs.
+    """Describe and check datasets, runs or artifacts.
+
+    PATH is a dataset, a run folder or a .safetensors file from a run. Several datasets are described together as one.
+    Several run folders are compared by their settings, data and scores.
 
     \b
     Examples:
@@ -25,5 +31,5 @@ def inspect(options: Options, paths: tuple[Path, ...], sheet: Path | None) -> Re
     from objdream.core.commands.descriptions import describe
 
     if sheet and sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-        raise click.UsageError(f"--sheet must name a .jpg or .png file, and is {sheet}")
+        raise click.UsageError(f"--sheet must name a .jpg or .png file, but it is {sheet}")
     return describe(paths, options.check_settings().data, sheet)

@@ -1,4 +1,4 @@
-"""`objdream reproduce`."""
+"""The command `objdream reproduce`."""
 
 from pathlib import Path
 
@@ -10,19 +10,45 @@ from objdream.core.cli import PATH, Options, Result, command
 @command("reproduce")
 @click.argument("table", type=click.Choice(["libero", "robotwin", "ablations"]))
 @click.argument("datasets", type=PATH, nargs=-1, metavar="[DATASET]...")
-@click.option("--plan", is_flag=True, help="Only list the data, the cost, the choices made and the paper's scores.")
+@click.option(
+    "--plan", is_flag=True, help="Only list the data, the cost, the settings that the paper omits, and its scores."
+)
 @click.option("--tabletop", is_flag=True, help="Run the ablations on the tabletop, which needs no data and no GPU.")
 @click.option(
-    "--row", "rows", multiple=True, metavar="NAME", help="Only this ablation, as --plan names it. Repeatable."
+    "--row",
+    "rows",
+    multiple=True,
+    metavar="NAME",
+    help="Train and score only this row, as --plan names it. This option can be repeated.",
 )
-@click.option("--boxes", type=PATH, metavar="FILE", help="First-frame objects, for `annotate`.")
-@click.option("--gpus", type=click.IntRange(1), default=1, show_default=True, help="Of this machine, to train on.")
-@click.option("--episodes", type=click.IntRange(1), help="For `eval`, in place of each protocol's number.")
-@click.option("--python", metavar="PATH", help="Of LIBERO's or RoboTwin's environment, if that is not this one.")
-@click.option("--plus-python", metavar="PATH", help="Of LIBERO-Plus's environment. Without it, that is not scored.")
-@click.option("--robotwin", type=click.Path(True, file_okay=False, path_type=Path), help="RoboTwin's checkout.")
+@click.option("--boxes", type=PATH, metavar="FILE", help="A file of object boxes to pass to `objdream annotate`.")
+@click.option(
+    "--gpus",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="The number of this machine's GPUs to train on.",
+)
+@click.option(
+    "--episodes",
+    type=click.IntRange(1),
+    help="The --episodes to pass to `objdream eval`, in place of the protocol's number.",
+)
+@click.option(
+    "--python", metavar="PATH", help="The Python of the environment that has LIBERO or RoboTwin, if this one does not."
+)
+@click.option(
+    "--plus-python",
+    metavar="PATH",
+    help="The Python of the environment that has LIBERO-Plus. Without it, LIBERO-Plus is skipped.",
+)
+@click.option(
+    "--robotwin", type=click.Path(True, file_okay=False, path_type=Path), help="The folder of the RoboTwin repository."
+)
 def reproduce(options: Options, table: str, plan: bool, tabletop: bool, **rest: object) -> Result:
-    """Train and score one of the paper's tables. Run again, it resumes.
+    """Train and score the policies of one of the paper's tables.
+
+    If the command is interrupted, run it again to resume.
 
     \b
     Examples:
@@ -31,7 +57,7 @@ def reproduce(options: Options, table: str, plan: bool, tabletop: bool, **rest: 
       objdream reproduce ablations --tabletop
     """
     if tabletop and table != "ablations":
-        raise click.UsageError("--tabletop is for the ablations")
+        raise click.UsageError("--tabletop can only be used with the table `ablations`")
     from objdream.core.commands.paper_tables import TABLES
     from objdream.core.commands.reproduction import Reproduction
 

@@ -1,4 +1,4 @@
-"""Training and scoring each row of one of the paper's tables. Rows share their annotations and their encoder."""
+"""Trains and scores the rows of one of the paper's tables. All rows use the same annotations and encoder."""
 
 import json
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from objdream.core.cli import Options, lines
-from objdream.core.commands.paper_tables import TABLETOP_DEMONSTRATIONS, UNSTATED, Benchmark, Table
+from objdream.core.cli import Options, result_lines
+from objdream.core.commands.paper_tables import SETTINGS_NOT_IN_PAPER, TABLETOP_DEMONSTRATIONS, Evaluation, Table
 from objdream.core.commands.subcommands import objdream
 from objdream.core.config.overrides import PRESET_FOLDER, merge, override, preset_config, read_overrides
 from objdream.core.config.yaml_format import dump
-from objdream.core.errors import ObjDreamError, suggest
+from objdream.core.errors import ErrorCode, ObjDreamError, suggest
 from objdream.core.storage.history import fork
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest, write_text
@@ -21,6 +21,8 @@ from objdream.core.utils.progress import say
 
 @dataclass(frozen=True)
 class Reproduction:
+    """One call of `objdream reproduce`. The fields after `options` are the command's arguments and options."""
+
     table: Table
     options: Options
     datasets: Sequence[Path]
@@ -44,95 +46,112 @@ class Reproduction:
         return merge(recipe, self.options.overrides())
 
     def write_recipe(self) -> Path:
-        """Writes the settings as a file for `--config`."""
+        """Writes the settings to a file that `--config` can read, and returns its path."""
         path = self.options.folder / "recipes" / f"{self.table.recipe or 'tabletop'}-{digest(self.settings())[:8]}.yaml"
         write_text(path, dump(self.settings()))
         return path
 
     def plan(self) -> dict[str, Any]:
+        """Returns what `--plan` prints: the data, the cost, the settings that the paper omits, and its scores."""
         settings = self.settings()
-        config, rows = override(preset_config(settings["preset"]), settings), list(self.rows or self.table.rows)
-        stages = {n: getattr(config, f"stage{n}") for n in (1, 2, 3)}
+        config = override(preset_config(settings["preset"]), settings)
+        rows = list(self.rows or self.table.rows)
+        cost: dict[str, str] = {"preset": config.preset}
+        for number in (1, 2, 3):
+            stage = getattr(config, f"stage{number}")
+            steps = stage.steps or f"at least {stage.least_steps}"
+            times = "once" if number == 1 or len(rows) == 1 else f"for each of {len(rows)} rows"
+            cost[f"stage {number}"] = f"{steps} steps of {stage.batch_size} samples, {times}"
+        for title, evaluation in self.table.evaluations.items():
+            cost[title] = f"{evaluation.episodes} episodes a row, by its protocol"
+        cost["hardware"] = "a CPU" if config.preset == "tiny" else "the paper used 8 H100s, and does not say how long"
         return {
             "data": self.table.data,
             "rows": rows,
-            "cost": {
-                "preset": config.preset,
-                **{
-                    f"stage {n}": f"{own.steps or f'at least {own.least_steps}'} steps of {own.batch_size} samples, "
-                    + ("once" if n == 1 or len(rows) == 1 else f"for each of {len(rows)} rows")
-                    for n, own in stages.items()
-                },
-                **{
-                    name: f"{each.episodes} episodes a row, by its protocol"
-                    for name, each in self.table.benchmarks.items()
-                },
-                "hardware": "a CPU" if config.preset == "tiny" else "the paper used 8 H100s, and does not say how long",
-            },
-            "not given by the paper": {key: attrgetter(key)(config) for key in UNSTATED},
+            "cost": cost,
+            "not given by the paper": {key: attrgetter(key)(config) for key in SETTINGS_NOT_IN_PAPER},
             "the paper's success, in percent": dict(self.table.paper),
         }
 
     def run(self) -> dict[str, Any]:
-        say("\n".join(lines(self.plan())))
-        folder, is_tabletop = self.options.folder, self.table.recipe is None
+        """Prints the plan, trains and scores every selected row, and returns the scores beside the paper's."""
+        say("\n".join(result_lines(self.plan())))
+        folder = self.options.folder
+        is_tabletop = self.table.recipe is None
         if not self.datasets and not is_tabletop:
-            raise ObjDreamError("name the datasets that are listed above, after the table's name")
+            raise ObjDreamError("no dataset was given: name the datasets that are listed above, after the table's name")
         if self.table.recipe == "robotwin" and not self.robotwin:
             raise ObjDreamError("name RoboTwin's checkout with --robotwin, so that the policy can be scored")
-        benchmarks = {k: v for k, v in self.table.benchmarks.items() if v.world != "libero-plus" or self.plus_python}
-        if len(benchmarks) < len(self.table.benchmarks):
+        evaluations = {
+            title: evaluation
+            for title, evaluation in self.table.evaluations.items()
+            if evaluation.benchmark != "libero-plus" or self.plus_python
+        }
+        if len(evaluations) < len(self.table.evaluations):
             say("\nLIBERO-Plus will not be scored. Run this again with --plus-python to add it.")
 
         recipe = self.write_recipe()
-        # Machines that each take a row would otherwise meet at the lock.
+        # With --row, skip a finished full model. Machines that train one row each would all need its lock.
         if not (self.rows and (folder / "expert.safetensors").exists()):
-            self._train_in_full(recipe)
+            self._train_full_model(recipe)
         scores = {}
         for name in self.rows or self.table.rows:
-            run = self._trained(name, recipe) if self.table.rows[name] else folder
+            run = self._train_ablation(name, recipe) if self.table.rows[name] else folder
             self._require_recipe(run, recipe)
-            scores[name] = {title: self._score(run, each) for title, each in benchmarks.items()}
+            scores[name] = {title: self._score(run, evaluation) for title, evaluation in evaluations.items()}
             write_text(run / "scores.json", json.dumps(scores[name], indent=1))
         return {"scores": scores, "the paper's success, in percent": dict(self.table.paper)}
 
-    def _train_in_full(self, recipe: Path) -> None:
-        folder, boxes = self.options.folder, self.boxes
+    def _train_full_model(self, recipe: Path) -> None:
+        folder = self.options.folder
+        boxes = self.boxes
         datasets = self.datasets or [folder / "dataset"]
         if not self.datasets:
             boxes = boxes or datasets[0] / "boxes.json"
             if not datasets[0].exists():
                 objdream("collect", "tabletop", datasets[0], "--episodes", TABLETOP_DEMONSTRATIONS)
-        objdream("annotate", *datasets, *["--boxes", boxes] * bool(boxes), "--config", recipe, "--run", folder)
+        boxes_option = ["--boxes", boxes] if boxes else []
+        objdream("annotate", *datasets, *boxes_option, "--config", recipe, "--run", folder)
         objdream("train", "--run", folder, processes=self.gpus)
 
     def _require_recipe(self, run: Path, recipe: Path) -> None:
-        """`train` keeps a finished stage that is longer than it was asked for, and such a row could not be compared."""
+        """Raises an error if stage 2 or 3 of `run` was trained with other settings than the recipe's.
+
+        `train` keeps a finished stage that is longer than requested, and such a row could not be compared fairly.
+        """
         wanted = Run.open(self.options.folder, read_overrides(recipe)).config
         for number in (2, 3):
-            own = getattr(Run.open(run).require(number).config, f"stage{number}")
+            trained = getattr(Run.open(run).require(number).config, f"stage{number}")
             for key, value in getattr(wanted, f"stage{number}"):
-                if value not in (None, getattr(own, key)):
+                if value not in (None, getattr(trained, key)):
                     raise ObjDreamError(
-                        f"{run} was trained with stage{number}.{key}={getattr(own, key)}, and the recipe has {value}: "
-                        "use a new --run folder"
+                        f"{run} was trained with stage{number}.{key}={getattr(trained, key)}, "
+                        f"but the recipe has {value}: use a new --run folder",
+                        ErrorCode.OUT_OF_DATE,
                     )
 
-    def _trained(self, name: str, recipe: Path) -> Path:
-        base, run = self.options.folder, self.options.folder / "ablations" / name
+    def _train_ablation(self, name: str, recipe: Path) -> Path:
+        """Trains the row `name` in a fork of the full model's run, and returns the fork's folder."""
+        base = self.options.folder
+        run = base / "ablations" / name
         if not run.exists():
             fork(Run.open(base), run, with_policy=False)
         if Run.open(run).require(1).hash != Run.open(base).require(1).hash:
-            raise ObjDreamError(f"{run} has an older encoder than {base}, so they cannot be compared: move it away")
+            raise ObjDreamError(
+                f"{run} has an older encoder than {base}, so they cannot be compared: move it away",
+                ErrorCode.OUT_OF_DATE,
+            )
         switches = [f"--set=components.{component}=false" for component in self.table.rows[name]]
         objdream("train", "--config", recipe, *switches, "--run", run, processes=self.gpus)
         return run
 
-    def _score(self, run: Path, benchmark: Benchmark) -> dict[str, Any]:
-        python = self.plus_python if benchmark.world == "libero-plus" else self.python
+    def _score(self, run: Path, evaluation: Evaluation) -> dict[str, Any]:
+        """Runs `objdream eval` and returns its main results, with the success rate of every suite and shift."""
+        python = self.plus_python if evaluation.benchmark == "libero-plus" else self.python
         given = {"--episodes": self.episodes, "--python": python, "--robotwin": self.robotwin}
         words = [word for option, value in given.items() if value for word in (option, value)]
-        result = objdream("eval", benchmark.world, *benchmark.options, *words, "--run", run)
-        parts = {name: each["success_rate"] for by in ("suites", "shifts") for name, each in result.get(by, {}).items()}
+        result = objdream("eval", evaluation.benchmark, *evaluation.options, *words, "--run", run)
+        groups = result.get("suites", {}) | result.get("shifts", {})
+        rates = {name: group["success_rate"] for name, group in groups.items()}
         kept = {key: result[key] for key in ("success_rate", "interval_95", "episodes", "report")}
-        return kept | {name: rate for name, rate in parts.items() if len(parts) > 2 and name != "none"}
+        return kept | {name: rate for name, rate in rates.items() if len(rates) > 2 and name != "none"}

@@ -1,4 +1,4 @@
-"""`objdream settings`."""
+"""The command `objdream settings`."""
 
 import json
 import shutil
@@ -9,9 +9,9 @@ import click
 @click.command("settings")
 @click.argument("pattern", default="")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-@click.option("--markdown", is_flag=True, help="Print the manual's reference page.")
+@click.option("--markdown", is_flag=True, help="Print the settings as the Markdown page of the manual.")
 def settings(pattern: str, as_json: bool, markdown: bool) -> None:
-    """List the settings, with what each means and its default in each preset.
+    """List the settings, with their meanings and their defaults in each preset.
 
     PATTERN is a part of a key, or a whole key with * for any text. If no key matches, the descriptions are searched.
 

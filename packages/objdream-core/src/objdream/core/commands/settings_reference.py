@@ -1,4 +1,4 @@
-"""The reference of all settings, made from the schema and its docstrings, for a terminal or for the manual."""
+"""Builds the reference of all settings from the schema's docstrings, for the terminal or for the manual."""
 
 import ast
 import inspect
@@ -6,6 +6,7 @@ import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import groupby, pairwise
@@ -16,7 +17,7 @@ from pydantic import BaseModel
 from objdream.core.cli import PRESETS
 from objdream.core.config import schema as config
 from objdream.core.config.overrides import preset_config
-from objdream.core.errors import ObjDreamError, suggest
+from objdream.core.errors import ErrorCode, ObjDreamError, suggest
 
 REGENERATE = "objdream settings --markdown > docs/settings-reference.md"
 MAX_TEXT_WIDTH = 120
@@ -41,12 +42,13 @@ in a list.
 
 @dataclass(frozen=True)
 class Setting:
-    """One entry of the reference."""
+    """One setting's entry in the reference."""
 
     key: str
     type: str
     description: str
-    defaults: Mapping[str, Any]  # by preset, and empty for a field that must be given
+    defaults: Mapping[str, Any]
+    """The default in every preset, by the preset's name. It is empty for a field that must be given."""
 
     @property
     def section(self) -> str:
@@ -63,17 +65,16 @@ def all_settings() -> list[Setting]:
 
 
 def find_settings(pattern: str) -> list[Setting]:
-    """Returns the settings whose keys match `pattern`, or else those whose descriptions hold it."""
+    """Returns the settings whose keys match `pattern`. If there are none, it searches the descriptions."""
     settings = all_settings()
     wanted = pattern.strip().lower()
     found = [setting for setting in settings if wanted in setting.key or fnmatchcase(setting.key, wanted)]
     found = found or [setting for setting in settings if wanted in setting.description.lower()]
     if not found:
         names = dict.fromkeys(name for setting in settings for name in (setting.key, *setting.key.split(".")))
-        hint = suggest(wanted, names)
-        if not hint.endswith("?"):  # nothing is close, and there are too many to list
-            hint = "run `objdream settings` to list them all"
-        raise ObjDreamError(f"no setting matches {pattern!r}: {hint}")
+        # Without a close match, `suggest` would list every setting.
+        hint = suggest(wanted, names) if get_close_matches(wanted, names) else "run `objdream settings` to see them all"
+        raise ObjDreamError(f"no setting matches {pattern!r}: {hint}", ErrorCode.INVALID_SETTING)
     return found
 
 
@@ -117,6 +118,7 @@ def description(model: type[BaseModel], field: str) -> str:
 
 @cache
 def _docstrings() -> dict[tuple[str, str], str]:
+    """Returns the docstring of every field in the schema, by class name and field name."""
     # pydantic can read these too, but it does so on import, which would slow the start of every command.
     found = {}
     for model in ast.parse(inspect.getsource(config)).body:
@@ -129,6 +131,7 @@ def _docstrings() -> dict[tuple[str, str], str]:
 
 
 def _settings(model: type[BaseModel], prefix: str, presets: Mapping[str, Mapping[str, Any]]) -> Iterator[Setting]:
+    """Yields the entry of every field of `model` and its sections. `presets` has every preset's values for `model`."""
     properties = model.model_json_schema()["properties"]
     for name, field in model.model_fields.items():
         key = prefix + name
@@ -140,13 +143,15 @@ def _settings(model: type[BaseModel], prefix: str, presets: Mapping[str, Mapping
         for inner in get_args(field.annotation):  # a section that is optional, or that is the entry of a list
             if isinstance(inner, type) and issubclass(inner, BaseModel):
                 fields = inner.model_json_schema()["properties"]
-                own = {inner_name: schema["default"] for inner_name, schema in fields.items() if "default" in schema}
+                inner_defaults = {
+                    inner_name: schema["default"] for inner_name, schema in fields.items() if "default" in schema
+                }
                 separator = "[]." if properties[name].get("type") == "array" else "."
-                yield from _settings(inner, key + separator, dict.fromkeys(presets, own))
+                yield from _settings(inner, key + separator, dict.fromkeys(presets, inner_defaults))
 
 
 def _type(schema: Mapping[str, Any]) -> str:
-    """Puts a JSON schema into words, such as `integer > 0, or null`."""
+    """Describes a JSON schema in words, such as `integer > 0, or null`."""
     if "anyOf" in schema:
         options = [_type(option) for option in schema["anyOf"]]
         return (", or " if any(" " in option for option in options) else " or ").join(options)
@@ -166,7 +171,7 @@ def _type(schema: Mapping[str, Any]) -> str:
 
 
 def _as_typed(value: Any) -> str:
-    """Returns a value as a settings file would have it."""
+    """Returns a value as it would be written in a settings file."""
     is_plain = isinstance(value, str) and value[:1].isalpha() and not set(value) & set(" \n")
     return value if is_plain else json.dumps(value)
 

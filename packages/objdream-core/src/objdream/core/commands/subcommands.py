@@ -1,4 +1,4 @@
-"""Running commands as a user would type them, for the commands that are made of others."""
+"""Runs an `objdream` command in a child process. `demo` and `reproduce` are built from such commands."""
 
 import json
 import shlex
@@ -6,24 +6,32 @@ import subprocess
 import sys
 from typing import Any
 
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.utils.progress import say
 
 
 def objdream(*words: object, processes: int = 1) -> dict[str, Any]:
-    """Shows the command and returns its result. Several `processes` run it under torchrun."""
+    """Prints and runs `objdream WORDS...`, and returns its JSON result. With several `processes`, torchrun runs it."""
     arguments = list(map(str, words))
-    torchrun = ["--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
-    say("\n$ " + shlex.join([*["torchrun", *torchrun, "--no-python"] * bool(torchrun), "objdream", *arguments]))
-    launcher = ["-m", "torch.distributed.run", *torchrun, "-m", "--"] if torchrun else ["-m"]
+    shown = ["objdream", *arguments]
+    launcher = ["-m"]
+    if processes > 1:
+        torchrun_options = ["--standalone", f"--nproc-per-node={processes}"]
+        shown = ["torchrun", *torchrun_options, "--no-python", *shown]
+        launcher = ["-m", "torch.distributed.run", *torchrun_options, "-m", "--"]
+    say("\n$ " + shlex.join(shown))
     with subprocess.Popen(
         [sys.executable, *launcher, "objdream.core", *arguments, "--json"], stdout=subprocess.PIPE
     ) as child:
         try:
             output, _ = child.communicate()
-        except KeyboardInterrupt:  # which the child got too, and it is saving its work
+        except KeyboardInterrupt:  # the child got the interrupt too, and needs time to save its work
             child.wait()
             raise
     if child.returncode:
-        raise ObjDreamError(f"`objdream {arguments[0]}` stopped: run this again to resume from there")
-    return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith(b"{")))  # NCCL prints too
+        raise ObjDreamError(
+            f"`objdream {arguments[0]}` stopped before it finished: run the same command again to resume",
+            ErrorCode.INTERRUPTED,
+        )
+    json_lines = [line for line in output.splitlines() if line.startswith(b"{")]  # NCCL also prints to stdout
+    return json.loads(json_lines[-1])

@@ -1,1 +1,1 @@
-"""The settings: their schema, the presets, and how a file or `--set` overrides them."""
+"""The settings: their schema, the presets, and how a settings file or `--set` overrides them."""

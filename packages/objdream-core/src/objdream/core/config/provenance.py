@@ -1,4 +1,7 @@
-"""Which settings each stage's result is made from. A setting is named by its dotted key."""
+"""Tells which settings the result of each training stage depends on.
+
+A setting is named by its dotted key, such as `stage2.steps`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,34 +11,42 @@ from pydantic import BaseModel
 from objdream.core.config.overrides import merge, validate
 from objdream.core.config.schema import Config
 
+# The sections of the settings that each stage's result depends on.
 SECTIONS = {
     1: ("encoder", "stage1"),
     2: ("encoder", "vlm", "policy", "components", "data", "stage2"),
     3: ("stage3",),
 }
-# One stage can be trained with other values of these than the stage before it had.
+# Single settings that several stages depend on. A stage may be trained with other values than the stage before it.
 SHARED = {
     1: ("seed", "training.held_out", "training.start_from"),
     2: ("seed", "training.held_out", "training.start_from"),
     3: ("seed",),
 }
+# The settings that decide how long a stage trains.
 LENGTHS = ("steps", "epochs", "least_steps", "most_steps", "hours")
-# A stage fills these in where they are unset, and stores its choice.
-SETTLED = ("batch_size", "lora_rank", "frame_stride", "horizon")
-# These change how a result is computed, and not what it is.
+# If one of these settings is unset, the stage chooses a value and stores that value with its result.
+_CHOSEN_BY_STAGE = ("batch_size", "lora_rank", "frame_stride", "horizon")
+# These settings change the speed and memory use of training. Changing them does not make a result out of date.
 _COMPUTATION = ("micro_batch", "checkpointing", "cache_gb")
-# These change how episodes are read. The record of episodes tells whether they had any effect.
-READING = tuple(
-    f"data.{name}"
-    for name in (
-        *("camera", "cameras", "action", "state", "action_shift", "instruction", "fps"),
-        *("video_timing", "rotation_tags", "orientation", "bgr"),
-    )
+# These settings change how episodes are read. The `EpisodeRecord` tells whether a change had any effect.
+READING = (
+    "data.camera",
+    "data.cameras",
+    "data.action",
+    "data.state",
+    "data.action_shift",
+    "data.instruction",
+    "data.fps",
+    "data.video_timing",
+    "data.rotation_tags",
+    "data.orientation",
+    "data.bgr",
 )
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """Returns every setting's JSON value."""
+    """Returns a dictionary from every setting's dotted key to its JSON value."""
 
     def leaves(section: BaseModel, values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, field in type(section).model_fields.items():
@@ -48,7 +59,10 @@ def flatten(config: Config) -> dict[str, Any]:
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    """Returns `config` with these settings replaced. Unlike an override, a mapping is not merged with the old one."""
+    """Returns a copy of `config` in which the settings named by the dotted keys of `values` are replaced.
+
+    A value that is a mapping replaces the old mapping completely, whereas `override` would merge the two.
+    """
     cleared = merge(config.model_dump(), dict.fromkeys(values))
     return validate(Config, merge(cleared, values), "settings")
 
@@ -63,28 +77,37 @@ def used_settings(config: Config, stage: int) -> dict[str, Any]:
 
 
 def differences(trained: Config, wanted: Config, stage: int) -> dict[str, tuple[Any, Any]]:
-    """Returns the trained and the wanted value of each of the stage's settings in which they differ."""
+    """Returns `{key: (trained value, wanted value)}` for the settings of `stage` that differ between the two.
+
+    A setting that the stage chooses for itself does not count as different while it is unset in `wanted`.
+    """
     before = flatten(trained)
     return {
         key: (before[key], value)
         for key, value in used_settings(wanted, stage).items()
-        if value != before[key] and not (value is None and last_name(key) in SETTLED)
+        if value != before[key] and not (value is None and last_name(key) in _CHOSEN_BY_STAGE)
     }
 
 
 def as_trained(wanted: Config, results: Mapping[int, Config]) -> Config:
-    """Returns `wanted`, with the value that a stage's result was made with wherever that is another."""
+    """Returns `wanted`, with every setting that a finished stage depends on put back to its trained value.
+
+    `results` maps the number of each finished stage to the settings that it was trained with.
+    """
     config = wanted
     for stage, trained in sorted(results.items()):
-        config = with_values(config, {key: own for key, (own, _) in differences(trained, config, stage).items()})
+        trained_values = {key: value for key, (value, _) in differences(trained, config, stage).items()}
+        config = with_values(config, trained_values)
     if results:
         config = with_values(config, {"preset": results[max(results)].preset})
     return config
 
 
 def is_length(key: str) -> bool:
+    """Returns whether the setting decides how long a stage trains."""
     return last_name(key) in LENGTHS
 
 
 def last_name(key: str) -> str:
+    """Returns the last part of a dotted key, such as `steps` for `stage2.steps`."""
     return key.rpartition(".")[2]

@@ -1,6 +1,7 @@
-"""Every setting, with the `paper` preset's values as defaults. A model is `repo`, `repo@revision` or a folder.
+"""The schema of all settings. The defaults here are those of the `paper` preset.
 
-The docstring under each field is its description in `objdream settings` and in the manual.
+The docstring under a field is that setting's description in `objdream settings` and in the manual. A setting that names
+a pretrained model takes `repo`, `repo@revision` or a folder.
 """
 
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -9,32 +10,36 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from pydantic_core import PydanticCustomError
 
 Count = Annotated[int, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Weight = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]  # a probability, or another number from 0 to 1
+NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Pixels = Annotated[int, Field(gt=0, le=1024, multiple_of=32)]
-_Listed = BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
-Names = Annotated[tuple[str, ...], _Listed]
+_CommaSeparated = BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
+Names = Annotated[tuple[str, ...], _CommaSeparated]
 
 Orientation = Literal["upright", "upside_down", "mirrored", "rotated"]
-# Repeating a target or a gripper's command holds the robot still, and so does a delta or a velocity of zero.
+# What an action dimension commands. To hold the robot still, a target or a gripper command is repeated, and a delta or
+# a velocity is set to zero.
 Kind = Literal["target", "delta", "velocity", "gripper", "unknown"]
 _Dimensions = Annotated[tuple[int | str, ...], BeforeValidator(lambda v: [v] if isinstance(v, int | str) else v)]
 
-ROBOT_SLOTS = 2
-FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name them
+ROBOT_SLOTS = 2  # the number of object slots that are reserved for grippers
+FROZEN_MODELS = ("encoder.backbone", "encoder.reference", "encoder.text")  # the settings that name frozen models
 QUANTISED = ("fp8", "int8")
-LOCAL_SETTINGS = ("device", "precision", "compile", "interlocks", "annotate")  # a trained policy leaves these open
-WRONG_TRUTH_VALUE = "wrong_truth_value"  # a type of validation error, whose message continues the key
+# These settings can still be changed after a policy has been trained.
+LOCAL_SETTINGS = ("device", "precision", "compile", "interlocks", "annotate")
+WRONG_TRUTH_VALUE = "wrong_truth_value"  # the type of the validation error for true or false in place of a number
 
 
 class Strict(BaseModel):
+    """A base class for immutable pydantic models that refuse unknown keys, NaN, infinity, and booleans as numbers."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
     def _no_truth_values_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        # pydantic would take true for 1, in a list too.
+        # Without this check, pydantic would read true as 1, also inside a list.
         items = value if isinstance(value, list | tuple) else [value]
         truth = next((item for item in items if isinstance(item, bool)), None)
         if truth is None:
@@ -55,6 +60,8 @@ def _plain_types(annotation: Any) -> set[Any]:
 
 
 class Gripper(Strict):
+    """The action values that open and close a gripper (`data.gripper`)."""
+
     open: float
     """The action value that opens the gripper."""
     closed: float
@@ -70,7 +77,8 @@ class Gripper(Strict):
 
 
 class DimensionSetting(Strict):
-    """What some dimensions are, in place of what is measured. Each is named by its index or its name."""
+    """An entry of `data.dimensions`, which describes some dimensions and overrides what ObjDream measures about
+    them."""
 
     action: _Dimensions = ()
     """The action dimensions that this entry describes, each by its index or its name."""
@@ -80,60 +88,68 @@ class DimensionSetting(Strict):
     """What these action dimensions command. If unset, it is measured."""
     unit: str | None = None
     """The unit of these dimensions, such as `rad`, `deg`, `m` or `mm`. If unset, it is measured."""
-    period: Weight | None = None
-    """The turn after which these angles wrap round. With 0 they never do. If unset, it is measured."""
+    period: NonNegative | None = None
+    """The period after which these angles wrap around, such as 360 for degrees. With 0 they never wrap. If unset, it is
+    measured."""
     quaternion: bool | None = None
-    """Whether these four dimensions are a unit quaternion, whose sign means nothing. If unset, it is measured."""
+    """Whether these four dimensions are a unit quaternion, so that q and -q are the same rotation. If unset, it is
+    measured."""
 
 
 class DataConfig(Strict):
+    """The `data` settings, which say how datasets are read."""
+
     camera: str | None = None
     """The external view, in which objects are annotated and encoded. If unset, it is found by its name."""
     cameras: Names = ()
     """The views that the policy sees, which must include the external one. If empty, it sees all of them."""
     action: Names = ()
-    """The columns that make up the action. If empty, the format's own are used, such as `action`."""
+    """The columns that make up the action. If empty, the format's usual columns are used, such as `action`."""
     state: Names = ()
-    """The columns that make up the state. If empty, the format's own are used, such as `observation.state`."""
+    """The columns that make up the state. If empty, the format's usual columns are used, such as
+    `observation.state`."""
     action_shift: Annotated[int, Field(ge=0, le=100)] = 0
     """Each action is taken from this many rows later, for a recording whose actions were stored late."""
     video_timing: Literal["timestamps", "in_order"] = "timestamps"
-    """How rows find their frames in a video that has another number of them. `timestamps` goes by their times.
-    `in_order` takes the frames in order, and ignores spare ones at the end."""
+    """How rows are matched with frames when a video has more or fewer frames than the episode has rows. `timestamps`
+    matches them by time. `in_order` takes the frames in order, and ignores spare frames at the end."""
     rotation_tags: bool = True
-    """Whether a video is turned as its header says, as a video player would turn it."""
+    """Whether a video is rotated as its header says, as a video player would rotate it."""
     orientation: Orientation | None = None
-    """How the stored pictures lie. `rotated` is by 180 degrees. If unset, the dataset's format decides."""
+    """The orientation of the stored images. `rotated` means by 180 degrees. If unset, the dataset's format decides."""
     bgr: bool | None = None
     """Whether the stored pictures have red and blue swapped. If unset, the dataset's format decides."""
     gripper: Gripper | None = None
     """The action values that open and close the gripper, as in `{open: 1, closed: 0, dimensions: [-1]}`. If unset, the
     dataset's format decides."""
     deltas: tuple[int, ...] | None = None
-    """The action dimensions that are movements, counted from 0. All others are then targets, grippers or named
-    velocities. If unset, each dimension's kind is measured."""
+    """The action dimensions that are deltas (movements from the current position), counted from 0. All others are then
+    targets, grippers or, if their names say so, velocities. If unset, each dimension's kind is measured."""
     dimensions: tuple[DimensionSetting, ...] = ()
     """Each entry gives the kind, unit or topology of some dimensions, where the measured one is wrong or unknown, as in
     `[{action: [0, 1], kind: delta, unit: m}]`."""
     instruction: str | None = None
-    """The instruction for episodes whose own is blank or a placeholder."""
+    """The instruction to use for episodes whose recorded instruction is blank or a placeholder."""
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
     """The control rate in steps a second, where the files give none or a wrong one. Nothing is resampled."""
     robot: str | None = None
     """The robot's name, in place of the one in the files. It lets datasets that name one robot differently be trained
     on together. `LIBERO` means that simulator's robot."""
     pause_s: Positive = 1.0
-    """Training passes over any pause of more than this many seconds, since a policy cannot time a wait."""
-    cache_gb: Weight = 50
-    """Each of the two caches of frames is exact if it fits in this many gigabytes, and otherwise holds JPEGs."""
+    """Training skips any pause that lasts more than this many seconds, because a policy cannot time a wait."""
+    cache_gb: NonNegative = 50
+    """The size limit, in gigabytes, for each of the two frame caches. A cache holds exact pixels if they fit, and JPEGs
+    otherwise."""
 
 
 class AnnotateConfig(Strict):
+    """The `annotate` settings, which say how objects are found and tracked."""
+
     parser: str = "Qwen/Qwen3-VL-8B-Instruct"
     """The vision-language model (VLM) that finds the phrases that name objects in an instruction."""
     detector: str = "IDEA-Research/grounding-dino-base"
     """The Grounding DINO model that finds a box for each phrase."""
-    detector_threshold: Share = 0.3
+    detector_threshold: Fraction = 0.3
     """The lowest score of the detector at which a phrase counts as found."""
     tracker: str = "facebook/sam2.1-hiera-small"
     """The SAM2 model that propagates masks. An original `.pt` checkpoint runs through the `sam2` package."""
@@ -141,7 +157,7 @@ class AnnotateConfig(Strict):
     """The side, in pixels, to which the window that follows each object is resized."""
     memory_frames: Annotated[int, Field(ge=1, le=6)] = 3
     """How many recent frames the tracker remembers beside the prompted one."""
-    growth_penalty: Weight = 1.0
+    growth_penalty: NonNegative = 1.0
     """How strongly the tracker avoids a mask that has suddenly grown. With 0 it chooses as SAM2 does."""
     tracked_episodes: Count | None = None
     """Masks are propagated through only this many episodes, and the others get a mask where they have a box. If unset,
@@ -152,6 +168,8 @@ class AnnotateConfig(Strict):
 
 
 class EncoderConfig(Strict):
+    """The `encoder` settings, which define the object encoder."""
+
     backbone: str = "facebook/sam2.1-hiera-small"
     """The SAM2 model whose frozen image backbone gives the object encoder its features."""
     backbone_stages: Annotated[int, Field(ge=2, le=4)] = 3
@@ -179,6 +197,8 @@ class EncoderConfig(Strict):
 
 
 class VlmConfig(Strict):
+    """The `vlm` settings, which define the policy's vision-language model and its prompt."""
+
     model: str = "Qwen/Qwen3-VL-4B-Instruct"
     """The policy's vision-language model (VLM), which is a Qwen3-VL or SmolVLM2 model. If `vlm.architecture` is set,
     only this model's tokenizer is used."""
@@ -189,10 +209,11 @@ class VlmConfig(Strict):
     """Only this many of the language model's first layers are kept. The action expert has a block for each. If unset,
     all are kept."""
     image_tower: Literal["trained", "frozen", "sam2"] = "trained"
-    """What encodes the views. `trained` and `frozen` use the VLM's own tower, and `sam2` uses the frozen model of
-    `encoder.backbone` in its place."""
+    """The model that encodes the camera views. `trained` and `frozen` use the VLM's vision tower, and train or freeze
+    it. `sam2` uses the frozen model of `encoder.backbone` instead."""
     train_embeddings: bool = True
-    """Whether the word embeddings are trained. They are most of a small VLM, and few instructions use few of them."""
+    """Whether the word embeddings are trained. They are most of a small VLM's parameters, and a few instructions use
+    only a few of them."""
     image_size: Pixels = 256
     """The side, in pixels, to which every view is resized for the VLM."""
     instruction_tokens: Annotated[int, Field(gt=0, le=1024)] = 64
@@ -210,19 +231,22 @@ class VlmConfig(Strict):
 
 
 class PolicyConfig(Strict):
+    """The `policy` settings, which define the actions, the action expert, the object tokens and the dynamics module."""
+
     horizon: Annotated[int, Field(gt=0, le=1024)] | None = None
     """The number of actions in a chunk (H_a in the paper). If unset, it follows from `policy.horizon_s`."""
     horizon_s: Annotated[float, Field(gt=0, le=10)] | None = None
     """The length of a chunk in seconds, where `policy.horizon` is unset. If both are unset, a chunk lasts one second,
     or half of a typical demonstration if that is shorter."""
     relative_actions: bool | Literal["joints"] | None = None
-    """Whether joint targets are learnt as offsets from the state, and deltas as running sums. If unset, they are
-    wherever the data has either. `joints` leaves deltas as they are, and gives the offsets of all steps one scale."""
+    """Whether joint targets are learnt as offsets from the state, and deltas as running sums. If unset, this is done
+    whenever the data has joint targets or deltas. `joints` leaves deltas unchanged, and normalises the offsets of all
+    steps with one scale."""
     prediction: Literal["action", "velocity"] = "action"
-    """What the action expert's last layer gives. It is either the clean action, from which the flow's velocity follows,
-    or that velocity."""
-    noise_scale: Share = 0.25
-    """The standard deviation of the noise that inference starts from. Less gives more typical actions."""
+    """What the action expert's last layer predicts. `action` is the clean action, from which the flow's velocity is
+    computed. `velocity` is that velocity itself."""
+    noise_scale: Fraction = 0.25
+    """The standard deviation of the noise that inference starts from. A smaller value gives more typical actions."""
     geometry_features: Literal["relative", "fourier"] = "relative"
     """How an object's geometry enters its token. `relative` adds its offsets from the grippers, and `fourier` uses
     Fourier features."""
@@ -246,7 +270,7 @@ class PolicyConfig(Strict):
     """The largest strength of the attention bias that routing adds (eta_max in the paper)."""
     future_steps: Count = 8
     """The number of future moments that the dynamics module predicts, spread over a chunk (H_f in the paper)."""
-    gamma: Weight = 1.0
+    gamma: NonNegative = 1.0
     """The scale of the action's residual in the dynamics module (gamma in the paper)."""
     mask_size: Count = 32
     """The side, in cells, of the masks that the dynamics module predicts."""
@@ -259,6 +283,8 @@ class PolicyConfig(Strict):
 
 
 class Components(Strict):
+    """The `components` settings, which turn parts of the method off for ablations."""
+
     object_interface: bool = True
     """Whether the policy uses objects at all. Without them it is the backbone baseline, with no encoder and no object
     tokens."""
@@ -273,51 +299,57 @@ class Components(Strict):
 
 
 class AugmentConfig(Strict):
+    """The strengths of the image augmentations (`stage1.augment` and `stage2.augment`)."""
+
     crop: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The largest fraction of a side that a random crop removes."""
-    colour: Share = 0.2
+    colour: Fraction = 0.2
     """The largest relative change of brightness, contrast and saturation."""
-    noise: Share = 0.02
+    noise: Fraction = 0.02
     """The largest standard deviation of pixel noise, where white is 1."""
     camera: Annotated[float, Field(ge=0, le=0.5)] = 0
-    """The largest fraction of a side by which the external view also zooms out. It slides by up to half of that."""
-    tint: Share = 0.15
+    """The largest fraction of a side by which the external view is also zoomed out. The view is shifted by up to half
+    of this fraction."""
+    tint: Fraction = 0.15
     """The largest relative change of each of red, green and blue."""
-    blur: Share = 0.8
+    blur: Fraction = 0.8
     """The largest weight of a blurred copy, which is mixed into half of the pictures."""
-    overlay: Share = 0.3
+    overlay: Fraction = 0.3
     """The largest weight of a random pattern, which is laid over half of the pictures."""
 
 
 class RegulariseConfig(Strict):
-    """What keeps a policy from telling its demonstrations apart, and replaying them."""
+    """The dropout and noise that keep a policy from memorising its demonstrations (`stage2.regularise`)."""
 
-    views: Share = 0.5
+    views: Fraction = 0.5
     """The probability that a view is left out of a sample."""
-    appearance: Share = 0.5
+    appearance: Fraction = 0.5
     """The probability that the slots' appearance is left out of a sample."""
-    identity: Share = 0.5
+    identity: Fraction = 0.5
     """The probability that the slots' visual references are left out of a sample."""
-    motion: Share = 0.5
-    """The probability that the state's change is left out, so that a policy does not merely keep going."""
-    words: Share = 0.5
+    motion: Fraction = 0.5
+    """The probability that the state's change is left out of a sample, so that a policy does not learn merely to
+    continue its last movement."""
+    words: Fraction = 0.5
     """The probability that an instruction loses some tokens and gains random ones."""
-    gripper: Share = 0.05
+    gripper: Fraction = 0.05
     """The probability that the grippers' slots are marked as hidden, as they are when outside the picture."""
-    displacement: Share = 0.4
+    displacement: Fraction = 0.4
     """The probability that an empty gripper is moved off its path, with actions that bring it back."""
-    feature_noise: Weight = 0.5
+    feature_noise: NonNegative = 0.5
     """The standard deviation of noise on appearance and on frozen image features, relative to their size."""
-    geometry_noise: Share = 0.003
+    geometry_noise: Fraction = 0.003
     """The standard deviation of noise on each object's position and size, as a fraction of the picture."""
-    state_noise: Weight = 0.06
+    state_noise: NonNegative = 0.06
     """The standard deviation of noise on the normalised state, whose usual range is from -1 to 1."""
     camera: Annotated[float, Field(ge=0, le=0.5)] | None = None
-    """The largest zoom, turn and slide of all objects' geometry together, as if the camera had moved. If unset, it is
-    0.05 where a gripper is usually in view, and otherwise 0."""
+    """The largest zoom, rotation and shift applied to all objects' geometry together, as if the camera had moved. If
+    unset, it is 0.05 where a gripper is usually in view, and otherwise 0."""
 
 
 class TrainingConfig(Strict):
+    """The `training` settings, which apply to all three stages."""
+
     start_from: str | None = None
     """A trained run whose weights this one starts from, which `train --from` sets. Its robot may have other action and
     state sizes."""
@@ -329,54 +361,61 @@ class TrainingConfig(Strict):
     it."""
     optimiser_bits: Literal[8, 32] | None = None
     """The bits in each number of AdamW's state. If unset, it is 32, or 8 where a GPU's memory needs it."""
-    checkpoint_s: Weight | None = None
-    """The seconds between checkpoints. If unset, it is 30, or more if saving would take over 3% of the time."""
-    loggers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _Listed] = ("tensorboard",)
+    checkpoint_s: NonNegative | None = None
+    """The number of seconds between checkpoints. If unset, it is 30, or more if saving would take over 3% of the
+    time."""
+    loggers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _CommaSeparated] = ("tensorboard",)
     """Where losses and pictures are logged, beside the JSON lines in the run's `logs` folder."""
 
 
 class StageConfig(Strict):
+    """The settings that every training stage has: its length, batch size and optimiser."""
+
     steps: Count | None = None
     """The number of optimiser steps. If unset, it follows from `epochs`, within `least_steps` and `most_steps`."""
     epochs: Positive = 10
     """The number of passes over the training frames, which gives the stage's length if `steps` and `hours` are
     unset."""
     least_steps: Count = 1000
-    """The fewest steps that `epochs` may come to. It does not limit `steps` or `hours`."""
+    """The lower limit on the number of steps that `epochs` gives. It does not limit `steps` or `hours`."""
     most_steps: Count = 30_000
-    """The most steps that `epochs` may come to. It does not limit `steps` or `hours`."""
+    """The upper limit on the number of steps that `epochs` gives. It does not limit `steps` or `hours`."""
     hours: Positive | None = None
-    """If set, the stage lasts this many hours in place of `steps`, its loading and caching included. Stages that one
-    command trains pool their hours."""
+    """If set, the stage lasts this many hours, including loading and caching, and `steps` is not used. Stages that are
+    trained by one command pool their hours."""
     batch_size: Count | None = None
     """The number of samples in a step, over all processes. If unset, it is 16 for each process that begins the
     stage."""
     learning_rate: Positive = 1e-4
     """The peak learning rate, which is reached after the warm-up and then falls along a cosine."""
     learning_rate_steps: Count | None = None
-    """The number of steps that the learning rates are meant for. A longer stage lowers them by the square root of the
-    ratio. If unset, they are never lowered."""
+    """The number of steps that the learning rates are tuned for. A stage that is n times longer divides them by the
+    square root of n. If unset, they are never lowered."""
     averaging: bool = False
-    """Whether validation judges, and the stage keeps, a running average of the weights. It takes the memory of one more
-    copy of them."""
+    """Whether a running average of the weights is validated and saved, in place of the latest weights. The average
+    takes the memory of one more copy of the weights."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0625
     """The fraction of the stage over which the learning rate rises to its peak."""
     optimiser: Literal["adamw", "muon"] = "adamw"
     """The optimiser. With `muon`, the linear layers that start from random weights take orthogonalised updates, and
     AdamW trains the rest."""
-    weight_decay: Weight = 1e-8
+    weight_decay: NonNegative = 1e-8
     """The weight decay, which is decoupled from the gradient as in AdamW."""
 
 
 class CachingStageConfig(StageConfig):
+    """The settings of a stage that caches frames before it trains, as stages 1 and 2 do."""
+
     frame_stride: Count | None = None
-    """The stage caches, and trains on, one frame in this many. If unset, it takes all, unless it is too short to use
-    them."""
+    """The stage caches, and trains on, one frame in this many. If unset, it uses every frame, unless the stage is too
+    short to train on them all."""
     samples_per_frame: Positive = 1
     """The fewest samples that the stage must draw for each frame that it caches, when it chooses `frame_stride`."""
 
 
 class Stage1Config(CachingStageConfig):
+    """The `stage1` settings, for training the object encoder."""
+
     batch_size: Count | None = 64
     """The number of windows of frames in a step, over all processes. If unset, it is 16 for each process that begins
     the stage."""
@@ -384,34 +423,36 @@ class Stage1Config(CachingStageConfig):
     """The object encoder's peak learning rate, which is reached after the warm-up and then falls along a cosine."""
     augment: AugmentConfig = AugmentConfig(crop=0.25, camera=0.15)
     """How the pictures that the object encoder trains on are augmented."""
-    background_share: Share = 0.5
+    background_share: Fraction = 0.5
     """The probability that a window's background, outside the masks, is replaced."""
-    pasted_share: Share = 0.8
+    pasted_share: Fraction = 0.8
     """The probability that objects from other episodes are pasted into a window."""
-    erased_share: Share = 0.2
+    erased_share: Fraction = 0.2
     """The probability that an object is erased from a window."""
-    blank_share: Share = 0.03
+    blank_share: Fraction = 0.03
     """The probability that a window ends in blank frames."""
-    absent_share: Share = 0.5
-    """The probability that a window also asks for things that are not in the dataset."""
+    absent_share: Fraction = 0.5
+    """The probability that a window's phrases also name objects that are not in the dataset."""
     reuse: Count = 1
     """How many times a window is trained on, on average, for each pass through the frozen backbone."""
-    mask_weight: Weight = 1.0
+    mask_weight: NonNegative = 1.0
     """The weight of the mask loss (lambda_mask in the paper)."""
-    geometry_weight: Weight = 2.0
+    geometry_weight: NonNegative = 2.0
     """The weight of the geometry loss (lambda_geo in the paper)."""
-    visibility_weight: Weight = 0.5
+    visibility_weight: NonNegative = 0.5
     """The weight of the visibility loss (lambda_vis in the paper)."""
-    region_text_weight: Weight = 0.1
+    region_text_weight: NonNegative = 0.1
     """The weight of the loss that contrasts regions with their phrases (lambda_rt in the paper)."""
 
 
 class Stage3Config(StageConfig):
+    """The `stage3` settings, for training the action expert alone."""
+
     epochs: Positive = 5
     """The number of passes over the training frames, which gives the stage's length if `steps` and `hours` are
     unset."""
     most_steps: Count = 10_000
-    """The most steps that `epochs` may come to. It does not limit `steps` or `hours`."""
+    """The upper limit on the number of steps that `epochs` gives. It does not limit `steps` or `hours`."""
     learning_rate: Positive = 5e-5
     """The action expert's peak learning rate, which is reached after the warm-up and then falls along a cosine."""
     noise_draws: Count = 16
@@ -422,24 +463,26 @@ class Stage3Config(StageConfig):
 
 
 class Stage2Config(Stage3Config, CachingStageConfig):
+    """The `stage2` settings, for training the policy. They include all the fields that stage 3 has."""
+
     epochs: Positive = 40
     """The number of passes over the training frames, which gives the stage's length if `steps` and `hours` are
     unset."""
     most_steps: Count = 80_000
-    """The most steps that `epochs` may come to. It does not limit `steps` or `hours`."""
+    """The upper limit on the number of steps that `epochs` gives. It does not limit `steps` or `hours`."""
     learning_rate: Positive = 1e-4
-    """The peak learning rate of all but the VLM's own weights. It is reached after the warm-up, and then falls along a
+    """The peak learning rate of all weights except the VLM's. It is reached after the warm-up, and then falls along a
     cosine."""
     noise_draws: Count = 4
     """The number of flow-matching draws for each sample. They share one pass of the VLM."""
     vlm_learning_rate: Positive = 1e-5
-    """The peak learning rate of the VLM's own weights. LoRA's weights take `stage2.learning_rate`."""
+    """The peak learning rate of the VLM's weights. LoRA weights use `stage2.learning_rate` instead."""
     lora_rank: Annotated[int, Field(ge=0, le=1024)] | None = None
     """The rank of the LoRA through which the VLM is trained. With 0 it is trained in full. If unset, it is 0, or 32
     where a GPU's memory needs it."""
     checkpointing: bool | None = None
-    """Whether the VLM's activations are recomputed in the backward pass. If unset, they are only where memory needs
-    it."""
+    """Whether the VLM's activations are recomputed in the backward pass (gradient checkpointing). If unset, they are
+    recomputed only if memory is short."""
     augment: AugmentConfig = AugmentConfig(crop=0.05)
     """How the pictures that the policy trains on are augmented. Stage 3 uses these settings too."""
     augmentations: Count | None = 4
@@ -447,27 +490,28 @@ class Stage2Config(Stage3Config, CachingStageConfig):
     is from 1 to 4, and more for a smaller dataset."""
     regularise: RegulariseConfig = RegulariseConfig()
     """The dropout and noise that keep a policy from learning its demonstrations by heart."""
-    single_frame_share: Share = 0.15
+    single_frame_share: Fraction = 0.15
     """The probability that a sample is a one-frame episode, which has no history."""
-    usual_stride_share: Share = 0.75
-    """The probability that a sample's history is spaced by the replanning interval, so that it tells the robot's
-    speed."""
-    committed_share: Share = 0
-    """The probability that a flow-matching draw is given the start of its chunk. With 0, a rollout splices chunks
-    instead."""
+    usual_stride_share: Fraction = 0.75
+    """The probability that the frames in a sample's history are one replanning interval apart, as at inference, so that
+    the history shows the robot's speed."""
+    committed_share: Fraction = 0
+    """The probability that a flow-matching draw is given the first actions of its chunk, as if they were already being
+    executed. With 0, a rollout splices chunks instead."""
     flow_time_power: Positive = 3
-    """The flow's time is a uniform draw to this power. Early times, which show the least of the answer, teach most."""
-    demonstrated_share: Share = 0.2
+    """The flow-matching time is a uniform random number raised to this power. A higher power gives more early times, at
+    which the actions are noisiest and the model learns most."""
+    demonstrated_share: Fraction = 0.2
     """The fraction of the stage, from its start, in which demonstrated actions condition the dynamics module."""
-    action_weight: Weight = 10.0
+    action_weight: NonNegative = 10.0
     """The weight of the action loss (w_act in the paper)."""
-    geometry_weight: Weight = 1.0
+    geometry_weight: NonNegative = 1.0
     """The weight of geometry in the current-state and future losses (L_cur and L_fut in the paper), in which visibility
     and masks have a weight of 1."""
 
 
 class InterlocksConfig(Strict):
-    """The faults on which a policy holds the robot still."""
+    """The `interlocks` settings, which choose the faults on which a policy holds the robot still."""
 
     cameras: bool = True
     """Whether the robot is held still when a camera is blank or frozen."""
@@ -481,6 +525,8 @@ class InterlocksConfig(Strict):
 
 
 class Config(Strict):
+    """All the settings of a run."""
+
     preset: Literal["tiny", "small", "paper"] = "paper"
     """The preset that gives every other setting its default. If none is given, a run takes the largest that the machine
     can train."""
@@ -494,21 +540,21 @@ class Config(Strict):
     compile: bool | None = None
     """Whether to use torch.compile, which needs a C++ compiler on a CPU. If unset, it is used on a GPU and for int8."""
     interlocks: InterlocksConfig = InterlocksConfig()
-    """These choose the faults on which a policy holds the robot still."""
+    """These settings choose the faults on which a policy holds the robot still."""
     data: DataConfig = DataConfig()
-    """These say how datasets are read, where their files do not say or are wrong."""
+    """These settings say how datasets are read, where the datasets' metadata is missing or wrong."""
     annotate: AnnotateConfig = AnnotateConfig()
-    """These choose how objects are found and tracked in the demonstrations."""
+    """These settings choose how objects are found and tracked in the demonstrations."""
     encoder: EncoderConfig = EncoderConfig()
-    """These shape the object encoder, which turns the external view into a slot for each object."""
+    """These settings define the object encoder, which turns the external view into a slot for each object."""
     vlm: VlmConfig = VlmConfig()
-    """These shape the policy's vision-language model (VLM) and its prompt."""
+    """These settings define the policy's vision-language model (VLM) and its prompt."""
     policy: PolicyConfig = PolicyConfig()
-    """These shape the actions, the action expert, the object tokens and the dynamics module."""
+    """These settings define the actions, the action expert, the object tokens and the dynamics module."""
     components: Components = Components()
-    """These turn parts of the method off, for ablations."""
+    """These settings turn parts of the method off, for ablations."""
     training: TrainingConfig = TrainingConfig()
-    """These hold for all three stages of training."""
+    """These settings apply to all three stages of training."""
     stage1: Stage1Config = Stage1Config()
     """Stage 1 trains the object encoder."""
     stage2: Stage2Config = Stage2Config()

@@ -1,1 +1,1 @@
-"""Where and how a model runs: devices, precision, compilation and several processes."""
+"""How a model is run: the device, the precision, compilation and distributed training."""

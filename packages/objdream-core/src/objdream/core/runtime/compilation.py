@@ -1,4 +1,4 @@
-"""Keeping a GPU from waiting for Python: compiling a model's repeated parts, and replaying a call as one CUDA graph."""
+"""Speed-ups that keep a GPU from waiting for Python: `torch.compile`, CUDA graphs and a second CUDA stream."""
 
 import os
 from collections.abc import Callable
@@ -13,66 +13,77 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from objdream.core.config.schema import Config
 from objdream.core.runtime.device import pick_device
 
-VARIANTS = 128  # of one function, by shapes, precision and mode. torch runs it uncompiled after its own limit of 8
-OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}  # a CPU's own tanh takes longer than the products around it
+# A function is compiled once for every combination of shapes, precision and mode. By default, torch stops compiling
+# after 8 combinations and runs the function uncompiled.
+RECOMPILE_LIMIT = 128
+# On a CPU, the standard tanh takes longer than the matrix products around it.
+INDUCTOR_OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}
 
 First = TypeVar("First")
 Second = TypeVar("Second")
 
 
 def is_compiled(config: Config) -> bool:
+    """Returns whether to use `torch.compile`. Unless the setting `compile` decides, it is used on a GPU and for
+    int8."""
     if config.compile is not None:
         return config.compile
-    return pick_device(config).type == "cuda" or config.precision == "int8"  # which is slow until it is fused
+    return pick_device(config).type == "cuda" or config.precision == "int8"  # int8 is slow without fused kernels
 
 
 def allow_recompilation() -> None:
-    """In this thread: torch keeps its settings for each."""
-    torch._dynamo.config.recompile_limit = max(VARIANTS, torch._dynamo.config.recompile_limit)
+    """Raises torch's recompilation limit in the calling thread. torch keeps this limit separately for every thread."""
+    torch._dynamo.config.recompile_limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
 
 
-def compile_parts(model: nn.Module, *kinds: type[nn.Module]) -> None:
-    """Layers of one kind share their compiled code, so a deep model compiles as quickly as a shallow one."""
+def compile_parts(model: nn.Module, *module_types: type[nn.Module]) -> None:
+    """Compiles, in place, every submodule of `model` that is an instance of one of `module_types`.
+
+    Layers of the same type reuse one compiled function, so a deep model compiles as quickly as a shallow one.
+    """
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-    if cache_dir() == default_cache_dir():  # which is a temporary folder, and lost at a restart
+    if cache_dir() == default_cache_dir():  # the default is a temporary folder, which a reboot empties
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(home / "objdream" / "compiled")
     allow_recompilation()
     for module in model.modules():
-        if isinstance(module, kinds):
-            module.forward = torch.compile(
-                module.forward, dynamic=False, options=OPTIONS
-            )  # hooks, such as FSDP's, stay outside
+        if isinstance(module, module_types):
+            # Compiling only `forward` keeps the module's hooks, such as FSDP's, out of the compiled code.
+            module.forward = torch.compile(module.forward, dynamic=False, options=INDUCTOR_OPTIONS)
 
 
 class CudaGraph:
-    """The first call with each set of shapes records `function`, which must never wait for the host. Inputs may be on
-    any device. The next call overwrites the outputs."""
+    """A wrapper that records a function as a CUDA graph, and replays the graph on later calls.
+
+    One graph is recorded for every set of input shapes. The function must never synchronise with the CPU. The inputs
+    may be on any device. The next call overwrites the returned tensors, so copy any that you need to keep.
+    """
 
     def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
-        self.function, self.device = function, device
-        # The recordings share their memory. torch's own stream for recording belongs to the first GPU that it met.
-        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self.function = function
+        self.device = device
+        self.pool = torch.cuda.graph_pool_handle()  # all the graphs use one memory pool
+        self.stream = torch.cuda.Stream(device)  # torch's default capture stream belongs to the first GPU that it used
         self.recordings: dict[tuple[Any, ...], tuple[torch.cuda.CUDAGraph, list[Any], Any]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         leaves = tree_leaves(inputs)
-        key = tuple(each.shape if isinstance(each, torch.Tensor) else each for each in leaves)
+        key = tuple(leaf.shape if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
         with torch.cuda.device(self.device):
             if key not in self.recordings:
                 self.recordings[key] = self._record(inputs)
-            graph, recorded, outputs = self.recordings[key]
-            for own, given in zip(recorded, leaves, strict=True):
+            graph, input_buffers, outputs = self.recordings[key]
+            for buffer, given in zip(input_buffers, leaves, strict=True):
                 if isinstance(given, torch.Tensor):
-                    own.copy_(given, non_blocking=True)
+                    buffer.copy_(given, non_blocking=True)
             graph.replay()
         return outputs
 
     def _record(self, inputs: Any) -> tuple[torch.cuda.CUDAGraph, list[Any], Any]:
-        inputs = tree_map_only(torch.Tensor, lambda each: each.to(self.device, copy=True), inputs)
+        inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device, copy=True), inputs)
         allow_recompilation()
-        self.function(*inputs)  # libraries compile, and allocate their work space, on first use
+        self.function(*inputs)  # a warm-up, because libraries compile and allocate memory on first use
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
             outputs = self.function(*inputs)
@@ -82,16 +93,19 @@ class CudaGraph:
 def run_on_side_stream(
     first: Callable[[], First], second: Callable[[], Second], device: torch.device
 ) -> tuple[First, Second]:
-    """Both results. A GPU runs the two at once, which pays where neither fills it."""
+    """Calls `first` and `second`, and returns both results.
+
+    On a GPU, `first` runs on a separate CUDA stream, so the two overlap. That saves time when neither fills the GPU.
+    """
     if device.type != "cuda":
         return first(), second()
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
     with torch.cuda.stream(side):
-        early = first()
-    late = second()
+        first_result = first()
+    second_result = second()
     main.wait_stream(side)
-    return early, late
+    return first_result, second_result
 
 
 _side_stream = cache(torch.cuda.Stream)

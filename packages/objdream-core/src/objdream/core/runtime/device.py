@@ -1,4 +1,4 @@
-"""Choosing the device and precision."""
+"""Chooses the device and the precision in which models run."""
 
 import os
 from collections.abc import Iterator
@@ -7,21 +7,30 @@ from contextlib import contextmanager
 import torch
 
 from objdream.core.config.schema import QUANTISED, Config
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 
 
 def pick_device(config: Config) -> torch.device:
-    name = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    """Returns the device that the setting `device` selects. Under torchrun, every process gets a different GPU."""
+    name = config.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise ObjDreamError(f"device is {name}, which several processes cannot share: use auto")
+        raise ObjDreamError(
+            f"the setting device is {name}, which several processes cannot share: use --set device=auto",
+            ErrorCode.INVALID_SETTING,
+        )
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ObjDreamError(f"device is {config.device}, but torch sees {torch.cuda.device_count()} GPUs: use auto")
+        raise ObjDreamError(
+            f"device is {config.device}, but torch sees {torch.cuda.device_count()} GPUs: use --set device=auto",
+            ErrorCode.INVALID_SETTING,
+        )
     return device
 
 
 def pick_dtype(config: Config) -> torch.dtype:
-    """Of all that is not quantised."""
+    """Returns the dtype of the weights and activations that are not quantised."""
     if config.precision not in ("auto", *QUANTISED):
         return getattr(torch, config.precision)
     # Emulated bfloat16 is about ten times slower than float32.
@@ -34,7 +43,7 @@ def pick_dtype(config: Config) -> torch.dtype:
 
 @contextmanager
 def share_cpu_threads(workers: int) -> Iterator[None]:
-    """Divides torch's threads among so many `workers`, which are threads that start within this."""
+    """Divides torch's CPU threads among `workers` worker threads, which must be started inside the `with` block."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // workers))
     try:
@@ -44,5 +53,5 @@ def share_cpu_threads(workers: int) -> Iterator[None]:
 
 
 def autocast(config: Config) -> torch.autocast:
-    """Mixed precision over float32 weights."""
+    """Returns a context in which float32 weights compute in bfloat16. It does nothing if the precision is float32."""
     return torch.autocast(pick_device(config).type, torch.bfloat16, enabled=pick_dtype(config) == torch.bfloat16)

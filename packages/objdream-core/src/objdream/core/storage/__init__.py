@@ -1,1 +1,1 @@
-"""The run folder: its results, what each was made from, and how a new one replaces an old one."""
+"""The run folder: the results that it stores, what they were made from, and how a new policy replaces an old one."""

@@ -1,4 +1,7 @@
-"""Stored files: artifacts, which are safetensors that say what they were made from, and a run's JSON documents."""
+"""Reads and writes the two kinds of file in a run folder: artifacts and JSON documents.
+
+An artifact is a safetensors file whose header records the settings and the inputs that it was made from.
+"""
 
 import hashlib
 import json
@@ -20,42 +23,48 @@ from objdream.core.utils.files import atomic, write_text
 
 FORMAT_VERSION = 5
 HEADER_KEY = "objdream"
-CHECKSUM_KEY = "objdream_sha256"  # of the header's text
+CHECKSUM_KEY = "objdream_sha256"  # the metadata key that holds the checksum of the header's text
 
 
 class Header(Strict):
+    """The description of an artifact, which is stored as JSON in the metadata of its safetensors file."""
+
     kind: str
+    """What the artifact holds, such as `annotation`, `encoder`, `policy` or `checkpoint`."""
     format_version: int = FORMAT_VERSION
     config: Config
+    """The settings that the artifact was made with."""
     parents: dict[str, str] = Field(default_factory=dict)
-    """The hash of each thing that this was made from."""
+    """The hash of every input that the artifact was made from, by the input's name."""
     info: dict[str, Any] = Field(default_factory=dict)
-    """What else this kind of artifact carries."""
+    """Further information, whose keys depend on the kind of artifact."""
     hash: str = ""
-    """Of the tensors and `info`; set on saving."""
+    """The hash of the tensors and of `info`. `save_artifact` sets it."""
 
 
 class Document(Strict):
-    """A JSON file in a run folder."""
+    """A base class for the JSON files in a run folder. They carry a format version and are written atomically."""
 
     FILE: ClassVar[str]
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """Reads the folder's `FILE`. Without one, it returns the defaults."""
+        """Reads the file named `FILE` in `folder`. If that file is absent, every field gets its default."""
         return cls.read(folder / cls.FILE)
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Reads the file at `path` and migrates it to the current format. An absent file gives the defaults."""
         try:
             values = json.loads(path.read_bytes()) if path.exists() else {}
         except (ValueError, RecursionError) as error:
-            raise ObjDreamError(f"{path} is not valid JSON: {error}") from None
-        check_version(values, path)
-        return validate(cls, migrated(values), str(path))
+            raise ObjDreamError(f"{path} is not valid JSON: {error}", ErrorCode.DAMAGED_FILE) from None
+        _check_version(values, path)
+        return validate(cls, migrated(values), str(path), ErrorCode.DAMAGED_FILE)
 
     def save(self, folder: Path) -> None:
+        """Writes the document to the file named `FILE` in `folder`."""
         self.write(folder / self.FILE)
 
     def write(self, path: Path) -> None:
@@ -63,7 +72,7 @@ class Document(Strict):
 
 
 def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Header:
-    """Writes numpy arrays or torch tensors, atomically."""
+    """Writes numpy arrays or torch tensors to `path` atomically. Returns the header with its hash filled in."""
     save: Callable[..., None]
     if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
         tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
@@ -73,7 +82,7 @@ def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Hea
 
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         save = save_file
-    info = json.loads(header.model_dump_json(include={"info"}))["info"]  # as a reader will find it
+    info = json.loads(header.model_dump_json(include={"info"}))["info"]  # hash it in the form that a reader will see
     header = header.model_copy(update={"hash": _content_hash(info, tensors), "format_version": FORMAT_VERSION})
     text = header.model_dump_json()
     with writing(path) as partial:
@@ -83,7 +92,7 @@ def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Hea
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """`atomic`, for a safetensors file."""
+    """Yields a temporary path for a safetensors file, as `atomic` does, and reports a failed write in one line."""
     try:
         with atomic(path) as partial:
             yield partial
@@ -92,34 +101,38 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 def read_header(path: Path, kind: str | None = None) -> Header:
+    """Returns an artifact's header, without reading its tensors. If `kind` is given, any other kind is an error."""
     with _opened(path, "numpy") as file:
         values = _stored_header(file, path)
-    header = validate(Header, migrated(values), str(path))
+    header = validate(Header, migrated(values), str(path), ErrorCode.DAMAGED_FILE)
     if kind and header.kind != kind:
         raise ObjDreamError(f"{path} holds an artifact of kind {header.kind!r} where {kind!r} is needed")
     return header
 
 
 def read_tensors(path: Path, framework: str = "numpy") -> dict[str, Any]:
-    """Returns the tensors, once they are known to be those that were written."""
+    """Returns an artifact's tensors after checking their hash. `framework` is `numpy`, or `pt` for torch."""
     with _opened(path, framework) as file:
         values = _stored_header(file, path)
         mapped = ((name, file.get_tensor(name)) for name in file.offset_keys())
-        # torch's tensors would map the file, and a copy over that would crash whoever uses them.
+        # Without a clone, torch's tensors stay memory-mapped, and overwriting the file would crash the process.
         tensors = {name: tensor.clone() if framework == "pt" else tensor for name, tensor in mapped}
     _require_hash(path, values, tensors)
     return tensors
 
 
 def verify(path: Path) -> None:
-    """Checks an artifact's hash without loading its tensors, and so without torch."""
+    """Raises an error if an artifact's content does not match its hash. It loads no tensors and needs no torch."""
     with _opened(path, "numpy") as file:
         values = _stored_header(file, path)
     content = np.memmap(path, np.uint8, "r")
-    start = 8 + int(content[:8].view("<u8")[0])  # safetensors: the length of a JSON table, the table, then the data
+    # A safetensors file has 8 bytes that give the length of a JSON table, then that table, and then the data.
+    start = 8 + int(content[:8].view("<u8")[0])
     table = json.loads(content[8:start].tobytes())
     del table["__metadata__"]
-    _require_hash(path, values, {name: content[start:][slice(*entry["data_offsets"])] for name, entry in table.items()})
+    data = content[start:]
+    tensor_bytes = {name: data[slice(*entry["data_offsets"])] for name, entry in table.items()}
+    _require_hash(path, values, tensor_bytes)
 
 
 def _require_hash(path: Path, header: dict[str, Any], tensors: Mapping[str, Any]) -> None:
@@ -136,7 +149,7 @@ def _stored_header(file: Any, path: Path) -> dict[str, Any]:
         values = dict(json.loads(text))
     except (ValueError, TypeError, RecursionError):
         raise _damaged(path, "its header cannot be read") from None
-    check_version(values, path)
+    _check_version(values, path)
     if metadata.get(CHECKSUM_KEY) not in (None, _checksum(text)):
         raise _damaged(path, "its header is not what was written")
     return values
@@ -160,14 +173,18 @@ def _checksum(text: str) -> str:
 
 
 def _damaged(path: Path, why: str) -> ObjDreamError:
-    return ObjDreamError(f"{path} is damaged, since {why}: copy it again from where it was made")
+    return ObjDreamError(
+        f"{path} is damaged, since {why}: copy it again from where it was made", ErrorCode.DAMAGED_FILE
+    )
 
 
-def check_version(values: Any, path: Path) -> None:
-    """Comes before validation, since a newer format would otherwise fail on its new keys."""
-    if isinstance(values, dict) and isinstance(found := values.get("format_version"), int) and found > FORMAT_VERSION:
+def _check_version(values: Any, path: Path) -> None:
+    """Refuses a file of a newer format. Call it before validation, which would only complain about unknown keys."""
+    found = values.get("format_version") if isinstance(values, dict) else None
+    if isinstance(found, int) and found > FORMAT_VERSION:
         raise ObjDreamError(
-            f"{path} has format version {found} and this ObjDream reads up to {FORMAT_VERSION}: upgrade ObjDream"
+            f"{path} has format version {found} and this ObjDream reads up to {FORMAT_VERSION}: upgrade ObjDream",
+            ErrorCode.OUT_OF_DATE,
         )
 
 
@@ -177,4 +194,6 @@ def _opened(path: Path, framework: str) -> Iterator[Any]:
         with safetensors.safe_open(path, framework) as file:
             yield file
     except safetensors.SafetensorError as error:
-        raise ObjDreamError(f"{path} is damaged or is no safetensors file: {first_line(error)}") from error
+        raise ObjDreamError(
+            f"{path} is damaged or is not a safetensors file: {first_line(error)}", ErrorCode.DAMAGED_FILE
+        ) from error

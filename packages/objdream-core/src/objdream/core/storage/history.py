@@ -1,10 +1,13 @@
-"""Training a new policy beside the present one, keeping every earlier one, going back, and forking a run."""
+"""The history of a run's policies: replacing the current policy with a new one, rolling back, and forking a run.
+
+A new policy is trained in a separate folder, and every policy that is replaced is kept in `history/N`.
+"""
 
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.artifacts import verify
 from objdream.core.storage.layout import (
     ANNOTATED,
@@ -28,41 +31,48 @@ from objdream.core.storage.layout import (
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import atomic, new_folder, require_new
 
-# Training always logs to the run's own `logs`, so the present policy's are kept here meanwhile.
-PRESENT = "present_policy"
+# Training always writes to the run's top-level `logs`.
+# Meanwhile, this subfolder of NEXT keeps the current policy's logs.
+PRESENT_LOGS = "present_policy"
 
 
 def begin_next(run: Run) -> Run:
-    """Returns the run with results of its own to train in. They start as the present ones."""
+    """Starts a new policy as a copy of the current one, unless one has been started already.
+
+    It returns a view of the run in which training writes to the new policy's folder.
+    """
     if not (run.folder / NEXT).is_dir():
         with atomic(run.folder / NEXT) as partial:
             clone(run.folder, partial, TRAINED)
-            clone(run.folder, partial / PRESENT, [LOGS])
+            clone(run.folder, partial / PRESENT_LOGS, [LOGS])
     return run.latest
 
 
 def discard_next(run: Run) -> Run:
-    """Drops an unfinished training, and the settings that no finished stage has used. Returns the run without them."""
+    """Deletes the unfinished new policy and forgets the pending settings. Returns the run without them."""
     run = _without_pending(run.present)
     run.save()
     if (run.folder / NEXT).is_dir():
-        put_in_place(run.folder / NEXT / PRESENT, run.folder, [LOGS])
+        put_in_place(run.folder / NEXT / PRESENT_LOGS, run.folder, [LOGS])
         discard(run.folder / NEXT)
     return run
 
 
 def take_over(run: Run) -> Path | None:
-    """Makes the next policy the present one. Returns where the one that it replaces is kept, if there was one."""
+    """Makes the newly trained policy the run's current one. `run` must be the view that `begin_next` returned.
+
+    It returns the history folder in which the replaced policy is kept, or None if there was no policy before.
+    """
     present = run.present
     kept = None
     if present.artifact(2).exists():
         earlier = earlier_policies(run)
         last = max(earlier, default=0)
         is_kept = bool(earlier) and earlier[last].weights() == present.weights()
-        kept = _keep(present, last if is_kept else last + 1)
+        kept = _keep_in_history(present, last if is_kept else last + 1)
         for policy in earlier.values():
             if policy.folder != kept:
-                discard(policy.folder / CHECKPOINTS)  # three times the size of the weights
+                discard(policy.folder / CHECKPOINTS)  # checkpoints are three times as large as the weights
     put_in_place(run.folder, run.results, [LOGS])
     run.run_file(run.folder).save(run.results)
     run.results.rename(run.folder / INCOMING)
@@ -71,27 +81,31 @@ def take_over(run: Run) -> Path | None:
 
 
 def earlier_policies(run: Run) -> dict[int, Run]:
-    """Returns the run's history by number, oldest first. Each is a run of its own."""
+    """Returns the policies in the run's history by number, oldest first. Every one is a complete run."""
     folders = (file.parent for file in (run.folder / HISTORY).glob(f"*/{RUN_FILE}"))
     numbered = {int(folder.name): folder for folder in folders if folder.name.isdecimal()}
     return {number: Run.open(numbered[number]) for number in sorted(numbered)}
 
 
 def roll_back(run: Run, number: int | None) -> tuple[int, int]:
-    """Makes an earlier policy the present one. Returns its number, and that under which the replaced one is kept."""
+    """Restores policy `number` from the history, or the policy before the current one if `number` is None.
+
+    It returns the number of the restored policy, and the number under which the replaced policy is kept.
+    """
     earlier = earlier_policies(run)
     weights = run.weights()
-    same = [own for own, policy in earlier.items() if policy.weights() == weights]
+    # After an earlier rollback, the current policy is already in the history and keeps its number.
+    same = [index for index, policy in earlier.items() if policy.weights() == weights]
     present = max(same, default=max(earlier, default=0) + 1)
-    number = number or max((own for own in earlier if own < present and own not in same), default=None)
+    number = number or max((index for index in earlier if index < present and index not in same), default=None)
     if number not in earlier or number is None:
-        listed = f"name one of {', '.join(map(str, earlier))}" if earlier else "it has had only this one"
-        raise ObjDreamError(f"{run.folder} has no such earlier policy: {listed}")
+        listed = f"name one of {', '.join(map(str, earlier))}" if earlier else "its history is empty"
+        raise ObjDreamError(f"{run.folder} has no such earlier policy: {listed}", ErrorCode.NOT_FOUND)
     chosen = earlier[number]
     chosen.require(2)
     for stage in chosen.headers():
         verify(chosen.artifact(stage))
-    _keep(run, present)
+    _keep_in_history(run, present)
     # The datasets and the annotations stay as they are now.
     restored = replace(run, folder=chosen.folder)
     if not run.latest.is_next:
@@ -102,14 +116,14 @@ def roll_back(run: Run, number: int | None) -> tuple[int, int]:
         restored.run_file(run.folder).save(partial)
     finish_takeover(run.folder)
     if run.latest.is_next:
-        put_in_place(chosen.folder, run.folder / NEXT / PRESENT, [LOGS])
+        put_in_place(chosen.folder, run.folder / NEXT / PRESENT_LOGS, [LOGS])
     return number, present
 
 
 def fork(run: Run, folder: Path, with_policy: bool = True) -> Run:
-    """Makes a new run with the annotations, caches and results of `run`. Neither can then change the other.
+    """Creates a new, independent run in `folder` with the annotations, caches and results of `run`.
 
-    Without the policy, it has the encoder alone.
+    If `with_policy` is false, the encoder is the only trained model that the new run gets.
     """
     require_new(folder)
     weights = (*WEIGHTS, OBSERVATIONS_FILE) if with_policy else WEIGHTS[:1]
@@ -120,13 +134,15 @@ def fork(run: Run, folder: Path, with_policy: bool = True) -> Run:
             clone(run.results, partial, ["config.json", CHECKPOINTS, *DERIVED])
             clone(_logs_folder(run), partial, [LOGS])
         for name in weights:
-            if (run.results / name).exists():  # not linked, since people copy other weights over these
+            if (run.results / name).exists():  # a hard link would let a user overwrite both runs' weights
                 shutil.copy2(run.results / name, partial / name)
         replace(run, folder=partial).run_file(folder).save(partial)
     return Run.open(folder)
 
 
-def _keep(run: Run, number: int) -> Path:
+def _keep_in_history(run: Run, number: int) -> Path:
+    """Copies the current policy, with its annotations, logs and settings, to `history/<number>`. Returns that
+    folder."""
     folder = run.folder / HISTORY / str(number)
     with atomic(folder) as partial:
         clone(run.folder, partial, (*TRAINED, *DERIVED, *ANNOTATED))
@@ -136,9 +152,13 @@ def _keep(run: Run, number: int) -> Path:
 
 
 def _logs_folder(run: Run) -> Path:
-    return run.folder / NEXT / PRESENT if run.latest.is_next else run.folder
+    """Returns the folder whose `logs` subfolder belongs to the current policy."""
+    return run.folder / NEXT / PRESENT_LOGS if run.latest.is_next else run.folder
 
 
 def _without_pending(run: Run) -> Run:
-    """The `data` settings stay, since the annotations follow them."""
+    """Returns the run with the settings that it was trained with.
+
+    The `data` settings keep their latest values, because the annotations were made with those.
+    """
     return replace(run, config=run.as_trained().config.model_copy(update={"data": run.config.data}))

@@ -1,7 +1,8 @@
-"""The names in a run folder, and replacing all the files of its policy in one step.
+"""The names of the files in a run folder, and the operations that replace all of a policy's files atomically.
 
-A new policy is trained in `NEXT`. Renaming that folder to `INCOMING` makes it the run's policy: from then on readers
-look there, until its files have been put at the top of the run folder. A kill at any moment thus leaves a whole policy.
+A new policy is trained in the folder `NEXT`. Renaming that folder to `INCOMING` makes it the run's policy. From then
+on, readers use `INCOMING` until its files have been put at the top of the run folder. A process that is killed at any
+moment therefore leaves one complete policy.
 """
 
 import os
@@ -13,7 +14,7 @@ from objdream.core.utils.files import atomic, remove
 
 RUN_FILE = "run.json"
 OBSERVATIONS_FILE = "observations.safetensors"
-STAGE_KINDS = {1: "encoder", 2: "policy", 3: "expert"}  # the artifact that each stage leaves
+STAGE_KINDS = {1: "encoder", 2: "policy", 3: "expert"}  # the kind of artifact that each stage writes
 CHECKPOINTS = "checkpoints"
 RECORDS = "trained_on"
 LOGS = "logs"
@@ -23,11 +24,15 @@ INCOMING = "incoming_policy"
 HISTORY = "history"
 
 WEIGHTS = tuple(f"{kind}.safetensors" for kind in STAGE_KINDS.values())
+# The files that training writes.
 TRAINED = (*WEIGHTS, OBSERVATIONS_FILE, "config.json", RECORDS, CHECKPOINTS)
-DERIVED = ("export", "eval", "replay")  # these are of one policy, and go where it goes
+# The folders that are made from one trained policy. They are moved together with that policy.
+DERIVED = ("export", "eval", "replay")
+# The files that annotation and review write.
 ANNOTATED = ("annotations", "prompts.json", "quality.json", "review.json")
 
-LEAST_LINKED_BYTES = 1 << 20  # smaller files, and JSON, are copied: an edit in place would change every link
+# Smaller files and JSON files are copied, because editing a hard-linked file in place would change every link.
+LEAST_LINKED_BYTES = 1 << 20
 
 
 def results_folder(run: Path) -> Path:
@@ -36,11 +41,12 @@ def results_folder(run: Path) -> Path:
 
 
 def clone(source: Path, target: Path, names: Iterable[str]) -> None:
-    """Gives `target` those of the named files and folders that `source` has. Large files are shared by hard links."""
+    """Copies the named files and folders from `source` to `target`, skipping absent ones. Large files are
+    hard-linked."""
     target.mkdir(parents=True, exist_ok=True)
     for name in names:
         if (source / name).is_dir():
-            copy = shutil.copy2 if name == LOGS else _link_or_copy  # only logs are written in place
+            copy = shutil.copy2 if name == LOGS else _link_or_copy  # logs are appended to, so never link them
             hidden = shutil.ignore_patterns(".*")
             shutil.copytree(source / name, target / name, name == LOGS, hidden, copy)
         elif (source / name).exists():
@@ -52,13 +58,16 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
     if path.suffix != ".json" and (path.stat().st_size >= LEAST_LINKED_BYTES or CACHE in path.parts[-3:]):
         try:
             return os.link(os.path.realpath(source), target)
-        except OSError:  # another disk, or one that has no links
+        except OSError:  # the target is on another file system, or on one without hard links
             pass
     shutil.copy2(source, target)
 
 
 def put_in_place(source: Path, target: Path, names: Iterable[str]) -> None:
-    """Makes each named file or folder of `target` as it is in `source`, where it may also be absent."""
+    """Replaces the named files and folders in `target` with those in `source`.
+
+    A name that is absent from `source` is removed from `target`.
+    """
     for name in names:
         if (source / name).exists():
             with atomic(target / name) as partial:
@@ -68,14 +77,15 @@ def put_in_place(source: Path, target: Path, names: Iterable[str]) -> None:
 
 
 def finish_takeover(run: Path) -> None:
-    """Moves an incoming policy to the top of the run folder. Doing so twice does no harm."""
-    if (incoming := results_folder(run)) != run:
+    """Moves the policy in `INCOMING`, if there is one, to the top of the run folder. It is safe to call again."""
+    incoming = results_folder(run)
+    if incoming != run:
         put_in_place(incoming, run, (*TRAINED, *DERIVED, LOGS, RUN_FILE))
         discard(incoming)
 
 
 def discard(path: Path) -> None:
-    """Removes a file or folder, in such a way that a kill never leaves a part of it under its name."""
+    """Deletes a file or folder. It is renamed first, so a killed process never leaves a part of it under its name."""
     waste = path.with_name(f".{path.name}.discarded")
     remove(waste)
     if path.exists():

@@ -1,4 +1,4 @@
-"""Bringing a stored header or JSON document to the present format version, as it is read."""
+"""Converts a header or JSON document of an older format version to the current one, while it is being read."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from objdream.core.config.provenance import flatten
 from objdream.core.config.schema import Config
 from objdream.core.utils.files import digest
 
-# The values of version 4's new settings with which a model is built and run as it was before.
+# Version 4 added these settings. With these values, an older model is built and run exactly as it was before.
 _BEFORE_4 = {
     "data": {"video_timing": "in_order", "rotation_tags": False},
     "encoder.mask_feedback": False,
@@ -43,7 +43,7 @@ _BEFORE_4 = {
 
 
 def migrated(document: Any) -> Any:
-    """Returns the document in today's form. Only one that has a `config` has ever changed."""
+    """Returns the document in the current format. Only documents that have a `config` differ between versions."""
     if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
         return document
     if document.get("format_version") in (1, 2, 3):
@@ -56,10 +56,10 @@ def migrated(document: Any) -> Any:
 def _to_version_5(document: dict[str, Any]) -> dict[str, Any]:
     config = document["config"]
     if "datasets" in document:
-        # What the user chose was not stored, so it is taken to be whatever is not the preset's.
-        own = validate(Config, config, "the run's settings")
-        usual = flatten(preset_config(own.preset))
-        given = [key for key, value in flatten(own).items() if str(value).partition("@")[0] != str(usual[key])]
+        # Older versions did not store which settings the user chose, so take those that differ from the preset.
+        stored = validate(Config, config, "the run's settings")
+        defaults = flatten(preset_config(stored.preset))
+        given = [key for key, value in flatten(stored).items() if str(value).partition("@")[0] != str(defaults[key])]
         return document | {"given": ["preset", *given]}
     parents = document.get("parents", {})
     if "demonstrations" in parents:
@@ -80,7 +80,10 @@ def _to_version_5(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def record_name(demonstrations: str, annotations: str, held_out: float | None) -> str:
-    """Names the record of episodes that `upgrade` writes for a stage that stored only these hashes."""
+    """Returns the name of the episode record for a stage of version 4 or earlier, which stored only these hashes.
+
+    `run_migration.upgrade` writes the record under this name.
+    """
     return digest(demonstrations, annotations, None if held_out is None else float(held_out))
 
 
@@ -94,16 +97,17 @@ def _to_version_4(document: dict[str, Any]) -> dict[str, Any]:
     stage2["regularise"]["words"] = 0.5 if stage2.pop("stray_tokens", 0) else 0
     document = document | {"config": config}
     if document.get("kind") == "policy":
-        document["info"] = document["info"] | {"spec": _spec(document["info"]["spec"])}
+        document["info"] = document["info"] | {"spec": _spec_to_version_4(document["info"]["spec"])}
     return document
 
 
-def _spec(spec: dict[str, Any]) -> dict[str, Any]:
-    """Returns a policy's spec with a description of its robot, as far as the stored one can give that."""
-    low, high = spec["states"]["minimum"], spec["states"]["maximum"]
+def _spec_to_version_4(spec: dict[str, Any]) -> dict[str, Any]:
+    """Adds a description of the robot to an older policy's spec, as far as the stored values allow."""
+    low = spec["states"]["minimum"]
+    high = spec["states"]["maximum"]
     spans = [most - least for least, most in zip(spec["actions"]["minimum"], spec["actions"]["maximum"], strict=True)]
     motion = spec.get("motion") or {"kinds": ["unknown"] * len(spans), "largest_change": spans, "leads": []}
-    # These versions did not store the robot, and went by the two fingers that end LIBERO's state.
+    # Older versions did not store the robot. They recognised LIBERO by the last two state values, its fingers.
     has_fingers = len(low) == 8 and max(map(abs, low[6:] + high[6:])) < 0.05 and low[7] < 0 < high[6]
     kept = {key: value for key, value in spec.items() if key != "action_names"}
     names = {"actions": {"names": spec.get("action_names", [])}}

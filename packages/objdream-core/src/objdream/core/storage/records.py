@@ -1,4 +1,4 @@
-"""The record of the episodes that a stage was trained on, and the choice of those that are held out."""
+"""Records which episodes a stage was trained on, and chooses the episodes that are held out for validation."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -18,57 +18,66 @@ from objdream.core.utils.files import digest
 
 HELD_OUT_FRACTION = 0.1
 MOST_HELD_OUT = 50
-FEWEST_TO_HOLD_OUT = 5  # episodes: a smaller dataset cannot spare one
+FEWEST_TO_HOLD_OUT = 5  # by default, a dataset with fewer episodes than this holds none out
 
 
 class EpisodeEntry(Strict):
+    """The description of one episode in an `EpisodeRecord`. Its hashes show later whether the episode has changed."""
+
     index: int
     frames: int
     meaning: str
-    """A hash of the instruction, the rate, the policy's cameras, and the way that pictures are turned."""
+    """A hash of the instruction, the control rate, the policy's camera names, and the corrections applied to images."""
     videos: str
-    """A hash of the policy's views. It changes when a video is only encoded again."""
+    """A hash of the videos of the policy's cameras. It also changes when a video is merely re-encoded."""
     view: str
-    """A hash of the external camera's name and the way that its pictures are turned."""
+    """A hash of the external camera's name and the corrections applied to its images."""
     video: str
-    """A hash of the external view, which is all that the encoder sees."""
+    """A hash of the external camera's video, which is the only video that the encoder sees."""
     masks: str
-    """A hash of the annotation, as far as it is trusted."""
+    """A hash of the annotation that also changes when a track becomes flagged or trusted."""
     tracks: str
-    """A hash of the annotation, trusted or not."""
+    """A hash of the annotation that ignores which tracks are flagged."""
     objects: list[str]
     """The phrases that have trusted masks."""
     is_tracked: bool
+    """Whether masks were tracked through to the episode's last frame."""
     held_out: bool = False
 
 
 class Changes(NamedTuple):
-    """How the episodes to train on differ from those that a result was trained on."""
+    """The differences between the current training episodes and those that a stage was trained on."""
 
     added: list[EpisodeEntry]
-    changed: list[EpisodeEntry]  # the same recordings, with other masks or video files
-    lost: list[EpisodeEntry]  # removed, held out, or read in another way
+    """The episodes that the stage was not trained on."""
+    changed: list[EpisodeEntry]
+    """The episodes that are the same recordings, but now have other masks or video files."""
+    lost: list[EpisodeEntry]
+    """The episodes that have since been removed, held out, or read with other settings."""
 
 
 class EpisodeRecord(Document):
-    """Each episode is named by its actions and states, so that it is still known after a renumbering."""
+    """The list of episodes that a stage was trained on or held out, as stored in the run's `trained_on` folder.
+
+    An episode's name is a hash of its actions and states, so it is still recognised after the dataset is renumbered.
+    """
 
     episodes: dict[str, EpisodeEntry]
 
     @classmethod
     def describe(cls, dataset: Dataset, annotations: Mapping[int, Annotation], cameras: Sequence[str]) -> Self:
-        """Describes the episodes, with none held out. `cameras` are the policy's."""
+        """Returns a record of the dataset with no episode held out. `cameras` are the cameras that the policy sees."""
         entries = {}
         for name, episode in zip(episode_names(dataset), dataset, strict=True):
             annotation = annotations[episode.index]
-            turned = episode.conventions.picture_changes()
+            corrections = episode.conventions.picture_changes()
             has_masks = zip(annotation.phrases, np.any(annotation.trusted, axis=0).tolist(), strict=True)
             entries[name] = EpisodeEntry(
                 index=episode.index,
                 frames=len(episode),
-                meaning=digest(dataset.fps, episode.instruction, list(cameras), turned),
+                meaning=digest(dataset.fps, episode.instruction, list(cameras), corrections),
                 videos=digest([episode.fingerprint(camera) for camera in cameras]),
-                view=digest(annotation.camera, turned),
+                view=digest(annotation.camera, corrections),
                 video=episode.fingerprint(annotation.camera),
                 masks=annotation.fingerprint,
                 tracks=replace(annotation, flagged=()).fingerprint,
@@ -79,54 +88,74 @@ class EpisodeRecord(Document):
 
     @classmethod
     def of(cls, header: Header, results: Path) -> Self | None:
-        """Returns the record that an artifact or checkpoint names. A policy that was saved alone has none."""
+        """Loads the record that the header of an artifact or checkpoint names, from the folder `results`.
+
+        It returns None if the file is absent, as it is for a policy that `objdream save` wrote.
+        """
         path = record_path(results, header.parents.get("episodes", ""))
         return cls.read(path) if path.is_file() else None
 
     def store(self, results: Path) -> None:
-        if not (path := record_path(results, self.name)).exists():
+        """Writes the record into the folder `results`, unless the same record is already there."""
+        path = record_path(results, self.name)
+        if not path.exists():
             self.write(path)
 
     @cached_property
     def name(self) -> str:
+        """A hash of the record, which is its file name and the way that a header refers to it."""
         return digest(self.model_dump(include={"episodes"}))
 
     @property
     def held_out(self) -> set[int]:
+        """The indices of the held-out episodes."""
         return {entry.index for entry in self.episodes.values() if entry.held_out}
 
     @cached_property
     def trained(self) -> dict[str, EpisodeEntry]:
+        """The episodes that are not held out, by name."""
         return {name: entry for name, entry in self.episodes.items() if not entry.held_out}
 
     def split(self, fraction: float | None, earlier: Collection["EpisodeRecord"] = ()) -> Self:
-        """Holds episodes out. Those that an `earlier` record knows stay on their side, and the new ones are divided."""
-        trained = {name for record in earlier for name in record.trained}
-        known = {name for record in earlier for name in record.episodes}
-        held = (known - trained) & self.episodes.keys()
-        sides = {
-            _recording(name, own): name not in trained for record in earlier for name, own in record.episodes.items()
-        }
-        for name, entry in self.episodes.items():  # a second copy of a known episode goes where the first is
-            if name not in known and (side := sides.get(_recording(name, entry))) is not None:
-                known.add(name)
-                held |= {name} if side else set()
-        if held == self.episodes.keys():  # nothing would be left to train on
-            held = set()
-            known = set()
+        """Returns a copy of the record with `fraction` of the episodes held out. None selects the default fraction.
+
+        An episode that is in an `earlier` record stays a training or a held-out episode. Only new episodes are divided.
+        """
+        known, held = self._earlier_split(earlier)
         new = {name: entry for name, entry in self.episodes.items() if name not in known}
-        share = min(HELD_OUT_FRACTION if fraction is None else fraction, MOST_HELD_OUT / len(self.episodes))
-        for is_tracked in (True, False):  # a spread of those with masks throughout, and one of the rest
+        new_fraction = min(HELD_OUT_FRACTION if fraction is None else fraction, MOST_HELD_OUT / len(self.episodes))
+        for is_tracked in (True, False):  # tracked and untracked episodes each give an evenly spaced sample
             names = [name for name, entry in new.items() if entry.is_tracked == is_tracked]
-            count = int(share * len(names) + 1e-9)
+            count = int(new_fraction * len(names) + 1e-9)
             held |= {names[(2 * n + 1) * len(names) // (2 * count)] for n in range(count)}
         if fraction is None and not held and len(self.episodes) >= FEWEST_TO_HOLD_OUT and len(new) > 1:
-            held.add(min(reversed(new), key=lambda name: new[name].is_tracked))  # masks are scarcer than actions
+            # Hold out at least one episode. An untracked one is preferred, because masks are scarcer than actions.
+            held.add(min(reversed(new), key=lambda name: new[name].is_tracked))
         entries = {name: entry.model_copy(update={"held_out": name in held}) for name, entry in self.episodes.items()}
         return type(self)(episodes=entries)
 
+    def _earlier_split(self, earlier: Collection["EpisodeRecord"]) -> tuple[set[str], set[str]]:
+        """Returns the names of the episodes that `earlier` records have already divided, and of the held-out ones."""
+        trained = {name for record in earlier for name in record.trained}
+        known = {name for record in earlier for name in record.episodes}
+        held = (known - trained) & self.episodes.keys()
+        was_held_out = {
+            _recording(name, entry): name not in trained
+            for record in earlier
+            for name, entry in record.episodes.items()
+        }
+        for name, entry in self.episodes.items():  # a duplicate of a known episode is treated like the original
+            recording = _recording(name, entry)
+            if name not in known and recording in was_held_out:
+                known.add(name)
+                if was_held_out[recording]:
+                    held.add(name)
+        if held == self.episodes.keys():  # nothing would be left to train on, so divide all episodes afresh
+            return set(), set()
+        return known, held
+
     def changes_since(self, earlier: "EpisodeRecord") -> Changes:
-        """Returns what has changed for the policy."""
+        """Returns the changes in the training episodes since `earlier` that matter to the policy."""
         now = self.trained
         before = earlier.trained
         pairs = [(entry, before[name]) for name, entry in now.items() if name in before]
@@ -137,10 +166,11 @@ class EpisodeRecord(Document):
         )
 
     def mask_changes_since(self, earlier: "EpisodeRecord") -> Changes:
-        """Returns what has changed for the encoder, which learns only from the videos that have masks.
+        """Returns the changes since `earlier` that matter to the encoder, which learns only from videos with masks.
 
-        An episode is known by its video, so that actions can be read another way. One whose video was only encoded
-        again, or whose tracks are only trusted differently, counts as added: it corrects nothing.
+        Episodes are matched by their videos, so reading the actions in another way is not a change. An episode counts
+        as added, and not as changed, if its video was only re-encoded or its tracks were only flagged or accepted. Such
+        a difference does not correct any mask that the encoder has learnt.
         """
         now = self.trained
         before = earlier.trained
@@ -149,23 +179,25 @@ class EpisodeRecord(Document):
         known = {(entry.video, entry.masks) for entry in before.values()}
         tracks = {(entry.video, entry.tracks) for entry in before.values()}
         earlier_videos = {entry.video for entry in before.values()}
-        other = [
+        different = [
             new for new in now.values() if (new.video, new.masks) not in known and (new.objects or new.video in masked)
         ]
-        is_corrected = [new.video in earlier_videos and (new.video, new.tracks) not in tracks for new in other]
-        gone = {name: old for name, old in before.items() if old.objects and old.video not in videos}
+        is_corrected = [new.video in earlier_videos and (new.video, new.tracks) not in tracks for new in different]
+        missing = {name: old for name, old in before.items() if old.objects and old.video not in videos}
         return Changes(
-            [new for new, corrected in zip(other, is_corrected, strict=True) if not corrected],
-            [new for new, corrected in zip(other, is_corrected, strict=True) if corrected],
-            [old for name, old in gone.items() if name not in now or now[name].view != old.view],
+            [new for new, corrected in zip(different, is_corrected, strict=True) if not corrected],
+            [new for new, corrected in zip(different, is_corrected, strict=True) if corrected],
+            [old for name, old in missing.items() if name not in now or now[name].view != old.view],
         )
 
 
 def _recording(name: str, entry: EpisodeEntry) -> tuple[str, str]:
+    """Returns a key that is equal for duplicates of an episode: the hash of its rows, and the hash of its videos."""
     return name.partition("-")[0], entry.videos
 
 
 def episode_names(dataset: Dataset) -> list[str]:
+    """Returns a unique name for every episode: the hash of its rows, and a counter that tells duplicates apart."""
     counts = Counter[str]()
     names = []
     for episode in dataset:
@@ -175,4 +207,5 @@ def episode_names(dataset: Dataset) -> list[str]:
 
 
 def record_path(results: Path, name: str) -> Path:
+    """Returns the path of the episode record `name` in the folder `results`."""
     return results / RECORDS / f"{Path(name).name}.json"

@@ -1,6 +1,7 @@
-"""The part of a migration that needs the dataset. A command that annotates, trains or replays starts with it.
+"""Upgrades an older run folder in the ways that need its dataset. `annotate`, `train` and `replay` do this first.
 
-Up to format version 4, a video was known by its file's size, and a stage stored two hashes of its whole dataset.
+Up to format version 4, a video was identified by its file size, and a stage stored only two hashes of its whole dataset
+in place of an `EpisodeRecord`.
 """
 
 from contextlib import suppress
@@ -21,28 +22,31 @@ from objdream.core.utils.files import digest, remove
 
 
 def upgrade(run: Run, dataset: Dataset) -> None:
-    """Writes down which episodes the stages were trained on, and ties each annotation to its video's content.
+    """Writes an older run's episode records, and links every annotation to a hash of its video's content.
 
-    No weights are rewritten. What is not of the dataset as it is now is left, and counts as out of date.
+    No weights are rewritten. A file that was not made from the dataset as it is now is left alone, and later counts as
+    out of date.
     """
     if not _old_annotations(Annotations(run.folder)):
         return
-    with FileLock(lock := run.folder / ".upgrading"):  # several processes may have been started together
+    lock = run.folder / ".upgrading"
+    with FileLock(lock):  # several processes may have been started together
         annotations = Annotations(run.folder)
         _write_record(run, dataset, annotations)
         old = _old_annotations(annotations)
         for episode in dataset:
             header = old.get(episode.index)
             camera = header.info["camera"] if header else ""
-            if header and camera in episode.sources and header.parents["episode"] == _fingerprint(episode, camera):
+            if header and camera in episode.sources and header.parents["episode"] == _old_fingerprint(episode, camera):
                 path = annotations.paths[episode.index]
                 parents = header.parents | {"episode": episode.fingerprint(camera)}
-                with suppress(ObjDreamError):  # a damaged one is tracked again
+                with suppress(ObjDreamError):  # `annotate` will replace a damaged annotation
                     save_artifact(path, header.model_copy(update={"parents": parents}), read_tensors(path))
         remove(lock)
 
 
 def _old_annotations(annotations: Annotations) -> dict[int, Header]:
+    """Returns the headers of the annotations of format version 4 or earlier, by episode index."""
     headers = {}
     for index, path in annotations.paths.items():
         with suppress(ObjDreamError):
@@ -51,42 +55,45 @@ def _old_annotations(annotations: Annotations) -> dict[int, Header]:
 
 
 def _write_record(run: Run, dataset: Dataset, annotations: Annotations) -> None:
+    """Writes an episode record for every older stage whose stored hashes match the dataset and annotations."""
     status = annotations.status
     left_out = {*status.quality.faults, *status.review.excluded}
-    with suppress(ObjDreamError):  # the stages were then not trained on what is here
+    with suppress(ObjDreamError):  # an error means that the stages were trained on other data
         dataset = dataset.without({episode.index for episode in dataset if episode.index not in annotations} | left_out)
         rows = [part for episode in dataset for part in (episode.actions, episode.states)]
         sums = [part.sum(0, dtype=np.float64).tolist() for part in rows]
-        videos = [_fingerprint(episode, camera) for episode in dataset for camera in dataset.cameras]
+        videos = [_old_fingerprint(episode, camera) for episode in dataset for camera in dataset.cameras]
         demonstrations = digest(dataset.fps, [episode.instruction for episode in dataset], sums, videos)
         masks = []
         for episode in dataset:
             masks += [read_header(annotations.paths[episode.index]).hash, *map(str, status.flagged(episode.index))]
         paths = [path for stage in STAGE_KINDS for path in (run.checkpoint(stage), run.artifact(stage))]
-        # Only the policy's own header is sure to have the cameras that it was trained with.
-        for header in sorted(
-            (read_header(path) for path in paths if path.exists()), key=lambda own: own.kind != "policy"
-        ):
+        headers = [read_header(path) for path in paths if path.exists()]
+        # The policy comes first, because only its header is sure to name the cameras that it was trained with.
+        for header in sorted(headers, key=lambda header: header.kind != "policy"):
             held_out = header.config.training.held_out
             name = record_name(demonstrations, digest(masks), held_out)
             if header.parents.get("episodes") == name and not record_path(run.results, name).exists():
                 cameras = dataset.policy_cameras(header.config.data.cameras)
-                EpisodeRecord.describe(dataset, annotations, cameras).split(held_out).write(
-                    record_path(run.results, name)
-                )
+                record = EpisodeRecord.describe(dataset, annotations, cameras).split(held_out)
+                record.write(record_path(run.results, name))
 
 
-def _fingerprint(episode: Episode, camera: str) -> str:
+def _old_fingerprint(episode: Episode, camera: str) -> str:
+    """Returns the hash by which format version 4 and earlier identified an episode's video."""
     source = episode.sources[camera]
-    changes = [*episode.conventions.picture_changes(), *(_variation(source) if isinstance(source, VideoClip) else ())]
+    changes: list[object] = list(episode.conventions.picture_changes())
+    if isinstance(source, VideoClip):
+        changes += _frame_differences(source)
     return digest(episode.index, len(episode), camera, source.path.stat().st_size, *changes)
 
 
-def _variation(clip: VideoClip) -> list[object]:
-    """Returns how the clip's frames differ from its file's own taken in order, as versions 1 to 3 took them."""
+def _frame_differences(clip: VideoClip) -> list[object]:
+    """Returns how the clip's frames differ from those that versions 1 to 3 read: unrotated, and in file order."""
     found: list[object] = []
     try:
-        if (turn := clip.turn()) != Turn():
+        turn = clip.turn()
+        if turn != Turn():
             found.append(list(turn))
         if clip.config.video_timing == "timestamps":
             frames = clip.positions()

@@ -1,4 +1,4 @@
-"""What `objdream inspect` says of one run, and how it compares several."""
+"""Summarises one run, or compares several runs, for `objdream inspect`."""
 
 import json
 from collections import Counter
@@ -19,10 +19,16 @@ from objdream.core.storage.run import Run
 
 
 def summarise_run(run: Run) -> dict[str, Any]:
+    """Returns the run's datasets, annotations, training state, exports, scores and earlier policies."""
     annotations = Annotations(run.folder)
     latest = run.latest
-    begun = (n for n in STAGE_KINDS if latest.checkpoint(n).exists() and not latest.artifact(n).exists())
-    unfinished = [f"stage {n}, at step {read_header(latest.checkpoint(n)).info['training']['steps']}" for n in begun]
+    unfinished = []
+    for stage in STAGE_KINDS:
+        if latest.checkpoint(stage).exists() and not latest.artifact(stage).exists():
+            steps = read_header(latest.checkpoint(stage)).info["training"]["steps"]
+            unfinished.append(f"stage {stage}, at step {steps}")
+    if latest.is_next and not unfinished:
+        unfinished.append("a new policy")
     return {
         "dataset": next(iter(run.datasets), None),
         "other_datasets": run.datasets[1:],
@@ -30,20 +36,25 @@ def summarise_run(run: Run) -> dict[str, Any]:
         "annotated_episodes": len(annotations),
         "flagged_tracks": sum(len(annotations.status.flagged(index)) for index in annotations),
         "excluded_episodes": sorted(annotations.status.review.excluded),
-        **{f"stage{number}": _stage(run, number) for number in STAGE_KINDS},
-        "held_out_episodes": sorted(_record(run).held_out),
+        **{f"stage{number}": _stage_status(run, number) for number in STAGE_KINDS},
+        "held_out_episodes": sorted(_episode_record(run).held_out),
         "exports": sorted(folder.name for folder in run.folder.glob("export/[!.]*")),
         "scores": _scores(run),
-        "unfinished_training": unfinished or ["a new policy"] * latest.is_next,
+        "unfinished_training": unfinished,
         "settings_not_yet_trained_with": run.run_file(run.folder).pending,
-        "earlier_policies": {number: _one_line(policy) for number, policy in earlier_policies(run).items()},
+        "earlier_policies": {
+            number: _describe_earlier_policy(policy) for number, policy in earlier_policies(run).items()
+        },
     }
 
 
 def compare_runs(runs: Sequence[Run]) -> dict[str, Any]:
-    """Returns a list of each run's values: for the settings that differ, for the data, and for the scores."""
+    """Compares the runs' settings, data, training and scores. Every entry is a list with one value for each run.
+
+    Only the settings that differ are included.
+    """
     settings = _side_by_side([flatten(run.as_trained().config) for run in runs])
-    records = list(map(_record, runs))
+    records = list(map(_episode_record, runs))
     counts = Counter(name for record in records for name in record.trained)
     data = [
         {
@@ -58,27 +69,29 @@ def compare_runs(runs: Sequence[Run]) -> dict[str, Any]:
     ]
     notes = [
         f"{run.folder} has no record of its episodes"
-        for run, own in zip(runs, records, strict=True)
-        if not own.episodes
+        for run, record in zip(runs, records, strict=True)
+        if not record.episodes
     ]
     if len({frozenset(record.episodes.keys() - record.trained.keys()) for record in records}) > 1:
         notes.append("the runs hold out different episodes, so their held-out and replay errors do not compare exactly")
     return {
         "runs": [run.folder for run in runs],
-        "settings": {key: values for key, values in settings.items() if any(own != values[0] for own in values)},
+        "settings": {key: values for key, values in settings.items() if any(value != values[0] for value in values)},
         "data": _side_by_side(data),
-        "training": _side_by_side([{f"stage{n}": _stage(run, n) for n in STAGE_KINDS} for run in runs]),
+        "training": _side_by_side([{f"stage{n}": _stage_status(run, n) for n in STAGE_KINDS} for run in runs]),
         "scores": _side_by_side(list(map(_scores, runs))),
         "notes": notes,
     }
 
 
 def _side_by_side(columns: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Turns one dictionary for each run into one list for each key, with None where a run lacks the key."""
     keys = dict.fromkeys(key for column in columns for key in column)
     return {key: [column.get(key) for column in columns] for key in keys}
 
 
-def _stage(run: Run, number: int) -> str:
+def _stage_status(run: Run, number: int) -> str:
+    """Returns a short text that says how far the stage was trained, or why its result cannot be used."""
     if not run.artifact(number).exists():
         return "not trained"
     try:
@@ -93,38 +106,41 @@ def _stage(run: Run, number: int) -> str:
     return "; ".join([f"{training['steps']} steps", *notes, *training.get("changes", ())])
 
 
-def _record(run: Run) -> EpisodeRecord:
+def _episode_record(run: Run) -> EpisodeRecord:
+    """Returns the record of the episodes that the policy, or else the encoder, was trained on. It may be empty."""
     headers = run.headers()
     header = headers.get(2) or headers.get(1)
     return (header and EpisodeRecord.of(header, run.results)) or EpisodeRecord(episodes={})
 
 
 def _scores(run: Run) -> dict[str, Any]:
-    """Returns the scores that are known to be of the run's present weights."""
+    """Returns the validation, replay and evaluation scores that were measured with the run's current weights."""
     headers = run.headers()
     scores = {}
     if headers and (error := headers[max(headers)].info["training"].get("action_error")) is not None:
         scores["held_out_action_error"] = error
-    if replay := _results(run, run.folder / "replay" / "results.json"):
+    if replay := _current_results(run, run.folder / "replay" / "results.json"):
         errors = replay["action_error"]
         scores |= {f"replay.{name}": errors.get(name) for name in ("policy", "holding_last_command")}
         scores["replay.verdict"] = replay.get("verdict")
     for path in sorted(run.folder.glob("eval/*/results.json")):
-        if results := _results(run, path):
+        if results := _current_results(run, path):
             scores |= {f"{path.parent.name}.{name}": results[name] for name in ("success_rate", "episodes")}
     return scores
 
 
-def _results(run: Run, path: Path) -> dict[str, Any] | None:
+def _current_results(run: Run, path: Path) -> dict[str, Any] | None:
+    """Returns the contents of a `results.json`, or None if it is unreadable or was measured with other weights."""
     with suppress(FileNotFoundError, ValueError):
         results = json.loads(path.read_bytes())
         return results if results.get("weights") == run.weights() else None
     return None
 
 
-def _one_line(policy: Run) -> str:
-    if not (header := policy.headers().get(2)):
+def _describe_earlier_policy(policy: Run) -> str:
+    header = policy.headers().get(2)
+    if not header:
         return "damaged"
     training = header.info["training"]
     begun = f"begun {datetime.fromtimestamp(training['begun']):%Y-%m-%d %H:%M}, " if "begun" in training else ""
-    return f"{begun}{training['steps']} steps on {len(_record(policy).trained) or 'unrecorded'} episodes"
+    return f"{begun}{training['steps']} steps on {len(_episode_record(policy).trained) or 'unrecorded'} episodes"

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of robots: files, downloads, pages, progress and threads."""
+"""General helpers that are not specific to robots: files, downloads, HTML pages, progress bars and threads."""

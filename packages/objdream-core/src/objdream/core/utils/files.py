@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and naming things by their content."""
+"""Helpers for files: atomic writes, locks, checks of free space, and short hashes."""
 
 import hashlib
 import itertools
@@ -12,19 +12,20 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a temporary path for a file or folder, which takes the place of `path` if the block succeeds.
+    """Yields a temporary path at which to write a file or folder. If the block succeeds, that replaces `path`.
 
-    A folder at `path` is deleted with all that it holds. For one that the user names, use `new_folder`.
+    An existing folder at `path` is deleted with all its contents. For a folder that the user names, use `new_folder`.
     """
-    # In a folder of its own, which also catches what a killed writer leaves beside its file.
-    remove(holder := path.with_name(f".{path.name}.partial"))
-    holder.mkdir(parents=True)
-    partial = holder / path.name
+    # A separate folder also collects any temporary files that a killed writer leaves beside its output.
+    scratch = path.with_name(f".{path.name}.partial")
+    remove(scratch)
+    scratch.mkdir(parents=True)
+    partial = scratch / path.name
     try:
         yield partial
         if partial.is_dir():
@@ -32,57 +33,64 @@ def atomic(path: Path) -> Iterator[Path]:
         else:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.chmod(holder.stat().st_mode & 0o666)  # as the umask has it: safetensors writes for its owner alone
+            # safetensors makes a file readable only by its owner, so restore the permissions that the umask gives.
+            partial.chmod(scratch.stat().st_mode & 0o666)
         partial.replace(path)
     finally:
-        remove(holder)
+        remove(scratch)
 
 
 @contextmanager
 def new_folder(folder: Path, last: str) -> Iterator[Path]:
-    """Yields a temporary path for a folder, whose contents appear in `folder` if the block succeeds.
+    """Yields a temporary path at which to write a folder. If the block succeeds, its contents are moved into `folder`.
 
-    It is for a place that the user names: whatever is saved there meanwhile is kept. `last` names the entry without
-    which the result cannot be opened. That arrives last, so that a kill leaves nothing that passes for the whole.
-    If one of the result's names has been taken, the result is put beside `folder`, and an error says where.
+    Use this for a folder that the user names, because files that are saved there in the meantime are kept. `last` names
+    the entry without which the result cannot be opened. That entry is moved last, so a killed process never leaves an
+    incomplete result that looks complete. If `folder` already has an entry with one of the result's names, the result
+    is put in a new folder beside it, and an error says where.
     """
     target = folder.resolve()
-    holder = target.with_name(f".{target.name}.partial")
-    partial = holder / "unfinished"
-    holder.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name}.partial")
+    partial = scratch / "unfinished"
+    scratch.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(holder / ".lock").acquire(timeout=0)
+        lock = FileLock(scratch / ".lock").acquire(timeout=0)
     except Timeout:
-        raise ObjDreamError(f"another process is writing {folder}: wait, or name another folder") from None
+        raise ObjDreamError(
+            f"another process is writing {folder}: wait, or name another folder", ErrorCode.BUSY
+        ) from None
     with lock:
         try:
             remove(partial)
             yield partial
             _publish(partial, target, last)
         finally:
-            remove(holder)
+            remove(scratch)
 
 
 def _publish(result: Path, folder: Path, last: str) -> None:
     try:
-        if folder.is_dir():  # it stays the same folder, since a shell may be in it
+        if folder.is_dir():  # keep the folder itself, because it may be a shell's working directory
             _move_entries(result, folder, last)
         else:
-            result.rename(folder)  # which cannot replace a file, nor a folder that holds anything
+            result.rename(folder)  # this fails if a file or a non-empty folder has appeared there
     except OSError as error:
         names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
         beside = next(name for name in names if not os.path.lexists(name))
         result.rename(beside)
         cause = f"{error.filename} has appeared meanwhile" if isinstance(error, FileExistsError) else error.strerror
-        raise ObjDreamError(f"the result is whole in {beside}, since it could not go into {folder}: {cause}") from None
+        raise ObjDreamError(
+            f"the complete result was saved in {beside}, because it could not be moved into {folder}: {cause}",
+            ErrorCode.WRITE_FAILED,
+        ) from None
 
 
 def _move_entries(source: Path, folder: Path, last: str) -> None:
-    """Moves all that `source` holds into `folder`, or nothing if a name is taken."""
+    """Moves every entry of `source` into `folder`. If a name is already taken there, it undoes the moves and raises."""
     with ExitStack() as undo:
         for entry in sorted(source.iterdir(), key=lambda entry: (entry.name == last, entry.name)):
             place = folder / entry.name
-            # Renaming overwrites, so the name is claimed first, in a way that fails if it is taken.
+            # Renaming would overwrite, so first create an empty placeholder, which fails if the name is taken.
             if entry.is_dir():
                 place.mkdir()
             else:
@@ -97,22 +105,27 @@ def _move_entries(source: Path, folder: Path, last: str) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 text file atomically."""
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Holds the lock of `folder` during the block. If another process holds it, an error is raised at once."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        raise ObjDreamError(f"another process is writing {folder}: wait, or choose another --run") from None
+        raise ObjDreamError(
+            f"another process is writing {folder}: wait, or choose another --run", ErrorCode.BUSY
+        ) from None
     with lock:
         yield
 
 
 def remove(path: Path) -> None:
+    """Deletes a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -120,16 +133,22 @@ def remove(path: Path) -> None:
 
 
 def require_new(folder: Path) -> None:
+    """Raises an error unless `folder` is absent or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ObjDreamError(f"{folder} already exists and is not empty: name a new folder")
 
 
 def require_room(folder: Path, needed: float, advice: str = "make room") -> None:
+    """Creates `folder`, and raises an error that ends with `advice` if its disk has less than `needed` bytes free."""
     folder.mkdir(parents=True, exist_ok=True)
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ObjDreamError(f"{folder} needs about {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: {advice}")
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise ObjDreamError(
+            f"{folder} needs about {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: {advice}",
+            ErrorCode.OUT_OF_RESOURCES,
+        )
 
 
 def digest(*values: Any) -> str:
-    """A short hash of values that JSON can hold."""
+    """Returns a hash of JSON-serialisable values, as 16 hexadecimal digits."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

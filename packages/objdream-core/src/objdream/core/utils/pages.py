@@ -1,4 +1,4 @@
-"""HTML reports. Each extends `page.html`, which has the colours for light and dark, and needs no network."""
+"""Writes HTML reports. Every report extends `page.html`, which has light and dark colours and needs no network."""
 
 import math
 from pathlib import Path
@@ -23,7 +23,7 @@ def write_page(path: Path, template: Path, **values: Any) -> None:
 
 
 def format_number(value: float) -> str:
-    """Returns three significant digits, with an exponent only where there would be a long row of zeros."""
+    """Formats a number with three significant digits. Only a number below 0.00001 in size gets an exponent."""
     if not math.isfinite(value):
         return "not a number"
     if 0 < abs(value) < 1e-5:

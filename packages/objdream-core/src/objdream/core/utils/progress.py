@@ -1,4 +1,4 @@
-"""Messages and progress bars, all on stderr."""
+"""Prints messages and progress bars. All of them go to stderr."""
 
 import os
 import time
@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn
 
 LOG_INTERVAL_S = 30
-ESTIMATING_S = 10  # of work, from whose pace the rest is estimated
-RESTATED_AT = 1.3  # the factor by which an estimate must prove wrong to be given again
+ESTIMATE_AFTER_S = 10  # the speed is measured for this long before the remaining time is estimated
+REESTIMATE_FACTOR = 1.3  # a new estimate is printed when the total time has changed by this factor
 
 _console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-_console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one process speaks for all
+_console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, only the first process prints
 
 
 def format_duration(seconds: float) -> str:
-    """Returns a rough length of time, in words."""
+    """Returns a rounded duration in words, such as `2.5 hours`."""
     for unit, length in ("days", 86400), ("hours", 3600), ("minutes", 60):
         if seconds >= 2 * length:
             return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
@@ -25,11 +25,13 @@ def format_duration(seconds: float) -> str:
 
 
 def say(message: str) -> None:
+    """Prints a message for the user on stderr."""
     _console.print(message)
 
 
 @contextmanager
 def silence() -> Iterator[None]:
+    """Hides messages and progress bars during the block."""
     was_quiet = _console.quiet
     _console.quiet = True
     try:
@@ -40,9 +42,10 @@ def silence() -> Iterator[None]:
 
 @contextmanager
 def progress(title: str, total: float, done: float = 0, estimates: bool = False) -> Iterator[Callable[..., None]]:
-    """Yields `advance(amount=1, note="")`. Into a file, it writes a line now and then in place of the bar.
+    """Shows a progress bar, and yields the function `advance(amount=1, note="")` that moves it.
 
-    If it `estimates`, it says after a few seconds how long the work will take.
+    If stderr is not a terminal, a line is printed every 30 seconds instead. With `estimates`, a message says after a
+    few seconds how long the remaining work will take.
     """
     bar = Progress(
         *Progress.get_default_columns(), TextColumn("{task.fields[note]}"), console=_console, disable=not total
@@ -50,7 +53,7 @@ def progress(title: str, total: float, done: float = 0, estimates: bool = False)
     task = bar.add_task(title, total=total, note="")
     bar.update(task, completed=done)
     logged = time.monotonic()
-    estimate = _Estimate(title, total) if estimates else None
+    estimate = _TimeEstimate(title, total) if estimates else None
 
     def advance(amount: float = 1, note: str = "") -> None:
         nonlocal logged
@@ -65,20 +68,24 @@ def progress(title: str, total: float, done: float = 0, estimates: bool = False)
         yield advance
 
 
-class _Estimate:
+class _TimeEstimate:
+    """An estimate of a task's remaining time, which is printed at first and again whenever it changes much."""
+
     def __init__(self, title: str, total: float) -> None:
         self.title = title
         self.total = total
-        self.first: tuple[float, float] | None = None  # the pace is taken from here on, after any warming up
+        # The time and progress at the first update. Measuring the speed from there leaves out any warm-up.
+        self.first: tuple[float, float] | None = None
         self.stated_s: float | None = None
 
     def update(self, done: float) -> None:
         self.first = self.first or (time.monotonic(), done)
-        elapsed = time.monotonic() - self.first[0]
-        if elapsed < ESTIMATING_S or done <= self.first[1]:
+        first_time, first_done = self.first
+        elapsed = time.monotonic() - first_time
+        if elapsed < ESTIMATE_AFTER_S or done <= first_done:
             return
-        left = elapsed * (self.total - done) / (done - self.first[1])
-        is_new = not self.stated_s or not 1 / RESTATED_AT < (elapsed + left) / self.stated_s < RESTATED_AT
-        if is_new and left > ESTIMATING_S:
+        left = elapsed * (self.total - done) / (done - first_done)
+        is_new = not self.stated_s or not 1 / REESTIMATE_FACTOR < (elapsed + left) / self.stated_s < REESTIMATE_FACTOR
+        if is_new and left > ESTIMATE_AFTER_S:
             self.stated_s = elapsed + left
             say(f"{self.title} will take about {format_duration(left)} more.")

@@ -1,4 +1,4 @@
-"""Overlapping the making of items with their use."""
+"""Prefetches the items of an iterator in a background thread."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -9,10 +9,14 @@ Item = TypeVar("Item")
 
 
 def read_ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
-    """`items`, which another thread makes up to `count` in advance. An error arrives in its item's place."""
-    source, end = iter(items), object()
+    """Yields `items`, while a background thread produces up to `count` of them in advance.
+
+    An error in that thread is raised at the point where the failed item would have been yielded.
+    """
+    source = iter(items)
+    end = object()
     with ThreadPoolExecutor(1) as pool:
-        coming: deque[Any] = deque(pool.submit(next, source, end) for _ in range(count))
-        while (item := coming.popleft().result()) is not end:
-            coming.append(pool.submit(next, source, end))
+        futures: deque[Any] = deque(pool.submit(next, source, end) for _ in range(count))
+        while (item := futures.popleft().result()) is not end:
+            futures.append(pool.submit(next, source, end))
             yield item

@@ -1,1 +1,1 @@
-# The defaults in config.py are this preset.
+# The defaults in schema.py are this preset.
