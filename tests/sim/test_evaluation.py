@@ -10,6 +10,7 @@ import av
 import pytest
 
 from objdream.core import ObjDreamError, open_dataset
+from objdream.core.errors import ErrorCode
 from objdream.sim import evaluation
 from objdream.sim.episode import Outcome
 from objdream.sim.report import write_report
@@ -20,7 +21,7 @@ from tests.support import PROGRAM, objdream, refusal, served
 
 @pytest.fixture(autouse=True)
 def parser(monkeypatch):
-    """The real one has its own tests, and takes seconds."""
+    """Replaces the parser, which has separate tests and takes seconds."""
     monkeypatch.setattr(Policy, "parser", lambda _, text, frame: text.removeprefix("put the ").split(" on the "))
 
 
@@ -41,7 +42,9 @@ def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypat
         Policy, "start", lambda *words, **options: starts.append((words[1:], set(options))) or start(*words, **options)
     )
     monkeypatch.setattr(Rollout, "act", lambda self, **seen: pictures.append(seen["images"]) or act(self, **seen))
-    monkeypatch.setattr(evaluation, "_samples", lambda cases: set())  # so it is filmed only because it fails
+    monkeypatch.setattr(
+        evaluation, "_samples", lambda cases: set()
+    )  # so the episode gets a video only because it fails
     monkeypatch.setattr(Policy, "attention", lambda *_: pytest.fail("only a sample pays for the attention"))
     result = objdream("eval", "tabletop", "--episodes", 1, "--replan", 4, "--control", control, "--run", run_copy)
     folder, [outcome] = run_copy / f"eval/tabletop-torch-{control}-seed0", outcomes(result)
@@ -49,7 +52,7 @@ def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypat
     assert (result["interlocks"] == {"camera_blank": 1}) == (control == "blank-images")
     is_blank = not any(frame.any() for each in pictures for frame in each.values())
     assert (outcome["instruction"] == outcome["task"]) == is_blank == (control == "blank-images")
-    with av.open(str(folder / outcome["video"])) as video:  # a frame for each look, and the last
+    with av.open(str(folder / outcome["video"])) as video:  # a frame for each policy call, and a last one
         assert sum(1 for _ in video.decode()) == len(pictures) + 1 == -(-outcome["steps"] // 4) + 1
 
 
@@ -100,7 +103,7 @@ def test_a_server_and_several_workers_change_no_outcome_and_the_report_shows_the
 
 def test_an_instruction_that_the_parser_cannot_read_is_a_failure_that_is_told(run_copy, monkeypatch):
     def refuse(*_):
-        raise ObjDreamError("the parser found no object: give the phrases")
+        raise ObjDreamError("the parser found no object: give the phrases", ErrorCode.INVALID_INSTRUCTION)
 
     monkeypatch.setattr(Policy, "parser", refuse)
     words = ("eval", "tabletop", "--episodes", 1, "--shift", "language", "--run", run_copy)
@@ -112,10 +115,10 @@ def test_an_instruction_that_the_parser_cannot_read_is_a_failure_that_is_told(ru
     assert outcomes(objdream(*words)) == before and video.exists()
 
 
-def test_a_failure_that_is_filmed_again_keeps_its_outcome(tmp_path):
+def test_a_failure_whose_video_is_made_again_keeps_its_outcome(tmp_path):
     failure = Outcome("none", "", "task", 0, 0, "task", False, 40, 0, None, None, None)
     (retake := tmp_path / "retake.mp4").touch()
-    assert evaluation._with_retake(failure, replace(failure, success=True), retake, tmp_path / "film.mp4") == failure
+    assert evaluation._with_retake(failure, replace(failure, success=True), retake, tmp_path / "video.mp4") == failure
     assert not list(tmp_path.iterdir()) and "video was lost" in report_of([failure], tmp_path).read_text()
 
 

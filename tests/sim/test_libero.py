@@ -13,7 +13,7 @@ from objdream.sim.cli import WORLDS
 from objdream.sim.environment import Selection
 from objdream.sim.episode import Protocol
 from objdream.sim.evaluation import evaluate
-from objdream.sim.libero.compatibility import require_fit_mujoco
+from objdream.sim.libero.compatibility import require_supported_mujoco
 from objdream.sim.libero.names import unshifted_instruction
 from objdream.sim.worker import Hosting
 from tests.support import objdream
@@ -50,26 +50,26 @@ def run(python, tmp_path, selection, act, fps, size, gripper=None):
     described |= {"cameras": {"front": (size, size), "wrist": (size, size)}, "horizon": 400}
     rollout = SimpleNamespace(act=act, details=[], interlock=None, done=False)
     policy = SimpleNamespace(description=described, start=lambda *_, **__: rollout)
-    protocol = Protocol("libero", 0, "torch", "auto", 400, None, None)
-    result = evaluate(WORLDS["libero"], selection, protocol, lambda: nullcontext(policy), tmp_path, Hosting(1, python))
+    settings = Protocol("libero", 0, "torch", "auto", 400, None, None)
+    result = evaluate(WORLDS["libero"], selection, settings, lambda: nullcontext(policy), tmp_path, Hosting(1, python))
     return result, json.loads(result["report"].with_name("results.json").read_text())["outcomes"]
 
 
 def test_a_policy_sees_and_moves_as_in_the_stock_environment(python, tmp_path):
-    looks = []
+    observations = []
 
     def act(images, state, committed):  # with StarVLA's gripper, for which 0 is closed
-        looks.append((images, state))
-        return np.array([[0.2, 0, 0.1, 0, 0, 0.1, 0]] * 8 if len(looks) % 2 else [[0] * 7] * 400, np.float32)
+        observations.append((images, state))
+        return np.array([[0.2, 0, 0.1, 0, 0, 0.1, 0]] * 8 if len(observations) % 2 else [[0] * 7] * 400, np.float32)
 
     selection = Selection(2, 0, (), ["libero_goal"], ["7"])
     result, outcomes = run(python, tmp_path, selection, act, 10, 64, {"open": 1, "closed": 0})
     assert [(each["instruction"], each["steps"]) for each in outcomes] == [("turn on the stove", 300)] * 2
     assert {"hf-libero", "robosuite", "mujoco"} <= result["versions"].keys()
     # The first episode ended with its fingers closed, which must not show in the second.
-    np.testing.assert_allclose(looks[2][1][6:], looks[0][1][6:], atol=2e-4)
+    np.testing.assert_allclose(observations[2][1][6:], observations[0][1][6:], atol=2e-4)
     subprocess.run([python, "-c", STOCK, tmp_path / "stock.npz"], check=True, stdin=subprocess.DEVNULL)
-    (images, state), stock = looks[3], np.load(tmp_path / "stock.npz")
+    (images, state), stock = observations[3], np.load(tmp_path / "stock.npz")
     np.testing.assert_allclose(state[[0, 1, 2, 6, 7]], [*stock["place"], *stock["fingers"]], atol=2e-4)
     assert np.abs(np.stack(list(images.values())) - stock["views"].astype(int)).mean((1, 2, 3)).max() < 1
 
@@ -85,8 +85,8 @@ def test_a_demonstration_solves_its_task_in_the_benchmark_and_not_once_places_ar
     def follow(images, state, committed):
         """Each demonstrated action, corrected by how far the hand is from where it was then."""
         steps.append(state)
-        at = min(len(shown) - 1, len(steps) - 1)
-        return shown.actions[[at]] + np.pad(12 * (shown.states[at, :3] - state[:3]), (0, 4)).astype(np.float32)
+        index = min(len(shown) - 1, len(steps) - 1)
+        return shown.actions[[index]] + np.pad(12 * (shown.states[index, :3] - state[:3]), (0, 4)).astype(np.float32)
 
     def act(images, state, committed):
         if steps and np.linalg.norm(state[:3] - steps[-1][:3]) > 0.15:  # the next episode
@@ -100,11 +100,11 @@ def test_a_demonstration_solves_its_task_in_the_benchmark_and_not_once_places_ar
 
 def test_only_a_mujoco_in_which_the_initial_states_settle_is_taken(monkeypatch):
     monkeypatch.setattr("mujoco.__version__", "3.3.7")
-    require_fit_mujoco()
+    require_supported_mujoco()
     for version in "3.4.0", "3.10.1", "4.0.0":
         monkeypatch.setattr("mujoco.__version__", version)
         with pytest.raises(ObjDreamError, match=f"MuJoCo {version}.*mujoco<3.4"):
-            require_fit_mujoco()
+            require_supported_mujoco()
 
 
 @pytest.mark.parametrize(

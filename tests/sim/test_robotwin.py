@@ -1,4 +1,4 @@
-"""RoboTwin needs a GPU and its assets, so this stands a mock in its place. It also crashes and hangs on demand."""
+"""RoboTwin needs a GPU and its assets, so these tests use a mock, which also crashes and hangs on demand."""
 
 import json
 from contextlib import nullcontext
@@ -72,19 +72,19 @@ def score(tmp_path):
         (tmp_path / name).write_text(text)
 
     def score(shifts=(), fingerprint="a", delay=None, timeout_s=60):
-        """Of a policy that succeeds only in the light of the Easy setting."""
+        """Evaluates a policy that succeeds only in the light of the Easy setting."""
 
         def act(images, state, committed):
             assert images["cam_left_wrist"].max() == 7 and state.tolist() == [0] * 7 + [1] * 7
             return np.full((8, 14), images["cam_high"].max(), np.float32)
 
-        told, cameras = [], {"cam_high": (24, 32), "cam_left_wrist": (24, 32)}
+        instructions, cameras = [], {"cam_high": (24, 32), "cam_left_wrist": (24, 32)}
         described = {"action_width": 14, "state_width": 14, "cameras": cameras, "external_camera": "cam_high"}
         described |= {"fps": 15, "horizon": 8, "replan": 4, "gripper": None, "fingerprint": fingerprint}
         described["motion"] = {"kinds": ["target"] * 14, "largest_change": [1] * 14, "leads": []}
 
         def start(text, **_):
-            told.append(text)
+            instructions.append(text)
             return SimpleNamespace(act=act, details=[], interlock=None, done=False)
 
         policy = SimpleNamespace(description=described, start=start)
@@ -96,18 +96,20 @@ def score(tmp_path):
             tmp_path / "run",
             Hosting(timeout_s=timeout_s),
         )
-        return result, told
+        return result, instructions
 
     return score
 
 
 def test_both_settings_run_on_the_seeds_that_the_expert_solves(score, tmp_path):
-    result, told = score()
+    result, instructions = score()
     assert {name: each["successes"] for name, each in result["shifts"].items()} == {"easy": 3, "hard": 0}
-    assert sorted(told) == sorted([f"press bell {seed}" for seed in (100000, 100003, 100004)] * 2)
+    assert sorted(instructions) == sorted([f"press bell {seed}" for seed in (100000, 100003, 100004)] * 2)
     outcomes = json.loads(result["report"].with_name("results.json").read_text())["outcomes"]
     assert [each["steps"] for each in outcomes] == [6] * 3 + [10] * 3
-    assert len((tmp_path / "renders").read_text()) == 3 * (2 + 1) + 3 * (3 + 1)  # each look, and each video's end
+    assert len((tmp_path / "renders").read_text()) == 3 * (2 + 1) + 3 * (
+        3 + 1
+    )  # each policy call, and each video's end
 
 
 def test_in_the_current_layout_each_setting_chooses_its_instructions(score, tmp_path):
@@ -116,9 +118,9 @@ def test_in_the_current_layout_each_setting_chooses_its_instructions(score, tmp_
     for name, wording in ("demo_clean", "seen"), ("demo_randomized", "unseen"):
         with (folder / f"{name}.yml").open("a") as settings:
             settings.write(f"\neval_instruction: {wording}")
-    result, told = score()
+    result, instructions = score()
     outcomes = json.loads(result["report"].with_name("results.json").read_text())["outcomes"]
-    assert result["successes"] == 3 and len(told) == 6
+    assert result["successes"] == 3 and len(instructions) == 6
     assert {(each["shift"], each["instruction"].split()[0]) for each in outcomes} == {
         ("easy", "ring"),
         ("hard", "press"),
@@ -150,8 +152,8 @@ def test_a_broken_episode_is_an_error_and_the_rest_resumes(score, tmp_path, faul
         score(["easy"], timeout_s=5 if "sleep" in fault else 60)
     assert not list(tmp_path.glob("run/**/results.json"))
     (tmp_path / "fault").unlink()
-    result, told = score(["easy"])
-    assert result["successes"] == 3 and told == ["press bell 100003", "press bell 100004"]
+    result, instructions = score(["easy"])
+    assert result["successes"] == 3 and instructions == ["press bell 100003", "press bell 100004"]
 
 
 def test_another_policy_takes_none_of_the_kept_episodes(score):

@@ -14,43 +14,43 @@ from tests.support import objdream, refusal
 
 
 @pytest.fixture
-def world():
-    with closing(Tabletop()) as world:
-        yield world
+def simulator():
+    with closing(Tabletop()) as simulator:
+        yield simulator
 
 
-def play(world, act):
+def play(simulator, act):
     for _ in range(MAX_STEPS):
-        world.step(act(world))
-        if world.succeeded():
+        simulator.step(act(simulator))
+        if simulator.succeeded():
             return True
     return False
 
 
-def test_the_demonstrator_succeeds_and_only_on_the_task_it_was_given(world):
+def test_the_expert_succeeds_and_only_on_the_task_it_was_given(simulator):
     for seed in range(20):
-        world.reset(np.random.default_rng(seed))
-        task = world.task
-        assert not world.succeeded()
-        world.task = Task(task.distractors[0], task.destination, ())
-        assert play(world, demonstrate)
-        world.task = task
-        assert not world.succeeded()
+        simulator.reset(np.random.default_rng(seed))
+        task = simulator.task
+        assert not simulator.succeeded()
+        simulator.task = Task(task.distractors[0], task.destination, ())
+        assert play(simulator, demonstrate)
+        simulator.task = task
+        assert not simulator.succeeded()
 
 
 def test_some_demonstrations_miss_their_grasp_and_try_again():
-    teacher = TabletopExpert()
+    expert = TabletopExpert()
     shown = [
-        each.demonstration for each in filter(None, (teacher.attempt(0, np.random.default_rng(n)) for n in range(12)))
+        each.demonstration for each in filter(None, (expert.attempt(0, np.random.default_rng(n)) for n in range(12)))
     ]
-    teacher.world.close()
+    expert.simulator.close()
     after_a_miss = [each.actions[each.states[:, 3] < 0.02, 3] for each in shown]
     assert 0 < sum(len(each) > 0 for each in after_a_miss) < len(shown) and not np.concatenate(after_a_miss).any()
 
 
-def test_nothing_is_carried_by_an_open_gripper(world):
-    world.reset(np.random.default_rng(0))
-    assert not play(world, lambda world: demonstrate(world) * [1, 1, 1, 0])
+def test_nothing_is_carried_by_an_open_gripper(simulator):
+    simulator.reset(np.random.default_rng(0))
+    assert not play(simulator, lambda simulator: demonstrate(simulator) * [1, 1, 1, 0])
 
 
 def test_the_boxes_hold_what_they_name(tabletop):
@@ -78,12 +78,12 @@ def benchmark(action_names=ACTION_NAMES):
 
 @pytest.mark.parametrize("shift", SHIFTS)
 def test_a_shift_changes_only_its_own_part_leaves_the_task_solvable_and_ends_with_its_episode(shift):
-    world = benchmark()
+    env = benchmark()
 
     def start(shift, trial):
-        scene, (front, wrist) = world.reset(Case(shift, "", "", trial), None), world.look().images.values()
-        places = {name: place.tolist() for name, place in world.world.places.items()}
-        parts = {"front": front, "wrist": wrist, "state": world.state().round(3), "words": scene.instruction}
+        scene, (front, wrist) = env.reset(Case(shift, "", "", trial), None), env.observe().images.values()
+        places = {name: place.tolist() for name, place in env.world.places.items()}
+        parts = {"front": front, "wrist": wrist, "state": env.state().round(3), "words": scene.instruction}
         return {name: np.array(each).tobytes() for name, each in parts.items()} | {"places": places, "task": scene.task}
 
     expected = {
@@ -99,10 +99,10 @@ def test_a_shift_changes_only_its_own_part_leaves_the_task_solvable_and_ends_wit
     for trial in range(6):
         plain, shifted = start("none", trial), start(shift, trial)
         changed |= {name for name in plain if plain[name] != shifted[name]}
-        assert plain != shifted and play(world.world, demonstrate)
+        assert plain != shifted and play(env.world, demonstrate)
         assert start(shift, trial) == shifted and start("none", trial) == plain
     assert changed == expected[shift]
-    world.world.close()
+    env.world.close()
 
 
 def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
@@ -110,8 +110,8 @@ def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
     dataset = open_dataset(tmp_path / "data")
     assert tuple(dataset.action_names) == ABSOLUTE_ACTION_NAMES
     assert all(17 <= idle.sum() <= 21 for idle in idle_frames(dataset, 1))
-    world = benchmark(dataset.action_names)
+    env = benchmark(dataset.action_names)
     for episode in dataset:
-        world.world.reset(np.random.default_rng([0, 0, episode.index, 0]))
-        assert np.array_equal(world.state(), episode.states[0]) and world.run(episode.actions)[1]
-    world.world.close()
+        env.world.reset(np.random.default_rng([0, 0, episode.index, 0]))
+        assert np.array_equal(env.state(), episode.states[0]) and env.run(episode.actions).success
+    env.world.close()

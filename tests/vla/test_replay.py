@@ -16,7 +16,7 @@ from objdream.vla import Policy
 from objdream.vla.model.backbones.routed import Backbone
 from objdream.vla.replay import analysis
 from objdream.vla.replay.episodes import ReplaySamples
-from objdream.vla.replay.forecasts import box_iou, distance, mask_iou, mismatched
+from objdream.vla.replay.forecasts import box_iou, centre_distance, mask_iou, mismatched_origins
 from tests.support import objdream, refusal
 
 
@@ -46,8 +46,10 @@ def test_forecasts_are_scored_on_the_papers_subsets(run_copy, tabletop):
 
 def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypatch):
     tabletop = shutil.copytree(tabletop, run_copy.with_name("unannotated"))
-    encode_images, objects = Backbone.encode_images, ReplaySamples.batch
-    judge, judged = analysis.judge, []
+    encode_images = Backbone.encode_images
+    make_batch = ReplaySamples.batch
+    judge = analysis.judge
+    judged = []
     monkeypatch.setattr(analysis, "judge", lambda findings: judged.append(findings) or judge(findings))
     seeing = objdream("replay", tabletop, "--run", run_copy)
     worst, by_episode = judged[0].traces[0], judged[0].episode_errors
@@ -61,19 +63,19 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
     assert seeing["jitter"]["demonstrations"] > 0 and seeing["jitter"]["policy"] > 0
 
     def blind(*words, **options):
-        batch = objects(*words, **options)
+        batch = make_batch(*words, **options)
         for part in batch.observation.objects.state:
             part.zero_()
         return batch
 
-    monkeypatch.setattr(Backbone, "see", lambda self, images, features: encode_images(self, 0 * images))
+    monkeypatch.setattr(Backbone, "encode_images", lambda self, images, features: encode_images(self, 0 * images))
     monkeypatch.setattr(ReplaySamples, "batch", blind)
     result = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
     assert result["action_error"]["shuffled_images"] == result["action_error"]["policy"]
     assert "ignores its cameras" in result["warnings"][0]
     assert result["verdict"] == "no-go" and any("ignores its cameras" in reason for reason in result["reasons"])
 
-    monkeypatch.setattr(Backbone, "see", lambda self, images, features: encode_images(self, np.nan * images))
+    monkeypatch.setattr(Backbone, "encode_images", lambda self, images, features: encode_images(self, np.nan * images))
     broken = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
     assert broken["verdict"] == "no-go" and "NaN" in broken["reasons"][0]
 
@@ -97,13 +99,13 @@ def test_replay_shows_a_policy_what_a_rollout_would(trained_run, tabletop, tmp_p
 
 def test_the_metrics_are_the_usual_ones():
     first, second = torch.tensor([0, 0, 0, 0, 0.2, 0.2, 0]), torch.tensor([0.5, 0, 0.1, 0, 0.3, 0.2, 0])
-    assert distance(first, second, (300, 400)) == pytest.approx(200 / 500)
+    assert centre_distance(first, second, (300, 400)) == pytest.approx(200 / 500)
     assert box_iou(first[2:6], second[2:6]) == pytest.approx(1 / 3)
     assert mask_iou(torch.tensor([[1.0, 1, 0]]), torch.tensor([[0.0, 1, 1]])) == pytest.approx(1 / 3)
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1))
 def test_a_mismatched_action_is_of_another_origin_of_the_task(tasks):
-    tasks, others = np.array(tasks), mismatched(np.array(tasks))
+    tasks, others = np.array(tasks), mismatched_origins(np.array(tasks))
     assert (tasks[others] == tasks).all()
     assert np.array_equal(others == np.arange(len(tasks)), (tasks == tasks[:, None]).sum(1) == 1)

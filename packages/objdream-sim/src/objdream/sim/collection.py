@@ -1,4 +1,4 @@
-"""Scripted demonstrations as a dataset, with the first-frame boxes that annotation starts from."""
+"""Records a scripted expert's demonstrations as a dataset, with the first-frame boxes that annotation starts from."""
 
 import json
 from pathlib import Path
@@ -8,35 +8,43 @@ import numpy as np
 
 from objdream.core.data.masks import BOX, mask_geometry
 from objdream.core.data.phrases import GRIPPER
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.utils.files import atomic, digest, new_folder, remove, require_new
 from objdream.core.utils.progress import progress
 from objdream.sim.environment import COLLECTING, Attempt
 from objdream.sim.recorder import Demonstration, Robot, record
-from objdream.sim.worker import Hosting, simulators
+from objdream.sim.worker import Hosting, worker_pool
 
 BOXES_FILE = "boxes.json"
-MOST_ATTEMPTS = 50
+MAX_ATTEMPTS = 50
 
 
 def collect(
-    teacher: str, style: tuple[Any, ...], folder: Path, episodes: int, seed: int, hosting: Hosting
+    expert: str, expert_args: tuple[Any, ...], folder: Path, episodes: int, seed: int, worker_options: Hosting
 ) -> dict[str, Any]:
-    """`teacher` names a `Teacher`, which is made from `style`. Episodes wait beside `folder` until all are there."""
+    """Records `episodes` demonstrations as a dataset in `folder`, and returns a summary.
+
+    `expert` is the `module:class` of a `ScriptedExpert`, which is created from `expert_args`. Finished episodes are
+    stored in a hidden folder beside `folder` until all are recorded, so that an interrupted collection can resume.
+    """
     require_new(folder)
     target = folder.resolve()
-    waiting = target.with_name(f".{target.name}.episodes")
-    paths = [waiting / f"{digest(teacher, style, seed)}-{episode}.npz" for episode in range(episodes)]
+    staging = target.with_name(f".{target.name}.episodes")
+    paths = [staging / f"{digest(expert, expert_args, seed)}-{episode}.npz" for episode in range(episodes)]
     missing = [episode for episode, path in enumerate(paths) if not path.exists()]
 
     def demonstrate(worker: Any, episode: int) -> None:
-        rngs = (np.random.default_rng([COLLECTING, seed, episode, number]) for number in range(MOST_ATTEMPTS))
-        if not (attempt := next(filter(None, (worker.attempt(episode, rng) for rng in rngs)), None)):
-            raise ObjDreamError(f"the demonstrator failed episode {episode} {MOST_ATTEMPTS} times")
-        _save(paths[episode], robot, attempt)
-        advance()
+        for number in range(MAX_ATTEMPTS):
+            if attempt := worker.attempt(episode, np.random.default_rng([COLLECTING, seed, episode, number])):
+                _save(paths[episode], robot, attempt)
+                advance()
+                return
+        raise ObjDreamError(
+            f"the scripted expert failed all {MAX_ATTEMPTS} attempts at episode {episode}: try another --seed",
+            ErrorCode.SIMULATOR_FAILED,
+        )
 
-    with simulators(hosting, teacher, *style) as pool:
+    with worker_pool(worker_options, expert, *expert_args) as pool:
         robot = pool.workers[0].describe()
         with progress("Collecting", episodes, episodes - len(missing)) as advance:
             pool.run(demonstrate, missing)
@@ -44,19 +52,20 @@ def collect(
         frames = record(partial, robot, (_load(path, robot) for path in paths))
         boxes = {episode: _boxes(path) for episode, path in enumerate(paths)}
         (partial / BOXES_FILE).write_text(json.dumps({"camera": robot.cameras[0], "episodes": boxes}))
-    remove(waiting)
+    remove(staging)
     return {"dataset": folder, "boxes": folder / BOXES_FILE, "episodes": episodes, "frames": frames}
 
 
 def _save(path: Path, robot: Robot, attempt: Attempt) -> None:
-    shown, masks = attempt.demonstration, np.stack(list(attempt.masks.values()))
+    demonstration = attempt.demonstration
+    masks = np.stack(list(attempt.masks.values()))
     with atomic(path) as partial:
         np.savez(
             partial,
-            instruction=shown.instruction,
-            images=[[each[camera] for camera in robot.cameras] for each in shown.images],
-            states=shown.states,
-            actions=shown.actions,
+            instruction=demonstration.instruction,
+            images=[[views[camera] for camera in robot.cameras] for views in demonstration.images],
+            states=demonstration.states,
+            actions=demonstration.actions,
             phrases=list(attempt.masks),
             boxes=np.round(mask_geometry(masks)[:, BOX] * np.tile(robot.image_size[::-1], 2)).astype(int),
         )

@@ -1,37 +1,51 @@
-"""What `collect` and `eval` need of a simulator."""
+"""The interfaces through which `objdream eval` and `objdream collect` use a simulator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from objdream.core.config.schema import Gripper
-from objdream.core.errors import ObjDreamError, suggest
+from objdream.core.errors import ErrorCode, ObjDreamError, suggest
+from objdream.core.plugins import load_plugin
 from objdream.sim.recorder import Demonstration, Robot
 
-# The random streams of scenes. No seed of one gives a scene of the other.
-COLLECTING, EVALUATING = 0, 1
+# Scenes are drawn from two separate random streams, so that no seed evaluates a scene that was demonstrated.
+COLLECTING = 0
+EVALUATING = 1
 SHIFTS = ("camera", "robot", "layout", "language", "light", "background", "noise")
 UNSHIFTED = "none"
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The part of a benchmark to run. Whatever is empty stands for the standard protocol's."""
+    """The part of a benchmark to run. For a field that is empty, the benchmark uses its standard protocol."""
 
     episodes: int | None = None
     seed: int = 0
     shifts: Sequence[str] = ()
     suites: Sequence[str] = ()
     tasks: Sequence[str] = ()
-    folder: str = ""  # of a simulator that is not a Python package
+    folder: str = ""
+    """The checkout of a simulator that is not a Python package."""
+    benchmark: str = ""
+    """The benchmark's name, as it was given on the command line."""
+    instruction: str | None = None
+    """The text that replaces a Gymnasium environment's instruction."""
+    env_args: Mapping[str, Any] = field(default_factory=dict)
+    """The keyword arguments with which a Gymnasium environment is made."""
+
+    def env_options(self) -> dict[str, Any]:
+        """Returns `instruction` and `env_args` by name, leaving out whichever is empty."""
+        options = {"instruction": self.instruction, "env_args": self.env_args}
+        return {name: value for name, value in options.items() if value}
 
 
 class Case(NamedTuple):
-    """One episode of a protocol."""
+    """The identity of one episode of a benchmark. A benchmark without suites or tasks leaves those empty."""
 
     shift: str
     suite: str
@@ -40,57 +54,93 @@ class Case(NamedTuple):
 
 
 class Scene(NamedTuple):
-    task: str  # as a report groups by it
+    """What a benchmark tells about an episode that it has just set up."""
+
+    task: str
+    """The name under which the report groups the episode."""
     instruction: str
-    limit: int  # actions
-    seed: int = 0  # by which a simulator that skips scenes knows where to go on
+    max_steps: int
+    """The number of actions after which the episode has failed."""
+    seed: int = 0
+    """The simulator's seed for the scene. A benchmark that skips scenes continues from it."""
     wrong_instruction: str | None = None
-    lingers: bool = False  # whether the world can go on after a success
+    """An instruction that names another object, for `--control wrong-instruction`."""
+    continues_after_success: bool = False
+    """Whether the environment can still be stepped after a success."""
 
 
 class EnvObservation(NamedTuple):
-    images: dict[str, np.ndarray]  # uint8 [H, W, 3], upright RGB, by the policy's camera names
-    truth: dict[str, np.ndarray]  # bool [H, W] by phrase, in the external view. For scores, and never for a policy
+    """The images of one moment, with the simulator's true masks."""
+
+    images: dict[str, np.ndarray]
+    """Upright RGB images, uint8 [H, W, 3], by the policy's camera names."""
+    true_masks: dict[str, np.ndarray]
+    """Masks in the external view, bool [H, W] by phrase. They are for scoring, and never reach a policy."""
+
+
+class ChunkResult(NamedTuple):
+    """The result of running a chunk of actions."""
+
+    steps: int
+    """The number of actions that were run."""
+    success: bool
+    ended: bool
+    """Whether the environment ended the episode without a success."""
 
 
 class BenchmarkEnv(ABC):
-    """A benchmark, as a policy is scored in it."""
+    """An environment in which a policy is evaluated, together with the list of episodes to run in it."""
 
-    gripper: ClassVar[Gripper]
-    libraries: ClassVar[tuple[str, ...]]
+    gripper: ClassVar[Gripper | None] = None
+    """The action values that open and close the gripper. With None, the policy's actions are passed on unchanged."""
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """The distributions whose versions are stored with the results."""
     fps: float
+    """The number of actions in a second of simulated time."""
 
     @abstractmethod
     def __init__(self, selection: Selection, policy: Mapping[str, Any]) -> None:
-        """`policy` is a policy's description. One that was trained for another robot is refused."""
+        """Takes a policy's description, and refuses a policy that was trained for another robot."""
 
     @abstractmethod
     def cases(self) -> list[list[Case]]:
-        """In groups, each of which one process runs in order."""
+        """Returns the selected episodes in groups. One worker process runs a whole group, in order."""
 
     @abstractmethod
-    def reset(self, case: Case, previous: int | None) -> Scene:
-        """`previous` is the `Scene.seed` of the case before this one in its group."""
+    def reset(self, case: Case, previous_seed: int | None) -> Scene:
+        """Starts an episode. `previous_seed` is the `Scene.seed` of the case before this one in its group."""
 
     @abstractmethod
-    def look(self) -> EnvObservation: ...
+    def observe(self) -> EnvObservation:
+        """Renders the policy's cameras."""
 
     @abstractmethod
-    def state(self) -> np.ndarray: ...
+    def state(self) -> np.ndarray:
+        """Returns the robot's state, float32 [S]."""
 
     @abstractmethod
     def step(self, action: np.ndarray) -> bool:
-        """Whether the task is then done."""
+        """Runs one action [A], and returns whether the task has succeeded."""
 
-    def run(self, actions: np.ndarray) -> tuple[int, bool]:
-        """Carry out [T, A] until the task is done. Returns how many that took, and whether it is."""
-        return next(((count, True) for count, each in enumerate(actions, 1) if self.step(each)), (len(actions), False))
+    def has_ended(self) -> bool:
+        """Returns whether the last step ended the episode, so that the environment may not be stepped again."""
+        return False
 
-    def facts(self) -> dict[str, Any]:
+    def run(self, actions: np.ndarray) -> ChunkResult:
+        """Runs the actions [T, A] in order, and stops early if the task succeeds or the episode ends."""
+        for steps, action in enumerate(actions, 1):
+            if self.step(action):
+                return ChunkResult(steps, success=True, ended=False)
+            if self.has_ended():
+                return ChunkResult(steps, success=False, ended=True)
+        return ChunkResult(len(actions), success=False, ended=False)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what the main process needs to know of the environment. It cannot read a worker's attributes."""
         return {"fps": self.fps, "gripper": self.gripper, "versions": self.versions()}
 
     def versions(self) -> dict[str, str]:
-        """Of those `libraries` that are installed: some go by several names."""
+        """Returns the versions of the `libraries`. Some have several names, so one that is missing is skipped."""
         found = {}
         for name in ("objdream-sim", "numpy", *self.libraries):
             try:
@@ -101,36 +151,55 @@ class BenchmarkEnv(ABC):
 
 
 class Attempt(NamedTuple):
+    """A scripted expert's successful episode."""
+
     demonstration: Demonstration
-    masks: dict[str, np.ndarray]  # of the first frame, as `EnvObservation.truth`
+    masks: dict[str, np.ndarray]
+    """The true masks of the first frame in the external view, bool [H, W] by phrase."""
 
 
 class ScriptedExpert(ABC):
-    """A scripted demonstrator in its simulator."""
+    """A scripted controller that demonstrates tasks in its simulator."""
 
     robot: Robot
-    """Its first camera is the external one."""
+    """The robot that is recorded. Its first camera is the external one."""
 
     @abstractmethod
     def attempt(self, episode: int, rng: np.random.Generator) -> Attempt | None:
-        """None if it fails, or starts with an object hidden."""
+        """Runs one episode. Returns None if the expert fails, or if an object is hidden at the start."""
 
     def describe(self) -> Robot:
+        """Returns `robot`, for the main process, which cannot read a worker's attributes."""
         return self.robot
 
 
-def chosen(option: str, given: Sequence[str], known: Sequence[str], default: Sequence[str] | None = None) -> list[str]:
-    """The values of a repeatable option, which must be among the `known`."""
+def open_plugin(selection: Selection, policy: Mapping[str, Any]) -> BenchmarkEnv:
+    """Creates the benchmark that the entry-point group `objdream.environments` has under the selected name."""
+    benchmark_class = load_plugin("environments", selection.benchmark)
+    if not (isinstance(benchmark_class, type) and issubclass(benchmark_class, BenchmarkEnv)):
+        raise ObjDreamError(
+            f"the entry point {selection.benchmark!r} must name a subclass of objdream.sim.gym.GymnasiumBenchmark, "
+            f"but it names {benchmark_class!r}"
+        )
+    return benchmark_class(selection, policy)
+
+
+def select(option: str, given: Sequence[str], known: Sequence[str], default: Sequence[str] | None = None) -> list[str]:
+    """Checks the values of a repeatable option against the `known` ones, and returns them without repeats.
+
+    If no value was given, it returns `default`, or all the known values if there is no default.
+    """
     for name in given:
         if name not in known:
             hint = suggest(name, known) if known else "leave the option out"
-            raise ObjDreamError(f"this world has no --{option} {name}: {hint}")
+            raise ObjDreamError(f"this benchmark has no --{option} {name}: {hint}", ErrorCode.NOT_FOUND)
     return list(dict.fromkeys(given or (known if default is None else default)))
 
 
-def require_fit(policy: Mapping[str, Any], actions: int, states: int, world: str) -> None:
-    if (widths := (policy["action_width"], policy["state_width"])) != (actions, states):
+def require_widths(policy: Mapping[str, Any], action_width: int, state_width: int, benchmark: str) -> None:
+    """Raises an error unless the policy's actions and states have as many numbers as the benchmark's."""
+    if (policy["action_width"], policy["state_width"]) != (action_width, state_width):
         raise ObjDreamError(
-            f"the policy was not trained on {world}: its actions and states have {widths[0]} and {widths[1]} numbers, "
-            f"and must have {actions} and {states}"
+            f"the policy was not trained on {benchmark}: its actions have {policy['action_width']} numbers and its "
+            f"states have {policy['state_width']}, but they must have {action_width} and {state_width}"
         )

@@ -1,8 +1,8 @@
-"""One episode of a policy in a world."""
+"""Runs one closed-loop episode of a policy in a benchmark's environment."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,20 +12,19 @@ import numpy as np
 from objdream.client import Driver, ServerError
 from objdream.core.config.schema import Gripper
 from objdream.core.data.conventions import Conventions
-from objdream.core.data.phrases import UNPARSED
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.utils.files import digest
 from objdream.sim.environment import Case, EnvObservation, Scene
-from objdream.sim.overlay import full_mask, write_film
+from objdream.sim.video import SlotDetails, upscale_mask, write_video
 
-LINGERING_S = 1.0  # after a success, in which a policy should say that it has finished
+DONE_WINDOW_S = 1.0  # the time after a success in which a policy should report that it has finished
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """How a policy is run."""
+    """The settings with which a policy is evaluated. They are the options of `objdream eval` of the same names."""
 
-    world: str
+    benchmark: str
     seed: int
     backend: str
     precision: str
@@ -33,36 +32,56 @@ class Protocol:
     delay: int | None
     control: str | None
 
+    def to_json(self) -> dict[str, Any]:
+        """Returns the settings as results store them, with the benchmark's name under the key `world`."""
+        values = asdict(self)
+        return {"world": values.pop("benchmark")} | values
+
 
 @dataclass(frozen=True)
 class Outcome:
+    """The stored result of one episode."""
+
     shift: str
     suite: str
     task: str
     episode: int
     scene: int
-    instruction: str  # as the policy got it
+    """The simulator's seed for the scene, in a benchmark that has one."""
+    instruction: str
+    """The instruction that the policy was given."""
     success: bool
     steps: int
     stalls: int
-    mask_iou: float | None  # the encoder's, where the world has true masks
-    refusal: str | None  # why the policy would not start, which is a failure of its own
+    """The number of steps in which the robot waited for a late chunk."""
+    mask_iou: float | None
+    """The mean IoU of the encoder's masks, or None if the environment has no true masks."""
+    refusal: str | None
+    """The error with which the policy refused the instruction. A refusal counts as a failure."""
     video: str | None
-    interlock: str | None = None  # why the policy held the robot still, which ends the episode
-    done_early: bool = False  # whether the policy said that it had finished before it had
-    done: bool | None = None  # whether it said so soon after its success. None where that is not looked for
+    interlock: str | None = None
+    """The reason why the policy held the robot still, which ends the episode."""
+    done_early: bool = False
+    """Whether the policy reported that it had finished before the task succeeded."""
+    done: bool | None = None
+    """Whether the policy reported that it had finished soon after its success, or None if that was not measured."""
+    terminated: bool = False
+    """Whether the environment ended the episode before the step limit, without a success."""
 
 
-class _Eyes(Mapping[str, np.ndarray]):
-    """The present pictures, which are rendered if and when they are read."""
+class _LazyImages(Mapping[str, np.ndarray]):
+    """The current camera images. They are rendered only if they are read, and are then added to `observations`."""
 
-    def __init__(self, world: Any, looks: list[EnvObservation], blank: bool) -> None:
-        self.world, self.looks, self.blank = world, looks, blank
+    def __init__(self, env: Any, observations: list[EnvObservation], blank: bool) -> None:
+        self.env = env
+        self.observations = observations
+        self.blank = blank
 
     @cached_property
     def images(self) -> dict[str, np.ndarray]:
-        self.looks.append(look := self.world.look())
-        return {name: np.zeros_like(image) if self.blank else image for name, image in look.images.items()}
+        observation = self.env.observe()
+        self.observations.append(observation)
+        return {name: np.zeros_like(image) if self.blank else image for name, image in observation.images.items()}
 
     def __getitem__(self, camera: str) -> np.ndarray:
         return self.images[camera]
@@ -74,8 +93,8 @@ class _Eyes(Mapping[str, np.ndarray]):
         return len(self.images)
 
 
-class _Watched:
-    """A rollout that keeps what the policy made of each look."""
+class _RecordingRollout:
+    """A wrapper around a rollout that keeps the slot details of every policy call."""
 
     sent: np.ndarray | None = None
     interlock: Any = None
@@ -85,7 +104,7 @@ class _Watched:
         self.policy = policy
         self.rollout = rollout
         self.with_attention = with_attention
-        self.details: list[list[dict[str, Any]]] = []
+        self.details: list[SlotDetails] = []
 
     def act(self, images: Mapping[str, np.ndarray], state: np.ndarray, committed: Any = None) -> np.ndarray:
         images = dict(images)
@@ -99,99 +118,125 @@ class _Watched:
         return actions
 
 
-def play(
-    world: Any,
-    gripper: Gripper,
+class _ControlLoop:
+    """The loop that passes observations from an environment to a policy, and actions back, for one episode."""
+
+    def __init__(
+        self, env: Any, gripper: Gripper | None, rollout: _RecordingRollout, driver: Driver | None, settings: Protocol
+    ) -> None:
+        """Executes asynchronously through `driver` if there is one, and otherwise calls `rollout` directly."""
+        self.env = env
+        self.gripper = gripper
+        self.rollout = rollout
+        self.driver = driver
+        self.settings = settings
+        self.status = driver or rollout  # has the policy's latest `interlock` and `done`
+        self.conventions = Conventions(gripper=rollout.policy.description["gripper"])
+        self.observations: list[EnvObservation] = []
+        self.steps = 0
+        self.success = False
+        self.ended = False
+        self.done_early = False
+        self.refusal: str | None = None
+
+    def run(self, max_steps: int) -> None:
+        """Runs until the task succeeds, the environment ends, the policy holds or refuses, or the steps run out."""
+        while self.steps < max_steps and not (self.success or self.ended or self.status.interlock):
+            try:
+                actions = self._next_actions()
+            except (ObjDreamError, ServerError) as error:
+                if getattr(error, "code", None) != ErrorCode.INVALID_INSTRUCTION:
+                    raise
+                self.refusal = str(error)
+                return
+            self.done_early |= self.status.done
+            steps, self.success, self.ended = self.env.run(actions[: max_steps - self.steps])
+            self.steps += steps
+
+    def wait_for_done(self, max_steps: float) -> bool:
+        """Continues after a success, and returns whether the policy reports within `max_steps` that it has finished."""
+        steps = 0
+        while steps < max_steps and not (self.status.done or self.status.interlock):
+            actions = self._next_actions()
+            steps += len(actions)
+            if not self.status.done:
+                for action in actions:
+                    self.env.step(action)
+        return self.status.done
+
+    def _next_actions(self) -> np.ndarray:
+        """Returns the actions [T, A] to run next, with the gripper values that the environment expects."""
+        images = _LazyImages(self.env, self.observations, self.settings.control == "blank-images")
+        state = self.env.state()
+        if self.driver:
+            actions = self.driver.step(images, state)[None]
+        else:
+            actions = self.rollout.act(images, state)[: self.settings.replan]
+        return self.conventions.with_gripper(actions, self.gripper) if self.gripper else actions
+
+
+def run_episode(
+    env: Any,
+    gripper: Gripper | None,
     fps: float,
     policy: Any,
-    protocol: Protocol,
+    settings: Protocol,
     case: Case,
     scene: Scene,
-    film: Path,
+    video_path: Path,
     is_sample: bool,
 ) -> Outcome:
-    """Runs one episode. `world` has been reset to `scene`. `policy` is in this process, or a client.
+    """Runs one episode in `env`, which has been reset to `scene`. `policy` is in this process, or is a client.
 
-    A failure is written to `film`, from the pictures that the policy was shown. An episode that `is_sample` is written
-    however it ends, and with the policy's attention.
+    A failed episode gets a video at `video_path`, made from the images that the policy was shown. An episode that
+    `is_sample` gets a video however it ends, and that video also shows the policy's attention.
     """
-    told = scene.wrong_instruction if protocol.control == "wrong-instruction" else scene.instruction
-    if told is None:
+    instruction = scene.wrong_instruction if settings.control == "wrong-instruction" else scene.instruction
+    if instruction is None:
         raise ObjDreamError("--control wrong-instruction is for the tabletop, whose scenes have another object to name")
-    looks, conventions = list[EnvObservation](), Conventions(gripper=policy.description["gripper"])
-    # With no phrases: those would be the truth.
-    rollout = policy.start(told, seed=int(digest(protocol.seed, case), 16))
-    watched = _Watched(policy, rollout, is_sample)
-    steps = 0
-    success = False
-    done_early = False
-    refusal = None
-    with nullcontext() if protocol.delay is None else Driver(watched, simulated_delay=protocol.delay) as driver:
-
-        def decide() -> np.ndarray:
-            """Returns the actions to run next, as the world takes them."""
-            images = _Eyes(world, looks, protocol.control == "blank-images")
-            state = world.state()
-            actions = driver.step(images, state)[None] if driver else watched.act(images, state)[: protocol.replan]
-            return conventions.with_gripper(actions, gripper)
-
-        told_by = driver or watched
-        while steps < scene.limit and not success and not told_by.interlock:
-            try:
-                actions = decide()
-            except (ObjDreamError, ServerError) as error:
-                if not str(error).endswith(UNPARSED):
-                    raise
-                refusal = str(error)
-                break
-            done_early |= told_by.done
-            ran, success = world.run(actions[: scene.limit - steps])
-            steps += ran
-        interlock = None if success or not told_by.interlock else told_by.interlock.reason
-        seen = list(zip(looks, watched.details, strict=False))
-        is_filmed = is_sample or not success
-        last_images = world.look().images if is_filmed else {}
-        done = None
-        if success and scene.lingers:
-            lingered = 0
-            while lingered < LINGERING_S * fps and not (told_by.done or told_by.interlock):
-                actions = decide()
-                lingered += len(actions)
-                for action in actions if not told_by.done else ():
-                    world.step(action)
-            done = told_by.done
-    camera = policy.description["external_camera"]
-    if is_filmed:
-        views = [(look.images, details) for look, details in seen] + [(last_images, [])]
-        write_film(film, views, camera, fps * max(1, len(seen)) / max(1, steps))
-    stalls = driver.stalls if driver else 0
-    video = film.name if is_filmed else None
+    # The policy gets no object phrases, because those would come from the simulator's truth.
+    rollout = _RecordingRollout(policy, policy.start(instruction, seed=int(digest(settings.seed, case), 16)), is_sample)
+    with nullcontext() if settings.delay is None else Driver(rollout, simulated_delay=settings.delay) as driver:
+        loop = _ControlLoop(env, gripper, rollout, driver, settings)
+        loop.run(scene.max_steps)
+        interlock = None if loop.success or not loop.status.interlock else loop.status.interlock.reason
+        calls = list(zip(loop.observations, rollout.details, strict=False))
+        has_video = is_sample or not loop.success
+        last_images = env.observe().images if has_video else {}
+        done = loop.wait_for_done(DONE_WINDOW_S * fps) if loop.success and scene.continues_after_success else None
+    if has_video:
+        frames = [(observation.images, details) for observation, details in calls] + [(last_images, [])]
+        video_fps = fps * max(1, len(calls)) / max(1, loop.steps)
+        write_video(video_path, frames, policy.description["external_camera"], video_fps)
     return Outcome(
-        case.shift,
-        case.suite,
-        scene.task,
-        case.trial,
-        scene.seed,
-        told,
-        success,
-        steps,
-        stalls,
-        _iou(seen),
-        refusal,
-        video,
-        interlock,
-        done_early,
-        done,
+        shift=case.shift,
+        suite=case.suite,
+        task=scene.task,
+        episode=case.trial,
+        scene=scene.seed,
+        instruction=instruction,
+        success=loop.success,
+        steps=loop.steps,
+        stalls=driver.stalls if driver else 0,
+        mask_iou=_mean_mask_iou(calls),
+        refusal=loop.refusal,
+        video=video_path.name if has_video else None,
+        interlock=interlock,
+        done_early=loop.done_early,
+        done=done,
+        terminated=loop.ended and loop.steps < scene.max_steps,
     )
 
 
-def _iou(seen: list[tuple[EnvObservation, list[dict[str, Any]]]]) -> float | None:
-    """The mean over looks and over the objects in view. One that the parser did not name counts as 0."""
+def _mean_mask_iou(calls: list[tuple[EnvObservation, SlotDetails]]) -> float | None:
+    """Returns the mean IoU over the policy calls and the visible objects. An object that has no slot counts as 0."""
     scores = []
-    for look, details in seen:
-        masks = {each["phrase"]: each["mask"] for each in details}
-        for phrase, truth in look.truth.items() if details else ():
+    for observation, details in calls:
+        if not details:
+            continue
+        masks = {slot["phrase"]: slot["mask"] for slot in details}
+        for phrase, truth in observation.true_masks.items():
             if truth.any():
-                own = full_mask(masks[phrase], truth.shape) if phrase in masks else np.zeros_like(truth)
-                scores.append((own & truth).sum() / (own | truth).sum())
+                predicted = upscale_mask(masks[phrase], truth.shape) if phrase in masks else np.zeros_like(truth)
+                scores.append((predicted & truth).sum() / (predicted | truth).sum())
     return float(np.mean(scores)) if scores else None

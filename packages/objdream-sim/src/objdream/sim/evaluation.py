@@ -1,6 +1,7 @@
-"""Closed-loop evaluation: a protocol's episodes, in parallel, each kept as it ends."""
+"""Closed-loop evaluation. A benchmark's episodes run in parallel, and each outcome is stored when its episode ends."""
 
 import json
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -10,131 +11,169 @@ from pathlib import Path
 from typing import Any
 
 from objdream.core.config.schema import QUANTISED
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.utils.files import digest, locked, write_text
 from objdream.core.utils.progress import progress
 from objdream.sim.environment import SHIFTS, Case, Selection
-from objdream.sim.episode import Outcome, Protocol, play
+from objdream.sim.episode import Outcome, Protocol, run_episode
 from objdream.sim.report import write_report
 from objdream.sim.scores import score, scores_by
-from objdream.sim.worker import Hosting, simulators
+from objdream.sim.worker import Hosting, worker_pool
 
-SAMPLES = 50  # episodes that are filmed however they end. Every failure is filmed too
+SAMPLE_VIDEOS = 50  # the number of episodes that get a video however they end. Every failure gets one too
 
 
 def evaluate(
-    kind: str,
+    factory: str,
     selection: Selection,
-    protocol: Protocol,
+    settings: Protocol,
     connect: Callable[[], AbstractContextManager[Any]],
     run: Path,
-    hosting: Hosting,
+    worker_options: Hosting,
 ) -> dict[str, Any]:
-    """`kind` names a `World`. `connect` gives a policy in this process, or a new client."""
-    started, folder = time.monotonic(), run / "eval" / _name(selection, protocol)
-    with connect() as policy:
-        described = policy.description
-    if protocol.delay is None:
-        protocol = replace(protocol, replan=protocol.replan or described["replan"])
-    if (protocol.replan or 0) > described["horizon"]:
-        raise ObjDreamError(f"--replan is {protocol.replan}, and a chunk has only {described['horizon']} actions")
+    """Evaluates a policy, writes the results and the report under the folder `run`, and returns a summary.
 
-    def run_case(world: Any, case: Case, previous: int | None, film: Path) -> Outcome:
+    `factory` is the `module:callable` that creates the `BenchmarkEnv` in each worker process. `connect` gives a policy
+    in this process, or a new client of a server.
+    """
+    started = time.monotonic()
+    folder = run / "eval" / _folder_name(selection, settings)
+    with connect() as policy:
+        description = policy.description
+    if settings.delay is None:
+        settings = replace(settings, replan=settings.replan or description["replan"])
+    if (settings.replan or 0) > description["horizon"]:
+        raise ObjDreamError(f"--replan is {settings.replan}, but a chunk has only {description['horizon']} actions")
+    stored_settings = settings.to_json() | selection.env_options()
+
+    def run_case(env: Any, case: Case, previous_seed: int | None, video_path: Path) -> Outcome:
+        gripper = env_info["gripper"]
+        fps = env_info["fps"]
         try:
-            scene = world.reset(case, previous)
+            scene = env.reset(case, previous_seed)
             with connect() as policy:
-                return play(world, facts["gripper"], facts["fps"], policy, protocol, case, scene, film, case in samples)
+                return run_episode(env, gripper, fps, policy, settings, case, scene, video_path, case in samples)
         except (ObjDreamError, OSError) as error:
             raise ObjDreamError(
-                f"episode {paths[case].stem} has no result: {error}. The {len(outcomes)} that ended are kept"
+                f"episode {paths[case].stem} has no result: {error}. The {len(outcomes)} episodes that ended are kept",
+                _error_code(error),
             ) from error
 
-    def run_group(world: Any, group: list[Case]) -> None:
-        previous = None
+    def run_group(env: Any, group: list[Case]) -> None:
+        previous_seed = None
         for case in group:
             if case in pending:
-                film = paths[case].with_suffix(".mp4")
-                if case in outcomes:
-                    retake = film.with_suffix(".retake.mp4")
-                    outcome = _with_retake(outcomes[case], run_case(world, case, previous, retake), retake, film)
+                video_path = paths[case].with_suffix(".mp4")
+                if case in outcomes:  # a stored failure whose video is missing
+                    retake_path = video_path.with_suffix(".retake.mp4")
+                    rerun = run_case(env, case, previous_seed, retake_path)
+                    outcome = _with_retake(outcomes[case], rerun, retake_path, video_path)
                 else:
-                    outcome = run_case(world, case, previous, film)
+                    outcome = run_case(env, case, previous_seed, video_path)
                 write_text(paths[case], json.dumps(asdict(outcome)))
                 outcomes[case] = outcome
-                advance(note=f"{sum(each.success for each in list(outcomes.values()))} of {len(outcomes)} succeeded")
-            previous = outcomes[case].scene
+                finished = list(outcomes.values())  # a copy, because other threads add to the dict
+                advance(note=f"{sum(outcome.success for outcome in finished)} of {len(finished)} succeeded")
+            previous_seed = outcomes[case].scene
 
-    with simulators(hosting, kind, selection, described) as pool:
-        groups, facts = pool.workers[0].cases(), pool.workers[0].facts()
-        # Episodes of another policy, protocol or simulator are never mixed in.
-        kept = folder / "episodes" / digest(described, asdict(protocol), facts["versions"])
-        paths = {case: kept / f"{'-'.join(filter(None, map(str, case)))}.json" for group in groups for case in group}
+    with worker_pool(worker_options, factory, selection, description) as pool:
+        groups = pool.workers[0].cases()
+        env_info = pool.workers[0].describe()
+        # The hash keeps out the episodes of another policy, of other settings and of another simulator version.
+        episode_folder = folder / "episodes" / digest(description, stored_settings, env_info["versions"])
+        paths = {case: episode_folder / _file_name(case) for group in groups for case in group}
         with locked(folder):
             outcomes = {case: _read_outcome(path) for case, path in paths.items() if path.exists()}
             pending = paths.keys() - {case for case, outcome in outcomes.items() if outcome.success or outcome.video}
             samples = _samples(list(paths))
             with progress("Evaluating", len(paths), len(paths) - len(pending)) as advance:
                 pool.run(run_group, [group for group in groups if pending.intersection(group)])
-            sources = {"versions": facts["versions"], "weights": described.get("weights")}
-            summary = _write(folder, kept, [outcomes[case] for case in paths], asdict(protocol), sources)
+            ordered = [outcomes[case] for case in paths]
+            summary = _summarise(ordered, stored_settings)
+            summary |= {"versions": env_info["versions"], "weights": description.get("weights")}
+            _write_results(folder, episode_folder, ordered, summary)
     return summary | {"seconds": time.monotonic() - started, "report": folder / "report.html"}
 
 
+def _error_code(error: Exception) -> ErrorCode:
+    """Returns the code of our own error or of a server's, and the default code for an error that has none."""
+    try:
+        return ErrorCode(getattr(error, "code", ""))
+    except ValueError:
+        return ErrorCode.INVALID_INPUT
+
+
+def _file_name(case: Case) -> str:
+    return "-".join(str(part) for part in case if part != "") + ".json"
+
+
 def _read_outcome(path: Path) -> Outcome:
-    """Returns a kept episode, without its video if that file has gone."""
+    """Reads a stored outcome. Its `video` is None if the video's file no longer exists."""
     outcome = Outcome(**json.loads(path.read_text()))
     return outcome if outcome.video and path.with_name(outcome.video).exists() else replace(outcome, video=None)
 
 
-def _with_retake(failure: Outcome, again: Outcome, retake: Path, film: Path) -> Outcome:
-    """Gives a kept `failure` the video `retake` of a second run, if that ended in the same way.
+def _with_retake(failure: Outcome, rerun: Outcome, retake_path: Path, video_path: Path) -> Outcome:
+    """Gives a stored `failure` the video of a second run of its episode, if that run ended in the same way.
 
-    The first outcome always stands: a second try for failures alone would raise the score.
+    The first outcome always stands, because a second try for failures alone would raise the score.
     """
-    if (again.success, again.steps, again.interlock) != (failure.success, failure.steps, failure.interlock):
-        retake.unlink(missing_ok=True)
+    if (rerun.success, rerun.steps, rerun.interlock) != (failure.success, failure.steps, failure.interlock):
+        retake_path.unlink(missing_ok=True)
         return failure
-    retake.replace(film)
-    return replace(failure, video=film.name)
+    retake_path.replace(video_path)
+    return replace(failure, video=video_path.name)
 
 
-def _name(selection: Selection, protocol: Protocol) -> str:
-    shifts = [*(each for each in selection.shifts if each not in SHIFTS), "all"]
-    part = [
-        *selection.suites,
-        *selection.tasks,
-        *(shifts if set(selection.shifts) >= set(SHIFTS) else selection.shifts),
+def _folder_name(selection: Selection, settings: Protocol) -> str:
+    """Returns the name of an evaluation's folder, such as `tabletop-torch-camera-seed0`."""
+    shifts = selection.shifts
+    if set(shifts) >= set(SHIFTS):
+        shifts = [shift for shift in shifts if shift not in SHIFTS] + ["all"]
+    subset = [*selection.suites, *selection.tasks, *shifts]
+    if len(subset) > 3 or not all(map(str.isidentifier, subset)):
+        subset = [digest(subset)[:6]]
+    parts = [
+        re.sub(r"[^\w-]+", "_", settings.benchmark),
+        settings.backend,
+        settings.precision if settings.precision in QUANTISED else None,
+        settings.control,
+        *subset,
+        digest(selection.env_options())[:6] if selection.env_options() else None,
+        None if settings.delay is None else f"delay{settings.delay}",
+        f"seed{settings.seed}",
     ]
-    ways = [protocol.backend, protocol.precision if protocol.precision in QUANTISED else None, protocol.control]
-    ways += [*part] if len(part) <= 3 and all(map(str.isidentifier, part)) else [digest(part)[:6]]
-    ways += [None if protocol.delay is None else f"delay{protocol.delay}", f"seed{protocol.seed}"]
-    return "-".join(filter(None, [protocol.world, *ways]))
+    return "-".join(filter(None, parts))
 
 
 def _samples(cases: Sequence[Case]) -> set[Case]:
-    """An equal number of each shift and suite: the first trial of each task, then the second, and so on."""
-    columns = defaultdict(list)
+    """Chooses the episodes that get a video however they end.
+
+    Every pair of a shift and a suite gets an equal number: the first trial of each task, then the second, and so on.
+    """
+    groups = defaultdict(list)
     for case in sorted(cases, key=lambda case: case.trial):
-        columns[case.shift, case.suite].append(case)
-    return {case for column in columns.values() for case in column[: max(1, SAMPLES // len(columns))]}
+        groups[case.shift, case.suite].append(case)
+    return {case for group in groups.values() for case in group[: max(1, SAMPLE_VIDEOS // len(groups))]}
 
 
-def _write(
-    folder: Path, kept: Path, outcomes: list[Outcome], protocol: dict[str, Any], sources: dict[str, Any]
-) -> dict[str, Any]:
-    """`sources` has the simulator's versions and the policy's weights."""
-    videos = kept.relative_to(folder).as_posix()
-    outcomes = [replace(each, video=each.video and f"{videos}/{each.video}") for each in outcomes]
-    summary = score(outcomes) | protocol | {"stalls": sum(each.stalls for each in outcomes)}
-    summary["refusals"] = sum(bool(each.refusal) for each in outcomes)
-    summary["interlocks"] = dict(Counter(each.interlock for each in outcomes if each.interlock))
-    summary["done_too_early"] = sum(each.done_early for each in outcomes)
-    if any(each.done is not None for each in outcomes):
-        summary["done_after_success"] = sum(bool(each.done) for each in outcomes)
-    summary["shifts"] = scores_by(outcomes, lambda each: each.shift)
-    if any(each.suite for each in outcomes):
-        summary["suites"] = scores_by(outcomes, lambda each: each.suite)
-    summary |= sources
+def _summarise(outcomes: list[Outcome], settings: dict[str, Any]) -> dict[str, Any]:
+    summary = score(outcomes) | settings
+    summary["stalls"] = sum(outcome.stalls for outcome in outcomes)
+    summary["refusals"] = sum(bool(outcome.refusal) for outcome in outcomes)
+    summary["interlocks"] = dict(Counter(outcome.interlock for outcome in outcomes if outcome.interlock))
+    summary["done_too_early"] = sum(outcome.done_early for outcome in outcomes)
+    if any(outcome.done is not None for outcome in outcomes):
+        summary["done_after_success"] = sum(bool(outcome.done) for outcome in outcomes)
+    summary["shifts"] = scores_by(outcomes, lambda outcome: outcome.shift)
+    if any(outcome.suite for outcome in outcomes):
+        summary["suites"] = scores_by(outcomes, lambda outcome: outcome.suite)
+    return summary
+
+
+def _write_results(folder: Path, episode_folder: Path, outcomes: list[Outcome], summary: dict[str, Any]) -> None:
+    """Writes `results.json` and `report.html`, in which the paths of the videos are relative to `folder`."""
+    videos = episode_folder.relative_to(folder).as_posix()
+    outcomes = [replace(outcome, video=outcome.video and f"{videos}/{outcome.video}") for outcome in outcomes]
     write_text(folder / "results.json", json.dumps(summary | {"outcomes": list(map(asdict, outcomes))}, indent=1))
     write_report(folder / "report.html", summary, outcomes)
-    return summary

@@ -1,4 +1,4 @@
-"""An evaluation's HTML report."""
+"""Writes the HTML report of an evaluation."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +15,6 @@ def write_report(path: Path, summary: Mapping[str, Any], outcomes: Sequence[Outc
         Path(__file__).with_name("report.html"),
         summary=summary,
         outcomes=outcomes,
-        tasks=sorted(scores_by(outcomes, lambda each: (each.suite, each.task)).items()),
-        cells=scores_by(outcomes, lambda each: (each.suite, each.task, each.shift)),
+        tasks=sorted(scores_by(outcomes, lambda outcome: (outcome.suite, outcome.task)).items()),
+        cells=scores_by(outcomes, lambda outcome: (outcome.suite, outcome.task, outcome.shift)),
     )

@@ -1,4 +1,4 @@
-"""RoboTwin 2.0's protocol, on the paper's eight tasks: 100 scenes of each that its own expert can solve."""
+"""The RoboTwin 2.0 benchmark, on the paper's eight tasks. Each task has 100 scenes that RoboTwin's expert can solve."""
 
 import importlib
 import os
@@ -13,8 +13,8 @@ import numpy as np
 import yaml
 
 from objdream.core.config.schema import Gripper
-from objdream.core.errors import ObjDreamError, first_line
-from objdream.sim.environment import BenchmarkEnv, Case, EnvObservation, Scene, Selection, chosen, require_fit
+from objdream.core.errors import ErrorCode, ObjDreamError, first_line
+from objdream.sim.environment import BenchmarkEnv, Case, EnvObservation, Scene, Selection, require_widths, select
 
 TASKS = (
     "adjust_bottle",
@@ -27,23 +27,29 @@ TASKS = (
     "turn_switch",
 )
 SETTINGS = {"easy": "demo_clean", "hard": "demo_randomized"}
-SETTINGS_FOLDERS = ("env_cfg/task_config", "task_config")  # of the current layout, and of the earlier one
-TRIALS, SEED_STRIDE = 100, 100_000
-MOST_SKIPPED = 100  # scenes in a row, after which the expert itself is broken
+SETTINGS_FOLDERS = ("env_cfg/task_config", "task_config")  # in RoboTwin's current and earlier layouts
+TRIALS = 100
+SEED_STRIDE = 100_000
+MAX_SKIPPED = 100  # if the expert fails this many scenes in a row, it is taken to be broken
 
 
 class RoboTwin(BenchmarkEnv):
+    """RoboTwin as a benchmark. It is imported from its checkout, which becomes the worker's working directory."""
+
     gripper = Gripper(open=1, closed=0)
     libraries = ("sapien", "mplib", "nvidia-curobo")
 
     def __init__(self, selection: Selection, policy: Mapping[str, Any]) -> None:
-        require_fit(policy, 14, 14, "RoboTwin's aloha-agilex")
+        require_widths(policy, 14, 14, "RoboTwin's aloha-agilex")
         if not Path(selection.folder, "envs/_base_task.py").is_file():
-            raise ObjDreamError(f"{selection.folder} is not RoboTwin's checkout: it has no envs/_base_task.py")
-        os.chdir(selection.folder)  # its paths are relative
+            raise ObjDreamError(
+                f"{selection.folder} is not RoboTwin's checkout: it has no envs/_base_task.py", ErrorCode.NOT_FOUND
+            )
+        os.chdir(selection.folder)  # RoboTwin opens files by relative paths
         sys.path[:0] = [selection.folder, f"{selection.folder}/scripts", f"{selection.folder}/description/utils"]
         self.settings_folder = _settings_folder()
-        self.selection, self.fps = selection, policy["fps"]
+        self.selection = selection
+        self.fps = policy["fps"]
         self.env: Any = None
         self.cameras = {name: _camera(name, policy["external_camera"]) for name in policy["cameras"]}
 
@@ -51,29 +57,32 @@ class RoboTwin(BenchmarkEnv):
         known = sorted(path.stem for path in Path("envs").glob("[a-z]*.py"))
         return [
             [Case(setting, "", task, trial) for trial in range(self.selection.episodes or TRIALS)]
-            for setting in chosen("shift", self.selection.shifts, list(SETTINGS))
-            for task in chosen("task", self.selection.tasks, known, TASKS)
+            for setting in select("shift", self.selection.shifts, list(SETTINGS))
+            for task in select("task", self.selection.tasks, known, TASKS)
         ]
 
-    def reset(self, case: Case, previous: int | None) -> Scene:
+    def reset(self, case: Case, previous_seed: int | None) -> Scene:
         settings = _settings(self.settings_folder, case)
         if self.env:
             self.env.close_env(clear_cache=(case.trial + 1) % settings["clear_cache_freq"] == 0)
         if type(self.env).__name__ != case.task:  # a task keeps its planner, which is slow to start
             self.env = getattr(importlib.import_module(f"envs.{case.task}"), case.task)()
-        first = SEED_STRIDE * (1 + self.selection.seed) if previous is None else previous + 1
-        seed, info = self._solvable(first, case.trial, settings)
+        first = SEED_STRIDE * (1 + self.selection.seed) if previous_seed is None else previous_seed + 1
+        seed, info = self._find_solvable_scene(first, case.trial, settings)
         self.env.setup_demo(now_ep_num=case.trial, seed=seed, is_test=True, **settings)
-        random.seed(seed)  # RoboTwin seeds only numpy, and its wordings come from both
+        random.seed(seed)  # RoboTwin seeds only numpy, but draws instructions with `random` too
         describe = importlib.import_module("generate_episode_instructions").generate_episode_descriptions
         instruction = str(np.random.choice(describe(case.task, [info], TRIALS)[0][settings["eval_instruction"]]))
         self.env.set_instruction(instruction=instruction)
         return Scene(case.task, instruction, self.env.step_lim, seed)
 
-    def _solvable(self, first: int, trial: int, settings: dict[str, Any]) -> tuple[int, Any]:
-        """The next seed that the expert succeeds on, and what it says of the scene. The protocol skips its errors."""
+    def _find_solvable_scene(self, first: int, trial: int, settings: dict[str, Any]) -> tuple[int, Any]:
+        """Returns the first seed from `first` on which the expert succeeds, and the expert's description of that scene.
+
+        As in RoboTwin's protocol, a scene in which the expert raises an error is skipped.
+        """
         cause = "it failed the task"
-        for seed in range(first, first + MOST_SKIPPED):
+        for seed in range(first, first + MAX_SKIPPED):
             try:
                 self.env.setup_demo(now_ep_num=trial, seed=seed, is_test=True, **settings)
                 info = self.env.play_once()["info"]
@@ -84,9 +93,11 @@ class RoboTwin(BenchmarkEnv):
                 self.env.close_env()
             if self.env.plan_success and self.env.check_success():
                 return seed, info
-        raise ObjDreamError(f"RoboTwin's expert solved none of {MOST_SKIPPED} scenes: {cause}")
+        raise ObjDreamError(
+            f"RoboTwin's expert solved none of {MAX_SKIPPED} scenes: {cause}", ErrorCode.SIMULATOR_FAILED
+        )
 
-    def look(self) -> EnvObservation:
+    def observe(self) -> EnvObservation:
         views = self.env.get_obs()["observation"]
         return EnvObservation({name: views[camera]["rgb"] for name, camera in self.cameras.items()}, {})
 
@@ -104,10 +115,14 @@ class RoboTwin(BenchmarkEnv):
 
 
 def _camera(name: str, external: str) -> str:
+    """Returns the RoboTwin camera that corresponds to the policy's camera `name`."""
     if name == external:
         return "head_camera"
-    if len(sides := [side for side in ("left", "right", "front") if side in name]) != 1:
-        raise ObjDreamError(f"the name of the policy's camera {name} does not say which of RoboTwin's it is")
+    sides = [side for side in ("left", "right", "front") if side in name]
+    if len(sides) != 1:
+        raise ObjDreamError(
+            f"the policy's camera {name} matches no RoboTwin camera: its name must contain one of left, right and front"
+        )
     return f"{sides[0]}_camera"
 
 
@@ -116,22 +131,25 @@ def _settings_folder() -> str:
         if Path(folder, "_embodiment_config.yml").is_file():
             return folder
     raise ObjDreamError(
-        f"{Path.cwd()} has no _embodiment_config.yml in {' or '.join(SETTINGS_FOLDERS)}: restore RoboTwin's settings"
+        f"{Path.cwd()} has no _embodiment_config.yml in {' or '.join(SETTINGS_FOLDERS)}: restore RoboTwin's settings",
+        ErrorCode.NOT_FOUND,
     )
 
 
 def _settings(folder: str, case: Case) -> dict[str, Any]:
-    """Returns what RoboTwin's evaluation script gives a task, but for its own video."""
+    """Returns the settings that RoboTwin's evaluation script gives a task, except those for RoboTwin's own video."""
 
     def read(path: str) -> Any:
         return yaml.safe_load(Path(path).read_bytes())
 
     path = f"{folder}/{SETTINGS[case.shift]}.yml"
     settings = read(path)
-    # The earlier layout's settings do not choose, and its policies were scored on unseen instructions.
+    # The earlier layout has no such setting, and its policies were scored on unseen instructions.
     wording = str(settings.get("eval_instruction", "unseen")).strip().lower()
     if wording not in ("seen", "unseen"):
-        raise ObjDreamError(f"eval_instruction is {wording!r} in {path}: set it to seen or unseen")
+        raise ObjDreamError(
+            f"eval_instruction is {wording!r} in {path}: set it to seen or unseen", ErrorCode.INVALID_SETTING
+        )
     settings["eval_instruction"] = wording
     [embodiment] = settings["embodiment"]
     robot = read(f"{folder}/_embodiment_config.yml")[embodiment]["file_path"]

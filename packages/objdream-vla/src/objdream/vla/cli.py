@@ -1,4 +1,4 @@
-"""`objdream replay` and `objdream save`."""
+"""The commands `objdream replay` and `objdream save`."""
 
 from pathlib import Path
 
@@ -9,14 +9,22 @@ from objdream.core.cli import PATH, Options, Result, command
 
 @command("replay")
 @click.argument("dataset", type=PATH, required=False)
-@click.option("--episodes", type=click.IntRange(1), default=50, show_default=True, help="The most to replay.")
+@click.option(
+    "--episodes",
+    type=click.IntRange(1),
+    default=50,
+    show_default=True,
+    help="The largest number of episodes to replay.",
+)
 def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
-    """Say go or no-go for a trial on the robot, from how well the policy predicts the held-out episodes.
+    """Judge whether the policy is ready for a trial on the robot, by replaying the held-out episodes.
 
-    It writes a page with the reasons, the error against simple baselines, plots of each joint, the jitter, what the
-    policy ignores, and the dynamics module's forecasts. Open-loop error does not prove success on a robot.
+    The verdict is go or no-go. The command writes a page with the reasons, the action error beside simple baselines,
+    plots of each joint, the jitter, the inputs that the policy ignores, and the dynamics module's forecasts. A low
+    open-loop error does not prove success on a robot.
 
-    DATASET replays other episodes. Their forecasts are scored if it is a run folder that has annotated them.
+    Give DATASET to replay other episodes. Forecasts are scored only if DATASET is a run folder in which those episodes
+    are annotated.
 
     \b
     Examples:
@@ -31,9 +39,13 @@ def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
 
 @command("save")
 @click.argument("folder", type=PATH, metavar="DIR")
-@click.option("--with-observations", is_flag=True, help="Add 16 training frames, on which quantising is checked.")
+@click.option(
+    "--with-observations", is_flag=True, help="Include 16 training frames, on which a quantised policy can be checked."
+)
 def save(options: Options, folder: Path, with_observations: bool) -> Result:
-    """Save the policy alone, with a model card, to copy to a robot or upload to Hugging Face.
+    """Save the policy without the rest of the run, to copy to a robot or upload to Hugging Face.
+
+    The folder includes a model card.
 
     \b
     Examples:

@@ -1,1 +1,1 @@
-"""LIBERO and LIBERO-Plus. Both are imported as `libero`, so each needs a Python environment of its own."""
+"""LIBERO and LIBERO-Plus. Both are imported as `libero`, so they need separate virtual environments."""

@@ -1,4 +1,4 @@
-"""What LIBERO-Plus's names stand for."""
+"""Interprets the names of LIBERO-Plus's shift categories and tasks."""
 
 import re
 
@@ -16,5 +16,8 @@ _SHIFT = r"(_moved)?_((table|tb|light|add|language|view)_\d+|level\d+_sample\d+)
 
 
 def unshifted_instruction(name: str) -> str:
-    """LIBERO-Plus makes its prompts of whole file names, which end in the shift's settings: "... plate table 1"."""
+    """Returns the instruction in a task's file name, without the scene's prefix and the shift's suffix.
+
+    LIBERO-Plus itself uses the whole name, so its instructions end in the shift's settings: "... plate table 1".
+    """
     return re.sub(f"{_SCENE}|{_SHIFT}", "", name).replace("_", " ")

@@ -1,1 +1,1 @@
-"""A table, a gripper and things to move, in MuJoCo."""
+"""The tabletop environment: a table, a gripper and objects to move, simulated in MuJoCo."""

@@ -1,6 +1,7 @@
-"""Open-loop action error and jitter, beside those of holding the last command and of shuffled inputs.
+"""Measures the open-loop action error and jitter of a policy, of simple baselines, and under shuffled inputs.
 
-Axes: O origins, B a batch of them, H steps of a chunk, A action dimensions, N slots, D the VLM's width.
+Axes: O origins (the frames from which the policy predicts), B origins in a batch, H steps of a chunk,
+A action dimensions, N slots, D the VLM's width.
 """
 
 from collections import defaultdict
@@ -21,25 +22,37 @@ BASELINES = ("holding_still", "holding_last_command")
 
 
 class ActionScores(NamedTuple):
-    """Errors by predictor. Floats are means over the dimensions that vary, where 2 is a dimension's usual range."""
+    """The action errors of each predictor: the policy, the policy with one input shuffled, and the baselines.
 
-    errors: dict[str, float]  # absolute, over a chunk
-    jitter: dict[str, float]  # the absolute second difference of commands, without the grippers'
-    episode_errors: dict[int, dict[str, float]]  # by the episode's index. One in which nothing moves has none
-    joint_errors: dict[str, np.ndarray]  # [A], in the dataset's units
-    chunks: np.ndarray  # [O, H, A]: the policy's commands, in the dataset's units
-    hidden: Tensor | None  # [O, N, D]: the object tokens' final states
+    Each float is a mean over the dimensions that vary, in normalised units, in which a dimension's usual range is 2.
+    """
+
+    errors: dict[str, float]
+    """The mean absolute error over a chunk."""
+    jitter: dict[str, float]
+    """The mean absolute second difference of the policy's and the demonstrations' commands, without the grippers."""
+    episode_errors: dict[int, dict[str, float]]
+    """The errors by episode index. An episode in which nothing moves is left out."""
+    joint_errors: dict[str, np.ndarray]
+    """The mean absolute error of each action dimension [A], in the dataset's units."""
+    chunks: np.ndarray
+    """The policy's commands [O, H, A], in the dataset's units."""
+    hidden: Tensor | None
+    """The final hidden states of the object tokens [O, N, D]."""
 
 
 def score_actions(
-    policy: Policy, origins: ReplaySamples, retold: ReplaySamples | None, advance: Callable[[int], None]
+    policy: Policy, samples: ReplaySamples, wrong_instructions: ReplaySamples | None, advance: Callable[[int], None]
 ) -> ActionScores:
-    """`retold` has the same frames under other instructions."""
+    """Runs every predictor at every origin, and compares its chunk with the recorded actions.
+
+    `wrong_instructions` has the same frames as `samples`, with other instructions. `advance` reports progress.
+    """
     spec = policy.spec
-    sampler = origins.sampler
+    sampler = samples.sampler
     rng = np.random.default_rng(0)
-    donors = rng.permutation(len(origins))
-    is_delta = (Motion.measure(origins.dataset) if "unknown" in spec.motion.kinds else spec.motion).is_movement
+    donors = rng.permutation(len(samples))
+    is_delta = (Motion.measure(samples.dataset) if "unknown" in spec.motion.kinds else spec.motion).is_movement
     varies = np.array(spec.actions.radius) > 0
     is_smooth = varies & ~np.isin(np.arange(len(varies)), spec.motion.grippers)
     errors = defaultdict(list)
@@ -48,37 +61,38 @@ def score_actions(
     episodes = []
     predicted = []
     hidden = []
-    for rows in origins.parts():
-        own = origins.batch(rows)
-        frames = origins.frames[rows]
-        variants = {"policy": own} | _shuffled(own, origins.batch(donors[rows]).observation)
-        if retold:
-            variants["shuffled_instruction"] = retold.batch(rows)
-        noise = torch.from_numpy(rng.standard_normal(own.actions.shape, np.float32)).to(policy.device)
+    for rows in samples.batch_rows():
+        true_batch = samples.batch(rows)
+        frames = samples.frames[rows]
+        variants = {"policy": true_batch} | _shuffled_batches(true_batch, samples.batch(donors[rows]).observation)
+        if wrong_instructions:
+            variants["shuffled_instruction"] = wrong_instructions.batch(rows)
+        noise = torch.from_numpy(rng.standard_normal(true_batch.actions.shape, np.float32)).to(policy.device)
         chunks = {}
         for name, batch in variants.items():
             context, _ = policy.model.uncached_context(batch.instruction, batch.observation)
-            chunks[name] = _commands(policy, context, noise, sampler.states[frames])
-            if name == "policy" and own.observation.objects:
+            chunks[name] = _predict_commands(policy, context, noise, sampler.states[frames])
+            if name == "policy" and true_batch.observation.objects:
                 hidden.append(policy.model.object_states(context).float())
         states = spec.motion.states.nearest(sampler.states[frames])
-        last = spec.motion.near(sampler.actions[np.maximum(frames - 1, origins.firsts[rows]), None], states)[:, 0]
+        previous_frames = np.maximum(frames - 1, samples.episode_starts[rows])
+        last = spec.motion.near(sampler.actions[previous_frames, None], states)[:, 0]
         chunks["holding_still"] = np.where(is_delta, 0, last)[:, None]
         chunks["holding_last_command"] = last[:, None]
 
-        ahead, action_mask = sampler.ahead(frames, range(spec.horizon))
-        counted = action_mask.cpu().numpy()
-        recorded = spec.motion.near(sampler.actions[ahead], states)
-        shown = spec.actions.normalise(recorded)
+        future_frames, action_mask = sampler.ahead(frames, range(spec.horizon))
+        is_valid = action_mask.cpu().numpy()
+        recorded = spec.motion.near(sampler.actions[future_frames], states)
+        normalised = spec.actions.normalise(recorded)
         for name, chunk in chunks.items():
-            errors[name].append(np.abs(spec.actions.normalise(chunk) - shown)[counted][:, varies])
-            joint_errors[name].append(np.abs(chunk - recorded)[counted])
-        for name, chunk in ("policy", spec.actions.normalise(chunks["policy"])), ("demonstrations", shown):
-            jitter[name].append(np.abs(np.diff(chunk, 2, axis=1))[counted[:, 2:]][:, is_smooth])
-        episodes.append(np.repeat(origins.episodes[rows], counted.sum(1)))
+            errors[name].append(np.abs(spec.actions.normalise(chunk) - normalised)[is_valid][:, varies])
+            joint_errors[name].append(np.abs(chunk - recorded)[is_valid])
+        for name, chunk in ("policy", spec.actions.normalise(chunks["policy"])), ("demonstrations", normalised):
+            jitter[name].append(np.abs(np.diff(chunk, 2, axis=1))[is_valid[:, 2:]][:, is_smooth])
+        episodes.append(np.repeat(samples.episodes[rows], is_valid.sum(1)))
         predicted.append(chunks["policy"])
         advance(len(rows))
-    indices = np.array([episode.index for episode in origins.dataset])[np.concatenate(episodes)]
+    indices = np.array([episode.index for episode in samples.dataset])[np.concatenate(episodes)]
     return ActionScores(
         errors=_means(errors),
         jitter=_means(jitter),
@@ -89,16 +103,17 @@ def score_actions(
     )
 
 
-def _shuffled(batch: PolicyBatch, other: Observation) -> dict[str, PolicyBatch]:
-    seen = batch.observation
-    objects = seen.objects._replace(state=other.objects.state) if seen.objects and other.objects else None
+def _shuffled_batches(batch: PolicyBatch, other: Observation) -> dict[str, PolicyBatch]:
+    """Returns two copies of `batch`. One takes its images and slots from `other`, and one takes its state."""
+    observation = batch.observation
+    objects = observation.objects._replace(state=other.objects.state) if observation.objects and other.objects else None
     return {
-        "shuffled_images": batch._replace(observation=seen._replace(images=other.images, objects=objects)),
-        "shuffled_state": batch._replace(observation=seen._replace(state=other.state)),
+        "shuffled_images": batch._replace(observation=observation._replace(images=other.images, objects=objects)),
+        "shuffled_state": batch._replace(observation=observation._replace(state=other.state)),
     }
 
 
-def _commands(policy: Policy, context: Context, noise: Tensor, states: np.ndarray) -> np.ndarray:
+def _predict_commands(policy: Policy, context: Context, noise: Tensor, states: np.ndarray) -> np.ndarray:
     """Returns the chunks [B, H, A] that a rollout would give."""
     actions = policy.model.expert(*context, noise, noise, torch.zeros_like(noise[..., 0], dtype=torch.bool))
     chunks = policy.spec.restore_actions(actions.cpu().numpy(), states)
@@ -106,12 +121,12 @@ def _commands(policy: Policy, context: Context, noise: Tensor, states: np.ndarra
 
 
 def _means(parts: dict[str, list[np.ndarray]]) -> dict[str, float]:
-    joined = {name: np.concatenate(each) for name, each in parts.items()}
+    joined = {name: np.concatenate(batches) for name, batches in parts.items()}
     return {name: float(values.mean()) for name, values in joined.items() if values.size}
 
 
 def _means_by_episode(parts: dict[str, list[np.ndarray]], indices: np.ndarray) -> dict[int, dict[str, float]]:
-    """`indices` has the episode of each row of the joined parts."""
+    """Returns each predictor's mean in each episode. `indices` has the episode of each concatenated row."""
     joined = {name: np.concatenate(batches) for name, batches in parts.items()}
     return {
         int(index): _means({name: [values[indices == index]] for name, values in joined.items()})

@@ -1,4 +1,4 @@
-"""What a replay found, in plain numbers: all that its verdict and its page are made from.
+"""Gathers the results of a replay as plain numbers, from which the verdict and the report are made.
 
 Axes: T frames of an episode, K steps of a chunk, A action dimensions.
 """
@@ -15,34 +15,40 @@ from objdream.vla.spec.policy_spec import PolicySpec
 
 
 class Joint(NamedTuple):
-    """One action dimension. Its numbers are in the dataset's units."""
+    """The results for one action dimension. The numbers are in the dataset's units."""
 
     name: str
-    unit: str  # empty if it is not known
-    span: float  # its usual range, or that of its like if it is hardly used
-    is_scored: bool  # False if it was constant in training
+    unit: str
+    """The unit's name, which is empty if it is not known."""
+    span: float
+    """The usual range. A dimension that hardly moves takes the range of the others that have its unit."""
+    is_scored: bool
+    """Whether the dimension varied in training."""
     error: float
-    baseline_error: float  # of the baseline that does better on it
+    baseline_error: float
+    """The error of the baseline that does better on this dimension."""
 
 
 class Chunk(NamedTuple):
-    frames: np.ndarray  # int [K], within the episode
+    """One predicted chunk, with the frames at which its actions would run."""
+
+    frames: np.ndarray  # int [K], counted from the episode's start
     actions: np.ndarray  # [K, A]
 
 
 class Trace(NamedTuple):
-    """One episode to plot."""
+    """The recorded and the predicted actions of one episode, for plotting."""
 
     rank: str  # "worst", "median" or "best", by the policy's error
     episode: int
     instruction: str
     recorded: np.ndarray  # [T, A]
-    chunks: list[Chunk]  # the policy's, laid end to end
+    chunks: list[Chunk]  # the policy's chunks, which follow each other without overlap
 
 
 @dataclass(frozen=True)
 class Findings:
-    """`errors`, `jitter` and `episode_errors` are as in `ActionScores`."""
+    """The results of a replay. `ActionScores` describes `errors`, `jitter` and `episode_errors`."""
 
     origins: int
     trained_episodes: int
@@ -56,12 +62,12 @@ class Findings:
     traces: list[Trace]
 
 
-def gather_findings(spec: PolicySpec, origins: ReplaySamples, scores: ActionScores, trained_episodes: int) -> Findings:
-    """`trained_episodes` is how many of the replayed ones the policy was trained on."""
+def gather_findings(spec: PolicySpec, samples: ReplaySamples, scores: ActionScores, trained_episodes: int) -> Findings:
+    """Builds the findings. `trained_episodes` is the number of replayed episodes that the policy was trained on."""
     numbers = np.append(scores.chunks, [*scores.errors.values(), *scores.jitter.values()])
     ranked = _ranked(scores.episode_errors)
     return Findings(
-        origins=len(origins),
+        origins=len(samples),
         trained_episodes=trained_episodes,
         is_finite=bool(np.isfinite(numbers).all()),
         fps=spec.fps,
@@ -70,7 +76,7 @@ def gather_findings(spec: PolicySpec, origins: ReplaySamples, scores: ActionScor
         jitter=scores.jitter,
         episode_errors=scores.episode_errors,
         joints=_joints(spec, scores.joint_errors),
-        traces=[_trace(spec, origins, scores.chunks, index, rank) for index, rank in ranked.items()],
+        traces=[_trace(spec, samples, scores.chunks, index, rank) for index, rank in ranked.items()],
     )
 
 
@@ -80,20 +86,20 @@ def _joints(spec: PolicySpec, errors: dict[str, np.ndarray]) -> list[Joint]:
     spans = space.typical_ranges(ranges)
     return [
         Joint(
-            name=space.names[at] if space.names and space.names[at] else f"action {at}",
-            unit=space.units[at] if space.units and space.units[at] != UNKNOWN else "",
-            span=float(spans[at]),
-            is_scored=bool(ranges[at] > 0),
-            error=float(errors["policy"][at]),
-            baseline_error=min(float(errors[name][at]) for name in BASELINES),
+            name=space.names[index] if space.names and space.names[index] else f"action {index}",
+            unit=space.units[index] if space.units and space.units[index] != UNKNOWN else "",
+            span=float(spans[index]),
+            is_scored=bool(ranges[index] > 0),
+            error=float(errors["policy"][index]),
+            baseline_error=min(float(errors[name][index]) for name in BASELINES),
         )
-        for at in range(len(ranges))
+        for index in range(len(ranges))
     ]
 
 
 def _ranked(episode_errors: dict[int, dict[str, float]]) -> dict[int, str]:
     """Returns the rank of up to three episodes, the worst first. An error that is not a number is the worst."""
-    errors = [own.get("policy", 0.0) for own in episode_errors.values()]
+    errors = [episode.get("policy", 0.0) for episode in episode_errors.values()]
     order = np.array(list(episode_errors))[np.argsort(errors)].tolist()
     ranks = {order[-1]: "worst"}
     if len(order) > 2:
@@ -102,19 +108,19 @@ def _ranked(episode_errors: dict[int, dict[str, float]]) -> dict[int, str]:
     return ranks
 
 
-def _trace(spec: PolicySpec, origins: ReplaySamples, predicted: np.ndarray, index: int, rank: str) -> Trace:
-    """`predicted` [origins, horizon, A] is the policy's chunk at every origin."""
-    sampler = origins.sampler
-    position = [episode.index for episode in origins.dataset].index(index)
+def _trace(spec: PolicySpec, samples: ReplaySamples, predicted: np.ndarray, index: int, rank: str) -> Trace:
+    """Returns the trace of the episode `index`. `predicted` [origins, horizon, A] has the chunk at every origin."""
+    sampler = samples.sampler
+    position = [episode.index for episode in samples.dataset].index(index)
     first, end = sampler.bounds[position : position + 2]
     chunks = []
     last_drawn = -1
-    for row in np.flatnonzero(origins.episodes == position):
-        if origins.frames[row] > last_drawn:
-            ahead, action_mask = sampler.ahead(origins.frames[[row]], range(spec.horizon))
+    for row in np.flatnonzero(samples.episodes == position):
+        if samples.frames[row] > last_drawn:
+            ahead, action_mask = sampler.ahead(samples.frames[[row]], range(spec.horizon))
             frames = ahead[action_mask.cpu().numpy()]
-            # An angle is drawn on the turn that the recording is on.
+            # Whole turns are added to a predicted angle, so that it is drawn next to the recorded one.
             actions = spec.motion.actions.continuous(predicted[row, : len(frames)], sampler.actions[frames[0]])
             chunks.append(Chunk(frames - first, actions))
             last_drawn = frames[-1]
-    return Trace(rank, index, origins.dataset[position].instruction, sampler.actions[first:end], chunks)
+    return Trace(rank, index, samples.dataset[position].instruction, sampler.actions[first:end], chunks)

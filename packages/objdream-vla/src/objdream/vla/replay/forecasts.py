@@ -1,10 +1,10 @@
-"""Appendix B: the dynamics module's forecasts, against persistence and under interventions on its action.
+"""Scores the dynamics module's forecasts against baselines, and with its action input changed (Appendix B).
 
 Axes: B origins, F future steps, N slots that are not the robot's, M a mask's side.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,47 +18,53 @@ from objdream.encoder.targets import Targets
 from objdream.vla.model.dynamics import Dynamics, Future, split_targets
 from objdream.vla.replay.episodes import ReplaySamples
 
-DISPLACEMENT = 0.01  # of the diagonal
+MIN_DISPLACEMENT = 0.01  # an object has moved if its centre shifts by more than this fraction of the image's diagonal
 METRICS = ("centre_error", "box_iou", "mask_iou")
 
 
 class Forecast(NamedTuple):
+    """The predicted future geometry and masks of the slots. A baseline may predict no masks."""
+
     geometry: Tensor  # [B, F, N, 7]
     masks: Tensor | None  # [B, F, N, M, M] in 0..1
 
 
 class Example(NamedTuple):
-    """One origin, to draw."""
+    """The forecast and the annotation at one origin, for drawing."""
 
     origin: int
-    moved: float
-    forecast: Forecast  # without B
+    displacement: float  # of the object that moves most, as a fraction of the image's diagonal
+    forecast: Forecast  # without the axis B
     truth: Targets
 
 
-def distance(first: Tensor, second: Tensor, size: tuple[int, int]) -> Tensor:
-    """Between the centres of two geometries, as a share of the diagonal of a picture of `size`, height first."""
+def centre_distance(first: Tensor, second: Tensor, size: tuple[int, int]) -> Tensor:
+    """Returns the distance between two geometries' centres, as a fraction of the diagonal of `size` (H, W)."""
     sides = first.new_tensor(size[::-1])
     return ((first - second)[..., CENTRE] * sides).norm(dim=-1) / sides.norm()
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Returns the IoU of boxes [..., 4], which are given as (x0, y0, x1, y1)."""
+
     def area(low: Tensor, high: Tensor) -> Tensor:
         return (high - low).clamp(min=0).prod(-1)
 
-    (a0, a1), (b0, b1) = first.split(2, -1), second.split(2, -1)
+    a0, a1 = first.split(2, -1)
+    b0, b1 = second.split(2, -1)
     shared = area(a0.maximum(b0), a1.minimum(b1))
     return shared / (area(a0, a1) + area(b0, b1) - shared).clamp(min=1e-9)
 
 
 def mask_iou(first: Tensor, second: Tensor) -> Tensor:
-    """Of the shares of each cell that they cover: an object may be smaller than a cell."""
+    """Returns the soft IoU of masks that hold each cell's covered fraction. An object may be smaller than a cell."""
     return first.minimum(second).sum((-2, -1)) / first.maximum(second).sum((-2, -1)).clamp(min=1e-9)
 
 
-def mismatched(tasks: np.ndarray) -> np.ndarray:
-    """For each origin, another of the same task, where there is one."""
-    others, rng = np.arange(len(tasks)), np.random.default_rng(0)
+def mismatched_origins(tasks: np.ndarray) -> np.ndarray:
+    """Returns for each origin the index of another origin of the same task, or its own index if there is no other."""
+    others = np.arange(len(tasks))
+    rng = np.random.default_rng(0)
     for task in np.unique(tasks):
         rows = rng.permutation(np.flatnonzero(tasks == task))
         others[rows] = np.roll(rows, 1)
@@ -66,61 +72,84 @@ def mismatched(tasks: np.ndarray) -> np.ndarray:
 
 
 def score_forecasts(
-    dynamics: Dynamics, future: Future, hidden: Tensor, origins: ReplaySamples
+    dynamics: Dynamics, future: Future, hidden: Tensor, samples: ReplaySamples
 ) -> tuple[dict[str, Any], list[Example]]:
-    """By subset, then by forecast: each metric's mean, and its mean at each horizon."""
-    spec, o = origins.sampler.spec, dynamics.final_norm(hidden)
-    size, tasks = spec.cameras[spec.external_camera], [canonical(each.instruction) for each in origins.dataset]
-    others = mismatched(np.array(tasks)[origins.episodes])
+    """Returns the scores of the forecasts, and one example from each batch.
+
+    The scores are nested by subset and then by forecast. They hold each metric's mean, and its mean at each horizon.
+    `hidden` has the final hidden states of the object tokens at every origin.
+    """
+    spec = samples.sampler.spec
+    object_states = dynamics.final_norm(hidden)
+    size = spec.cameras[spec.external_camera]
+    tasks = [canonical(episode.instruction) for episode in samples.dataset]
+    others = mismatched_origins(np.array(tasks)[samples.episodes])
     sums: defaultdict[tuple[str, str, str], Any] = defaultdict(int)
     counts: defaultdict[str, Any] = defaultdict(int)
     examples = []
 
     def embedding(rows: np.ndarray) -> Tensor:
-        return future.embed_actions(future.propose(o[rows], origins.valid[rows]))
+        return future.embed_actions(future.propose(object_states[rows], samples.valid[rows]))
 
-    for rows in origins.parts():
-        targets, before = origins.batch(rows).targets, origins.batch(rows, earlier=1).targets
+    for rows in samples.batch_rows():
+        targets = samples.batch(rows).targets
+        before = samples.batch(rows, earlier=1).targets
         assert targets and before
-        now, later = split_targets(targets, origins.valid[rows])
-        now, before = (Targets(*(part[:, :1, :-ROBOT_SLOTS] for part in each)) for each in (now, before))
-        e_a, present = embedding(rows), dynamics.d_cur(o[rows, :-ROBOT_SLOTS])
+        now, later = split_targets(targets, samples.valid[rows])
+        now = _present_objects(now)
+        before = _present_objects(before)
+        action_embedding = embedding(rows)
+        present = dynamics.d_cur(object_states[rows, :-ROBOT_SLOTS])
         predictions = {
-            "native_action": future(o[rows], e_a),
-            "no_action": future(o[rows], torch.zeros_like(e_a)),
-            "mismatched_action": future(o[rows], embedding(others[rows])),
+            "native_action": future(object_states[rows], action_embedding),
+            "no_action": future(object_states[rows], torch.zeros_like(action_embedding)),
+            "mismatched_action": future(object_states[rows], embedding(others[rows])),
             "persistence": present,
         }
-        forecasts = {name: Forecast(each.geometry, each.mask_logits.sigmoid()) for name, each in predictions.items()}
-        forecasts["constant_velocity"] = Forecast(_extrapolated(before, now, origins.sampler.forecast_steps), None)
+        forecasts = {
+            name: Forecast(output.geometry, output.mask_logits.sigmoid()) for name, output in predictions.items()
+        }
+        forecasts["constant_velocity"] = Forecast(_extrapolated(before, now, samples.sampler.forecast_steps), None)
 
         unclamped = later.labelled & later.visible & now.labelled & now.visible
-        moved = distance(later.geometry, now.geometry, size) * unclamped
-        for subset, chosen in {"unclamped": unclamped, "displacement": moved > DISPLACEMENT}.items():
-            counts[subset] += chosen.sum((0, 2))
+        moved = centre_distance(later.geometry, now.geometry, size) * unclamped
+        for subset, in_subset in {"unclamped": unclamped, "displacement": moved > MIN_DISPLACEMENT}.items():
+            counts[subset] += in_subset.sum((0, 2))
             for name, (geometry, masks) in forecasts.items():
                 values = [
-                    distance(geometry, later.geometry, size),
+                    centre_distance(geometry, later.geometry, size),
                     box_iou(geometry[..., BOX], later.geometry[..., BOX]),
                 ]
                 values += [] if masks is None else [mask_iou(masks, later.masks)]
                 for metric, value in zip(METRICS, values, strict=False):
-                    sums[subset, name, metric] += (value * chosen).sum((0, 2))
-        at, native = int(moved[:, -1].amax(1).argmax()), predictions["native_action"]
-        forecast = Forecast(native.geometry[at], native.mask_logits[at].sigmoid())
-        examples.append(Example(rows[at], float(moved[at, -1].max()), forecast, Targets(*(p[at] for p in later))))
+                    sums[subset, name, metric] += (value * in_subset).sum((0, 2))
+        most_moved = int(moved[:, -1].amax(1).argmax())
+        native = predictions["native_action"]
+        forecast = Forecast(native.geometry[most_moved], native.mask_logits[most_moved].sigmoid())
+        truth = Targets(*(part[most_moved] for part in later))
+        examples.append(Example(rows[most_moved], float(moved[most_moved, -1].max()), forecast, truth))
+    return _mean_scores(sums, counts), examples
 
+
+def _present_objects(targets: Targets) -> Targets:
+    """Returns the targets of the present step, without the robot's slots."""
+    return Targets(*(part[:, :1, :-ROBOT_SLOTS] for part in targets))
+
+
+def _mean_scores(sums: Mapping[tuple[str, str, str], Tensor], counts: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Divides the sums [F] of each (subset, forecast, metric) by the subset's counts [F]. Empty subsets are dropped."""
     scores: dict[str, Any] = {subset: {"pairs": int(count.sum())} for subset, count in counts.items() if count.any()}
     for (subset, name, metric), total in sums.items():
         if subset in scores:
-            own, count = scores[subset].setdefault(name, {}), counts[subset]
-            own[metric] = float(total.sum() / count.sum())
-            own[f"{metric}_by_horizon"] = [float(t / n) if n else None for t, n in zip(total, count, strict=True)]
-    return scores, examples
+            means = scores[subset].setdefault(name, {})
+            count = counts[subset]
+            means[metric] = float(total.sum() / count.sum())
+            means[f"{metric}_by_horizon"] = [float(t / n) if n else None for t, n in zip(total, count, strict=True)]
+    return scores
 
 
 def _extrapolated(before: Targets, now: Targets, steps: Sequence[int]) -> Tensor:
-    """The annotated geometry, moving on as it last moved. The policy's own estimates would be a weaker baseline."""
+    """Extrapolates the annotated geometry at constant velocity. The policy's estimates would be a weaker baseline."""
     velocity = (now.geometry - before.geometry)[..., CENTRE] * (before.labelled & before.visible)[..., None]
     shift = velocity * velocity.new_tensor(steps)[:, None, None]
     return now.geometry + torch.cat([shift, shift, shift, shift[..., :1] * 0], dim=-1)

@@ -1,4 +1,4 @@
-"""A replay's HTML report, in one file."""
+"""Writes the report of a replay, as one HTML file."""
 
 import base64
 import io
@@ -11,7 +11,15 @@ from PIL import Image
 from objdream.core.utils.pages import write_page
 from objdream.vla.replay import plots
 from objdream.vla.replay.findings import Findings
-from objdream.vla.replay.verdict import BASELINE_WORDS, IGNORED, Verdict, compare, is_far_off, is_ignored, is_small
+from objdream.vla.replay.verdict import (
+    BASELINE_WORDS,
+    MIN_SHUFFLED_RATIO,
+    Verdict,
+    compare,
+    is_far_off,
+    is_ignored,
+    is_small,
+)
 
 
 def write_report(
@@ -24,10 +32,10 @@ def write_report(
         verdict=verdict,
         weights=weights,
         forecasts=_data_url(forecasts) if forecasts else None,
-        plots=[plots.plot_joint(findings.traces, at, joint.span) for at, joint in enumerate(findings.joints)],
+        plots=[plots.plot_joint(findings.traces, index, joint.span) for index, joint in enumerate(findings.joints)],
         view_box=f"0 0 {plots.WIDTH} {plots.HEIGHT}",
         baselines=BASELINE_WORDS,
-        least_rise=IGNORED - 1,
+        min_rise=MIN_SHUFFLED_RATIO - 1,
         bar_length=_bar_length,
         compare=compare,
         is_far_off=is_far_off,
@@ -44,5 +52,5 @@ def _bar_length(value: float, peers: Iterable[float]) -> float:
 
 def _data_url(picture: Image.Image) -> str:
     encoded = io.BytesIO()
-    picture.save(encoded, "JPEG", quality=85, subsampling=0)  # a fraction of the PNG's size, with thin boxes kept
+    picture.save(encoded, "JPEG", quality=85, subsampling=0)  # much smaller than a PNG, and thin lines stay sharp
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""Go or no-go for a trial on the robot, with each reason as a sentence."""
+"""Decides go or no-go for a trial on the robot, and gives each reason as a sentence."""
 
 import math
 from collections.abc import Mapping
@@ -7,15 +7,15 @@ from typing import NamedTuple
 from objdream.vla.replay.actions import BASELINES
 from objdream.vla.replay.findings import Findings, Joint
 
-LEAST_EPISODES = 3
-LEAST_ORIGINS = 50
-LEAST_GAIN = 0.1  # the fraction by which the error must be below the better baseline's
-LEAST_WINS = 2 / 3  # the fraction of the episodes in which it must be below that baseline's at all
-MOST_JOINT_RATIO = 2.0  # of a joint's error to its baseline's
-SMALL_JOINT_ERROR = 0.05  # of a joint's range: an error below this passes, whatever the baseline's is
-MOST_JITTER_RATIO = 2.0  # to the demonstrations'
-SMALL_JITTER = 0.005  # where 2 is the range. It passes, since scripted demonstrations may have none at all
-IGNORED = 1.1  # an input is ignored if shuffling it raises the error by less than this
+MIN_EPISODES = 3
+MIN_ORIGINS = 50
+MIN_GAIN = 0.1  # the fraction by which the error must be below the better baseline's
+MIN_WINS = 2 / 3  # the fraction of the episodes in which the error must be below that baseline's
+MAX_JOINT_RATIO = 2.0  # the largest ratio of a joint's error to its baseline's error
+SMALL_JOINT_ERROR = 0.05  # an error below this fraction of a joint's range always passes
+MAX_JITTER_RATIO = 2.0  # the largest ratio of the policy's jitter to the demonstrations' jitter
+SMALL_JITTER = 0.005  # this much, in a range of 2, always passes, because scripted demonstrations may have none
+MIN_SHUFFLED_RATIO = 1.1  # an input is ignored if shuffling it multiplies the error by less than this
 
 BASELINE_WORDS = {"holding_still": "holding still", "holding_last_command": "holding the last command"}
 OPEN_LOOP = (
@@ -25,13 +25,17 @@ OPEN_LOOP = (
 
 
 class Check(NamedTuple):
+    """The result of one check, with a sentence that explains it."""
+
     passed: bool
     sentence: str
 
 
 class Verdict(NamedTuple):
+    """The results of all the checks. The verdict is go if every check passed."""
+
     checks: list[Check]
-    cautions: list[str]  # worth knowing, and no ground for a no-go
+    cautions: list[str]  # remarks that do not affect the verdict
 
     @property
     def is_go(self) -> bool:
@@ -39,38 +43,48 @@ class Verdict(NamedTuple):
 
     @property
     def reasons(self) -> list[str]:
-        """Returns the checks that failed, or all of them for a go."""
+        """Returns the sentences of the checks that failed, or of all the checks for a go."""
         return [check.sentence for check in self.checks if check.passed == self.is_go]
 
 
 def judge(findings: Findings) -> Verdict:
-    checks = [_unseen(findings), _evidence(findings)]
+    """Runs every check on the findings of a replay."""
+    checks = [_check_unseen(findings), _check_evidence(findings)]
     if not findings.is_finite:
         sentence = "Some of the policy's actions or errors are not numbers (NaN or infinite), so it cannot be judged."
         return Verdict([Check(False, sentence), *checks], [OPEN_LOOP])
     if "policy" not in findings.errors:
         sentence = "No action dimension varied in training, so there is nothing to judge the policy by."
         return Verdict([Check(False, sentence), *checks], [OPEN_LOOP])
-    checks += [_gain(findings.errors), _wins(findings), _joints(findings.joints), _cameras(findings.errors)]
+    checks += [
+        _check_gain(findings.errors),
+        _check_wins(findings),
+        _check_joints(findings.joints),
+        _check_cameras(findings.errors),
+    ]
     if findings.jitter:
-        checks.append(_jitter(findings.jitter))
+        checks.append(_check_jitter(findings.jitter))
     return Verdict(checks, [*_cautions(findings), OPEN_LOOP])
 
 
 def better_baseline(errors: Mapping[str, float]) -> str:
+    """Returns the name of the baseline that has the lower error."""
     return min(BASELINES, key=errors.__getitem__)
 
 
 def is_ignored(errors: Mapping[str, float], shuffled: str) -> bool:
-    return errors[shuffled] < IGNORED * errors["policy"]
+    """Returns whether the error hardly rises under the predictor `shuffled`, such as "shuffled_images"."""
+    return errors[shuffled] < MIN_SHUFFLED_RATIO * errors["policy"]
 
 
 def is_small(joint: Joint) -> bool:
+    """Returns whether a joint's error is so small a part of its range that the baseline does not matter."""
     return joint.error <= SMALL_JOINT_ERROR * joint.span
 
 
 def is_far_off(joint: Joint) -> bool:
-    return joint.is_scored and joint.error > MOST_JOINT_RATIO * joint.baseline_error and not is_small(joint)
+    """Returns whether a joint's error is large, both against its baseline and against its range."""
+    return joint.is_scored and joint.error > MAX_JOINT_RATIO * joint.baseline_error and not is_small(joint)
 
 
 def compare(value: float, reference: float) -> str:
@@ -85,8 +99,8 @@ def compare(value: float, reference: float) -> str:
     return f"{ratio:.1f} times" if ratio >= 2 else f"{abs(ratio - 1):.0%} {'below' if ratio < 1 else 'above'}"
 
 
-def doubts(errors: Mapping[str, float]) -> list[str]:
-    """Returns the result's `warnings`."""
+def list_warnings(errors: Mapping[str, float]) -> list[str]:
+    """Returns a warning if the policy ignores its cameras, and one if it does no better than holding still."""
     found = []
     if errors and is_ignored(errors, "shuffled_images"):
         found.append("the policy ignores its cameras: it does nearly as well with another moment's pictures")
@@ -95,7 +109,7 @@ def doubts(errors: Mapping[str, float]) -> list[str]:
     return found
 
 
-def _unseen(findings: Findings) -> Check:
+def _check_unseen(findings: Findings) -> Check:
     if not findings.trained_episodes:
         return Check(True, "As far as the run records, the policy was trained on none of the replayed episodes.")
     return Check(
@@ -105,62 +119,66 @@ def _unseen(findings: Findings) -> Check:
     )
 
 
-def _evidence(findings: Findings) -> Check:
+def _check_evidence(findings: Findings) -> Check:
     episodes = len(findings.episode_errors)
     amount = f"{findings.origins:,} frames of {episodes} episode{'s' * (episodes != 1)}"
-    if episodes >= LEAST_EPISODES and findings.origins >= LEAST_ORIGINS:
+    if episodes >= MIN_EPISODES and findings.origins >= MIN_ORIGINS:
         return Check(True, f"There is enough to judge by: {amount}.")
     return Check(
         False,
-        f"There is too little evidence: {amount}. Replay at least {LEAST_EPISODES} episodes and {LEAST_ORIGINS} "
+        f"There is too little evidence: {amount}. Replay at least {MIN_EPISODES} episodes and {MIN_ORIGINS} "
         "frames in which the robot moves.",
     )
 
 
-def _gain(errors: Mapping[str, float]) -> Check:
+def _check_gain(errors: Mapping[str, float]) -> Check:
     baseline = better_baseline(errors)
     fact = f"The policy's error is {compare(errors['policy'], errors[baseline])} that of {BASELINE_WORDS[baseline]}"
-    if errors["policy"] < (1 - LEAST_GAIN) * errors[baseline]:
+    if errors["policy"] < (1 - MIN_GAIN) * errors[baseline]:
         return Check(True, f"{fact}, the best simple baseline here.")
-    return Check(False, f"{fact}, and must be at least {LEAST_GAIN:.0%} below it: train longer, or record more.")
+    return Check(False, f"{fact}, and must be at least {MIN_GAIN:.0%} below it: train longer, or record more.")
 
 
-def _wins(findings: Findings) -> Check:
+def _check_wins(findings: Findings) -> Check:
     baseline = better_baseline(findings.errors)
     episodes = len(findings.episode_errors)
     wins = sum(errors["policy"] < errors[baseline] for errors in findings.episode_errors.values())
-    needed = math.ceil(LEAST_WINS * episodes)
-    fact = f"It beats {BASELINE_WORDS[baseline]} in {wins} of {episodes} episode{'s' * (episodes != 1)}"
-    return Check(True, f"{fact}.") if wins >= needed else Check(False, f"{fact}, and must in at least {needed}.")
+    needed = math.ceil(MIN_WINS * episodes)
+    fact = f"The policy beats {BASELINE_WORDS[baseline]} in {wins} of {episodes} episode{'s' * (episodes != 1)}"
+    return Check(True, f"{fact}.") if wins >= needed else Check(False, f"{fact}, and must do so in at least {needed}.")
 
 
-def _joints(joints: list[Joint]) -> Check:
+def _check_joints(joints: list[Joint]) -> Check:
     names = [joint.name for joint in joints if is_far_off(joint)]
     if not names:
         return Check(True, "No single joint is far worse than its baseline.")
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
     return Check(
         False,
-        f"The error is over {MOST_JOINT_RATIO:g} times the baseline's, and over {SMALL_JOINT_ERROR:.0%} of the "
+        f"The error is over {MAX_JOINT_RATIO:g} times the baseline's, and over {SMALL_JOINT_ERROR:.0%} of the "
         f"joint's range, for {listed}.",
     )
 
 
-def _cameras(errors: Mapping[str, float]) -> Check:
+def _check_cameras(errors: Mapping[str, float]) -> Check:
     change = compare(errors["shuffled_images"], errors["policy"])
     fact = f"with another moment's pictures, its error is {change} that with the right ones"
     if is_ignored(errors, "shuffled_images"):
-        return Check(False, f"It ignores its cameras: {fact}, and must be at least {IGNORED - 1:.0%} above.")
-    return Check(True, f"It uses its cameras: {fact}.")
+        return Check(
+            False, f"The policy ignores its cameras: {fact}, and must be at least {MIN_SHUFFLED_RATIO - 1:.0%} above."
+        )
+    return Check(True, f"The policy uses its cameras: {fact}.")
 
 
-def _jitter(jitter: Mapping[str, float]) -> Check:
+def _check_jitter(jitter: Mapping[str, float]) -> Check:
     fact = f"their jitter is {compare(jitter['policy'], jitter['demonstrations'])} the demonstrations'"
-    if jitter["policy"] <= MOST_JITTER_RATIO * jitter["demonstrations"]:
-        return Check(True, f"Its commands are smooth enough: {fact}.")
+    if jitter["policy"] <= MAX_JITTER_RATIO * jitter["demonstrations"]:
+        return Check(True, f"The policy's commands are smooth enough: {fact}.")
     if jitter["policy"] <= SMALL_JITTER:
-        return Check(True, f"Its commands are smooth enough: they jitter by under {SMALL_JITTER / 2:.2%} of the range.")
-    return Check(False, f"Its commands shake: {fact}, and may be at most {MOST_JITTER_RATIO:g} times.")
+        return Check(
+            True, f"The policy's commands are smooth enough: they jitter by under {SMALL_JITTER / 2:.2%} of the range."
+        )
+    return Check(False, f"The policy's commands shake: {fact}, and may be at most {MAX_JITTER_RATIO:g} times.")
 
 
 def _cautions(findings: Findings) -> list[str]:
@@ -168,9 +186,9 @@ def _cautions(findings: Findings) -> list[str]:
     if is_ignored(findings.errors, "shuffled_state"):
         found.append("The policy ignores the robot's state. That is harmless only if the pictures show all it needs.")
     if "shuffled_instruction" not in findings.errors:
-        found.append("Whether it follows its instruction could not be tested, since every episode has the same one.")
+        found.append("Instruction following could not be tested, because every episode has the same instruction.")
     elif is_ignored(findings.errors, "shuffled_instruction"):
         found.append("The policy ignores its instruction. That is harmless only if the scene alone says what to do.")
     if not findings.jitter:
-        found.append("Jitter could not be measured: that takes chunks of 3 actions, and a joint that is no gripper.")
+        found.append("Jitter could not be measured: it needs chunks of 3 actions, and a joint that is not a gripper.")
     return found
