@@ -107,9 +107,8 @@ def test_both_settings_run_on_the_seeds_that_the_expert_solves(score, tmp_path):
     assert sorted(instructions) == sorted([f"press bell {seed}" for seed in (100000, 100003, 100004)] * 2)
     outcomes = json.loads(result["report"].with_name("results.json").read_text())["outcomes"]
     assert [each["steps"] for each in outcomes] == [6] * 3 + [10] * 3
-    assert len((tmp_path / "renders").read_text()) == 3 * (2 + 1) + 3 * (
-        3 + 1
-    )  # each policy call, and each video's end
+    # There is a render for each policy call, and one for each video's end.
+    assert len((tmp_path / "renders").read_text()) == 3 * (2 + 1) + 3 * (3 + 1)
 
 
 def test_in_the_current_layout_each_setting_chooses_its_instructions(score, tmp_path):
