@@ -19,29 +19,28 @@ from objdream.vla.train.stages import ExpertStage, JointStage
 from random_models import INSTRUCTION, PHRASES
 
 STAGES = {1: EncoderStage, 2: JointStage, 3: ExpertStage}
-SIDE, LENGTH, CAMERAS = 256, 25, ("front", "wrist")
+SIDE = 256
+LENGTH = 25
+CAMERAS = ("front", "wrist")
 BOXES = [(20, 30, 80, 90), (100, 40, 170, 100), (40, 150, 110, 220), (150, 140, 230, 230)]
 OBJECTS = [*(Phrase(text=text) for text in PHRASES), Phrase(text=GRIPPER, role="robot")]
 
 
 @dataclass(frozen=True)
 class Pictures:
-    """Boxes that slide over a background whose brightness keeps changing."""
+    """A source of drawn frames, in which boxes slide over a background whose brightness keeps changing."""
 
     length: int
     path: Path = Path(__file__)
 
     def check(self) -> None:
-        """Nothing can be missing."""
+        """Does nothing, since a drawn frame cannot be missing."""
 
     def fingerprint(self) -> object:
         return "drawn"
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        return (next(self.read(row)) for row in rows)
-
-    def read(self, start: int) -> Iterator[np.ndarray]:
-        for t in range(start, self.length):
+        for t in rows:
             frame = np.full((SIDE, SIDE, 3), 40 + 37 * t % 180, np.uint8)
             for n, mask in enumerate(masks_at(t)):
                 frame[mask] = np.roll([250, 60 * n, 0], n)
@@ -70,13 +69,13 @@ def in_memory(folder: Path, config: Config, dataset: Dataset) -> Run:
 
 
 def annotated_run(folder: Path, config: Config, episodes: int) -> Run:
-    """Its dataset is video on disk, where there is a library for that."""
+    """Returns an annotated run. Its dataset is video on disk if PyAV is installed, and is otherwise in memory."""
     dataset = drawn_dataset(episodes)
     run = in_memory(folder / "run", config, dataset)
     if find_spec("av"):
         from objdream.sim.recorder import Demonstration, Robot, record
 
-        images = [dict.fromkeys(CAMERAS, frame) for frame in Pictures(LENGTH).read(0)]
+        images = [dict.fromkeys(CAMERAS, frame) for frame in Pictures(LENGTH).pick(range(LENGTH))]
         robot = Robot("drawn", 8, CAMERAS, (SIDE, SIDE), list("abcdefgh"), list("abcdefg"))
         record(
             folder / "data", robot, (Demonstration(INSTRUCTION, images, each.states, each.actions) for each in dataset)
@@ -86,7 +85,7 @@ def annotated_run(folder: Path, config: Config, episodes: int) -> Run:
 
 
 def annotate_boxes(run: Run) -> Run:
-    """With the sliding boxes as its masks. All its episodes must be of one length."""
+    """Annotates the run with the sliding boxes as masks. All its episodes must have the same length."""
     dataset = run.open_dataset()
     length, camera = len(dataset[0]), dataset.cameras[0]
     masks, labelled = [masks_at(t)[: len(OBJECTS)] for t in range(length)], np.ones((length, len(OBJECTS)), bool)

@@ -37,7 +37,7 @@ def main(port: int, episodes: int, seed: int) -> None:
             resized = {camera: resize_with_pad(frame, 224, 224) for camera, frame in images.items()}
             return client.infer({"images": resized, "state": state, "prompt": prompt})["actions"]
 
-        return SimpleNamespace(act=act, details=[])
+        return SimpleNamespace(act=act, details=[], interlock=None, done=False)
 
     policy = nullcontext(SimpleNamespace(description=client.get_server_metadata(), start=start))
     protocol = Protocol("tabletop", seed, "server", "auto", None, None, None)

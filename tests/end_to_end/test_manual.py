@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 # What a machine without a GPU or other benchmarks' data cannot run, and what runs until Ctrl-C or has its own test.
 ELSEWHERE = (
-    r"torchrun|libero(?! --plan)|robotwin|--trt|--hours|--from|--tabletop|components|objdream (review|serve|demo)"
+    r"torchrun|libero(?! --plan)|robotwin|--trt|--hours|--from|--tabletop|gym:|components|objdream (review|serve|demo)"
 )
 
 
@@ -59,7 +59,7 @@ def test_every_command_and_setting_that_is_shown_exists(tmp_path, monkeypatch):
     assert len(shown) > 60
     for name, *words in map(words_of, shown):
         given = main.get_command(click.Context(main), name).make_context(name, words).params
-        override(Config(), read_overrides(given["config"], given["assignments"]))
+        override(Config(), read_overrides(given.get("config"), given.get("assignments", ())))
 
 
 def test_the_commands_and_programs_run(tabletop, tmp_path, monkeypatch):

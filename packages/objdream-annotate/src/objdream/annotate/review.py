@@ -208,7 +208,7 @@ class _Handler(BaseHTTPRequestHandler):
             values = json.loads(self.rfile.read(length))
         except (ValueError, RecursionError) as error:
             raise ObjDreamError(f"the request is not a valid decision: {error}", ErrorCode.INVALID_REQUEST) from None
-        return validate(ReviewAction, values, "the request")
+        return validate(ReviewAction, values, "the request", ErrorCode.INVALID_REQUEST)
 
     def log_message(self, *_: Any, **__: Any) -> None:
         """Turns off the request log, because the page itself shows any error."""

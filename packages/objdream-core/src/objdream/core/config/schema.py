@@ -200,7 +200,9 @@ class VlmConfig(Strict):
     """The `vlm` settings, which define the policy's vision-language model and its prompt."""
 
     model: str = "Qwen/Qwen3-VL-4B-Instruct"
-    """The policy's vision-language model (VLM), which is a Qwen3-VL or SmolVLM2 model. If `vlm.architecture` is set,
+    """The policy's vision-language model (VLM), which is a Qwen3-VL or SmolVLM2 model, or one that a plug-in adds.
+
+    If `vlm.architecture` is set,
     only this model's tokenizer is used."""
     architecture: dict[str, Any] | None = None
     """A transformers config, from which the VLM is built and trained from scratch. If unset, it starts from the weights

@@ -26,7 +26,7 @@ def open_dataset(*sources: str | Path, skip_faulty: bool = False, **settings: An
     """
     if not sources:
         raise ObjDreamError("name at least one dataset")
-    config = validate(DataConfig, settings, "data")
+    config = validate(DataConfig, settings, "data", ErrorCode.INVALID_SETTING)
     paths = map(locate_dataset, sources)
     dataset = join_datasets([_with_settings(read_dataset(path, config), config) for path in paths])
     if dataset.faults and not skip_faulty:

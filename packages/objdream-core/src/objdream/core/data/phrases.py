@@ -12,7 +12,6 @@ from objdream.core.errors import ObjDreamError
 GRIPPER = "robot gripper"
 MAX_PHRASE_CHARS = 200
 PREPOSITIONS = "on|onto|in|into|inside|to|at|from|under|over|above|below|beside|behind|near|next to|between|against"
-UNPARSED = "give the phrases"  # The advice that ends the parser's errors about an instruction that it cannot read.
 
 
 class Phrase(Strict):

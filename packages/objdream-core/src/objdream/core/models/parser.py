@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from objdream.core.config.schema import Config
-from objdream.core.data.phrases import MAX_PHRASE_CHARS, UNPARSED, canonical, mention_order, unfronted
+from objdream.core.data.phrases import MAX_PHRASE_CHARS, canonical, mention_order, unfronted
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import load_model, load_model_config
 from objdream.core.runtime.device import pick_device, pick_dtype
@@ -45,7 +45,8 @@ class PhraseParser:
         """Returns the object phrases in the order of mention. `frame` is the scene's first image, uint8 [H, W, 3]."""
         if not instruction.strip():
             raise ObjDreamError(
-                f"the instruction is blank, so there are no objects to find: {UNPARSED}", ErrorCode.INVALID_INSTRUCTION
+                "the instruction is blank, so there are no objects to find: give the phrases",
+                ErrorCode.INVALID_INSTRUCTION,
             )
         for token in self.processor.tokenizer.get_added_vocab():  # an instruction is text, never markup
             instruction = instruction.replace(token, " ")
@@ -87,11 +88,13 @@ def read_reply(reply: str, instruction: str) -> list[str]:
         listed = None
     if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
         raise ObjDreamError(
-            f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): {UNPARSED}",
+            f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): give the phrases",
             ErrorCode.INVALID_INSTRUCTION,
         )
     phrases = [re.sub(r"^(the|an?) ", "", canonical(item)) for item in listed]
     phrases = [phrase for phrase in dict.fromkeys(phrases) if 0 < len(phrase) <= MAX_PHRASE_CHARS]
     if not phrases:
-        raise ObjDreamError(f"the parser found no object in {instruction!r}: {UNPARSED}", ErrorCode.INVALID_INSTRUCTION)
+        raise ObjDreamError(
+            f"the parser found no object in {instruction!r}: give the phrases", ErrorCode.INVALID_INSTRUCTION
+        )
     return [phrases[index] for index in mention_order(phrases, instruction)]

@@ -196,7 +196,7 @@ def _read_options(protocol: RobotProtocol, request: Request) -> _RequestOptions:
     values = {name: read_field(request, name) for name in _RequestOptions.model_fields if name != "prompt"}
     values["prompt"] = protocol.read_instruction(request)
     try:
-        return validate(_RequestOptions, values, "the request")
+        return validate(_RequestOptions, values, "the request", ErrorCode.INVALID_REQUEST)
     except ObjDreamError as error:  # `validate` also checks settings, so its code does not fit a request.
         raise ObjDreamError(str(error), ErrorCode.INVALID_REQUEST) from None
 

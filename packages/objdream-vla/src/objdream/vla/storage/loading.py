@@ -3,6 +3,7 @@
 from accelerate import init_empty_weights
 
 from objdream.core.config.overrides import validate
+from objdream.core.errors import ErrorCode
 from objdream.core.models.pretrained import load_weights
 from objdream.core.storage.artifacts import Header, read_tensors
 from objdream.core.storage.run import Run
@@ -13,7 +14,7 @@ from objdream.vla.spec.policy_spec import PolicySpec
 
 def read_spec(header: Header) -> PolicySpec:
     """Returns the `PolicySpec` that is stored in the header of a policy's weights file."""
-    return validate(PolicySpec, header.info.get("spec"), "the policy's description")
+    return validate(PolicySpec, header.info.get("spec"), "the policy's description", ErrorCode.DAMAGED_FILE)
 
 
 def load_stage2(run: Run) -> tuple[Header, PolicySpec, ObjDream]:

@@ -42,7 +42,7 @@ class Metadata:
         stored = read_json(root / LEROBOT_INFO)
         if isinstance(stored, dict):
             stored = {key: value for key, value in stored.items() if value is not None}
-        self.info = validate(Info, stored, str(root / LEROBOT_INFO))
+        self.info = validate(Info, stored, str(root / LEROBOT_INFO), ErrorCode.INVALID_DATASET)
         self.version = self._version()
         self.is_v3 = self.version == "v3.0"
         self.features = self._features()

@@ -116,7 +116,9 @@ def _instruction(file: Any, path: Path) -> str:
     """Returns the first of the episode's instructions that are meant for training."""
     for folder in ("instructions", "instruction"):
         if (wordings := path.parent.parent / folder / f"{path.stem}.json").exists():
-            return next(iter(validate(_Instructions, read_json(wordings), str(wordings)).seen), "")
+            return next(
+                iter(validate(_Instructions, read_json(wordings), str(wordings), ErrorCode.INVALID_DATASET).seen), ""
+            )
     stored = read_string(file, "instructions") or read_string(file, "instruction")
     with suppress(ValueError):
         if isinstance(listed := json.loads(stored), list):
