@@ -1,6 +1,6 @@
-"""Times a policy call beside the literal reference, with the same random weights and precision, in one run.
+"""Times a policy call and the literal reference implementation, with the same random weights and precision.
 
-A call goes from uint8 frames in host memory to actions in host memory, in the middle of an episode.
+Each timed call goes from uint8 frames in host memory to actions in host memory, in the middle of an episode.
 """
 
 import copy
@@ -27,10 +27,13 @@ from objdream.vla.storage.calibration_samples import CalibrationSample
 from random_models import INSTRUCTION, PHRASES, random_config, random_parts
 from reference import ReferencePolicy
 
-CPU_PATHS, GPU_PATHS = ("reference_compiled", "tuned_compiled", "int8"), ("reference_compiled", "fp8")
+# A "path" is one way to run the call. These are timed in addition to the eager reference and the default, "tuned".
+CPU_PATHS = ("reference_compiled", "tuned_compiled", "int8")
+GPU_PATHS = ("reference_compiled", "fp8")
 
 
 def random_call(policy: Policy, rng: np.random.Generator) -> dict[str, Any]:
+    """Returns random keyword arguments for `Rollout.act`."""
     spec = policy.spec
     return {
         "images": {
@@ -38,14 +41,18 @@ def random_call(policy: Policy, rng: np.random.Generator) -> dict[str, Any]:
             for name, size in spec.cameras.items()
         },
         "state": rng.uniform(-1, 1, len(spec.states)),
-        # Always the same, so that actions differ only through what the policy sees.
+        # The noise is always the same, so that actions differ only through what the policy sees.
         "noise": np.random.default_rng(0).standard_normal((spec.horizon, len(spec.actions))),
     }
 
 
 def compare(policy: Policy, paths: dict[str, Callable[..., np.ndarray]], calls: int) -> dict[str, dict[str, float]]:
-    """The paths take turns on the same inputs, so that a change in the machine's speed touches them alike."""
-    rng, warmup = np.random.default_rng(0), policy.config.encoder.window
+    """Returns each path's latency, and how much its actions differ from the first path's.
+
+    The paths take turns on the same inputs, so that a change in the machine's speed affects all of them equally.
+    """
+    rng = np.random.default_rng(0)
+    warmup = policy.config.encoder.window
     times: dict[str, list[float]] = {name: [] for name in paths}
     actions: dict[str, list[np.ndarray]] = {name: [] for name in paths}
     for _ in range(warmup + calls):
@@ -57,23 +64,24 @@ def compare(policy: Policy, paths: dict[str, Callable[..., np.ndarray]], calls: 
     first = np.array(next(iter(actions.values())))
     return {
         name: {
-            "median_ms": float(np.median(each[warmup:])),
-            "p99_ms": float(np.quantile(each[warmup:], 0.99)),
-            # From the first path's actions, against their spread: 1 or more for a path that ignores its inputs.
+            "median_ms": float(np.median(durations[warmup:])),
+            "p99_ms": float(np.quantile(durations[warmup:], 0.99)),
+            # This is relative to the spread of the first path's actions. A path that ignores its inputs gets 1 or more.
             "difference": float(np.linalg.norm(actions[name] - first) / np.linalg.norm(first - first.mean(0))),
         }
-        for name, each in times.items()
+        for name, durations in times.items()
     }
 
 
 def sharing_weights(*modules: Any) -> tuple[Any, ...]:
-    """Copies that can be compiled or quantised on their own."""
-    return copy.deepcopy(modules, {id(each): each for module in modules for each in module.parameters()})
+    """Returns copies of the modules that share their weights, but can be compiled or quantised separately."""
+    return copy.deepcopy(modules, {id(weight): weight for module in modules for weight in module.parameters()})
 
 
 def arithmetic(policy: Policy) -> dict[str, float]:
-    """A call's operations, and the time that they would take at the rate of one large matrix product."""
-    rollout, call = policy.start(INSTRUCTION, PHRASES), random_call(policy, np.random.default_rng(0))
+    """Counts a call's floating-point operations, and their time at the rate of one large matrix product."""
+    rollout = policy.start(INSTRUCTION, PHRASES)
+    call = random_call(policy, np.random.default_rng(0))
     rollout.act(**call)
     with FlopCounterMode(display=False) as counter:
         rollout.act(**call)
@@ -88,9 +96,11 @@ def arithmetic(policy: Policy) -> dict[str, float]:
 
 
 def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, horizon: int = 8) -> dict[str, Any]:
+    """Times the reference, the default path and the other `paths`, and returns the report."""
     gc.collect()
     spec, model, perception, vlm = random_parts(config, views, horizon)
-    eager, rng = Policy(config, spec, model, perception), np.random.default_rng(1)
+    eager = Policy(config, spec, model, perception)
+    rng = np.random.default_rng(1)
     observations = [
         CalibrationSample(INSTRUCTION, call["images"], call["state"])
         for call in (random_call(eager, rng) for _ in range(2))
@@ -102,8 +112,8 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
         return policy
 
     def reference(compiled: bool) -> ReferencePolicy:
-        *own, stock = sharing_weights(model, perception, vlm)
-        made = ReferencePolicy(Policy(config, spec, *own), stock)
+        *modules, stock_vlm = sharing_weights(model, perception, vlm)
+        made = ReferencePolicy(Policy(config, spec, *modules), stock_vlm)
         if compiled:
             made.compile()
         made.start(INSTRUCTION, PHRASES)
@@ -111,7 +121,8 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
 
     peak_gpu_gb()
     policy = tuned()
-    memory, acts = peak_gpu_gb(), {"reference": reference(False).act, "tuned": policy.start(INSTRUCTION, PHRASES).act}
+    memory = peak_gpu_gb()
+    acts = {"reference": reference(False).act, "tuned": policy.start(INSTRUCTION, PHRASES).act}
     acts["first_call"] = lambda **call: policy.start(INSTRUCTION, PHRASES).act(**call)
     refused = {}
     for name in paths:
@@ -122,15 +133,16 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
         except ObjDreamError as error:
             refused[name] = str(error)
     timed = compare(eager, acts, calls)
-    del timed["first_call"]["difference"]  # it has no history, so it should differ
-    for each in timed.values():
-        each["speedup"] = timed["reference"]["median_ms"] / each["median_ms"]
-    counted, median = arithmetic(eager), timed["tuned"]["median_ms"]
+    del timed["first_call"]["difference"]  # a first call has no history, so its actions should differ
+    for timing in timed.values():
+        timing["speedup"] = timed["reference"]["median_ms"] / timing["median_ms"]
+    counted = arithmetic(eager)
+    median = timed["tuned"]["median_ms"]
     return {
         "preset": config.preset,
         "hardware": hardware(policy.device),
         "precision": str(policy.dtype).removeprefix("torch."),
-        "parameters": sum(each.numel() for module in (model, perception.step) for each in module.parameters()),
+        "parameters": sum(weight.numel() for module in (model, perception.step) for weight in module.parameters()),
         "calls": calls,
         **timed,
         **refused,
@@ -148,31 +160,31 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
 @click.option("--preset", type=click.Choice(PRESETS), default="tiny", show_default=True)
 @click.option("--precision", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto", show_default=True)
 @click.option(
-    "--calls", type=click.IntRange(1), help="Calls to time.  [default: 100; on a CPU 20 for small, 3 for paper]"
+    "--calls",
+    type=click.IntRange(1),
+    help="How many calls to time.  [default: 100; on a CPU 20 for small, 3 for paper]",
 )
-@click.option("--views", type=click.IntRange(1), default=2, show_default=True)
-@click.option("--horizon", type=click.IntRange(1), default=8, show_default=True)
+@click.option("--views", type=click.IntRange(1), default=2, show_default=True, help="The number of cameras.")
+@click.option("--horizon", type=click.IntRange(1), default=8, show_default=True, help="Actions in a chunk.")
 @click.option(
     "--path",
     "paths",
     type=click.Choice([*CPU_PATHS, "fp8", "none"]),
     multiple=True,
-    help="Beside the eager reference and the default.  [default: all that run]",
+    help="A path to time in addition to the eager reference and the default.  [default: all that run here]",
 )
 @json_option
 def main(
     preset: str, precision: str, calls: int | None, views: int, horizon: int, paths: tuple[str, ...], as_json: bool
 ) -> None:
     if preset == "paper" and precision == "auto":
-        precision = "bfloat16"  # in float32 its weights alone take 20 GB
+        precision = "bfloat16"  # in float32 this preset's weights alone take 20 GB
     on_gpu = torch.cuda.is_available()
     calls = calls or (100 if on_gpu else {"tiny": 100, "small": 20, "paper": 3}[preset])
     chosen = [name for name in paths or (GPU_PATHS if on_gpu else CPU_PATHS) if name != "none"]
     with tempfile.TemporaryDirectory() as folder:
-        show(
-            benchmark(random_config(preset, Path(folder), {"precision": precision}), calls, chosen, views, horizon),
-            as_json,
-        )
+        config = random_config(preset, Path(folder), {"precision": precision})
+        show(benchmark(config, calls, chosen, views, horizon), as_json)
 
 
 if __name__ == "__main__":

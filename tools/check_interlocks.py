@@ -1,7 +1,8 @@
-"""Measures the interlocks of a run's policy: how soon each fault brings a hold, false holds, `done`, and their cost.
+"""Measures how well the interlocks of a run's policy work.
 
-A tabletop policy is driven in closed loop, by a caller that says nothing of what it ran. With `--replay`,
-recordings are played to the policy, of any robot.
+By default, a tabletop policy runs in closed loop, and is not told which actions were run. The report says how often
+each fault is caught in time, how often the robot is held without a fault, and whether `done` is right. With
+`--replay`, the recordings of any robot are played to the policy, and the report has the holds and the checks' time.
 """
 
 import time
@@ -25,8 +26,9 @@ from objdream.vla import Policy, Rollout
 
 FRONT, WRIST = CAMERAS
 DEADLINE_S = 0.5
-Observation = dict[str, np.ndarray]  # the views, and "state"
-Fault = Callable[[Observation, Observation], Observation]  # takes the true observation, and the one when it began
+Observation = dict[str, np.ndarray]  # each camera's frame, and "state"
+# A fault corrupts an observation. Its arguments are the true observations now and when the fault began.
+Fault = Callable[[Observation, Observation], Observation]
 
 
 def _camera_faults(name: str, camera: str) -> dict[str, Fault]:
@@ -50,11 +52,13 @@ FAULTS: dict[str, Fault] = {
 
 
 class Ending(NamedTuple):
+    """How and when an episode ended."""
+
     step: int
-    reason: str | None  # of the interlock that ended it
+    reason: str | None  # the reason of the interlock that ended the episode
     success: bool
-    done: bool  # within a second of the success
-    done_early: bool
+    done: bool  # whether the policy reported `done` within a second of the success
+    done_early: bool  # whether the policy reported `done` before the success
 
 
 def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | None = None, begins: int = 0) -> Ending:
@@ -88,12 +92,12 @@ def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | No
 
 @cache
 def length(policy: Policy, world: TabletopBenchmark, case: Case) -> int:
-    """Returns the steps that a sound episode takes, in any of which a fault may begin."""
+    """Returns how many steps the episode takes without a fault. A fault may begin in any of those steps."""
     return play(policy, world, case).step
 
 
 def caught(policy: Policy, world: TabletopBenchmark, name: str, episodes: int) -> Counter[str]:
-    """Returns the reasons of the holds that came in time, and how many episodes `missed` that."""
+    """Injects the fault `name` into episodes, and counts the holds by reason. Late or absent ones are `missed`."""
     deadline = max(DEADLINE_S * world.fps, policy.description["replan"])
     rng = np.random.default_rng([world.selection.seed, list(FAULTS).index(name)])
     reasons = Counter[str]()
@@ -105,6 +109,7 @@ def caught(policy: Policy, world: TabletopBenchmark, name: str, episodes: int) -
 
 
 def sound(policy: Policy, world: TabletopBenchmark, shifts: list[str], episodes: int) -> dict[str, Any]:
+    """Runs episodes without a fault under each shift, and counts successes, false holds and reports of `done`."""
     endings = [
         (shift, play(policy, world, Case(shift, "", "", trial))) for shift in shifts for trial in range(episodes)
     ]
@@ -122,14 +127,14 @@ def replayed(policy: Policy, dataset: Dataset) -> Iterator[tuple[Rollout, float]
     replan = policy.description["replan"]
     for episode in dataset:
         rollout = policy.start(episode.instruction, seed=0)
-        checked = policy.start(episode.instruction).monitor
+        monitor = policy.start(episode.instruction).monitor
         views = zip(*map(episode.stream, policy.cameras), strict=True)
         for frames, state in zip(islice(views, 0, None, replan), episode.states[::replan], strict=True):
             chunk = rollout.act(dict(zip(policy.cameras, frames, strict=True)), state)
             started = time.perf_counter()
-            checked.observe(frames, state.astype(float), None)
-            checked.vision_features(rollout.phrases, np.ones(len(rollout.phrases), bool))
-            checked.chunk = chunk
+            monitor.observe(frames, state.astype(float), None)
+            monitor.observe_objects(rollout.phrases, np.ones(len(rollout.phrases), bool))
+            monitor.record_chunk(chunk)
             yield rollout, time.perf_counter() - started
 
 

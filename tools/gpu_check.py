@@ -1,7 +1,7 @@
-"""Every check and timing that needs a GPU, on true-size random weights, with no downloads.
+"""Runs every check and timing that needs a GPU, on full-size models with random weights. Nothing is downloaded.
 
-Prints one JSON object, and exits with 1 if a check failed. It runs from a checkout, installed or not. Most
-checks compile, which takes minutes the first time: `--only` runs a few at a time.
+The script prints one JSON object, and exits with 1 if a check failed. It runs from a checkout, whether or not the
+packages are installed. Most checks compile code, which takes minutes the first time. Use `--only` to run a few.
 """
 
 import gc
@@ -39,13 +39,13 @@ from objdream.core.storage.run import Run
 from objdream.vla import Policy
 from random_models import INSTRUCTION, random_config
 
-MAX_DIFFERENCE = 0.5  # of two bfloat16 computations, as `compare` measures it
-# What a 24 GB card would be given.
+MAX_DIFFERENCE = 0.5  # the limit on `compare`'s difference between two bfloat16 computations
+# The training settings for a GPU with 24 GB.
 LORA = {"stage2": {"lora_rank": 32, "checkpointing": True, "micro_batch": 4}, "training.optimiser_bits": 8}
 
 
 class Skipped(Exception):
-    pass
+    """Raised by a check that cannot run on this machine."""
 
 
 def require(condition: bool, message: str) -> None:
@@ -58,7 +58,7 @@ def on_gpu(config: Config) -> bool:
 
 
 def inference(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """The default path and FP8, beside the eager and the compiled reference."""
+    """Compares the default inference path and FP8 with the eager and the compiled reference."""
     paths = [name for name in GPU_PATHS if on_gpu(config) and (name != "fp8" or find_spec("torchao"))]
     result = benchmark(config, calls, paths)
     require(result["tuned"]["difference"] < MAX_DIFFERENCE, f"tuned and reference differ: {result}")
@@ -66,33 +66,41 @@ def inference(config: Config, folder: Path, calls: int) -> dict[str, Any]:
 
 
 def shapes(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """The default path with other numbers of views, and RoboTwin's horizon."""
+    """Checks the default inference path with other numbers of cameras, and with RoboTwin's horizon."""
     cases = {"1 view": (1, 8), "3 views": (3, 8), "horizon 50": (2, 50)}
     results = {name: benchmark(config, calls, (), *case)["tuned"] for name, case in cases.items()}
-    require(
-        all(each["difference"] < MAX_DIFFERENCE for each in results.values()), f"tuned and reference differ: {results}"
-    )
+    agree = all(result["difference"] < MAX_DIFFERENCE for result in results.values())
+    require(agree, f"tuned and reference differ: {results}")
     return results
 
 
 def training(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """Stage 2 beside the reference trained the StarVLA way. Where AdamW's state does not fit, both get 8 bits."""
+    """Times stage 2 against the reference, which is trained as StarVLA trains.
+
+    If AdamW's state does not fit in memory, both use an 8-bit state.
+    """
     return bench_train.benchmark(
         override(config, {"stage2.lora_rank": 0}), folder / "training", 10, calls // 3 + 2, [2]
     )
 
 
 def lora(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """Stage 2 as a 24 GB card runs it."""
+    """Times stage 2 with the settings for a GPU with 24 GB."""
     settings = LORA if on_gpu(config) else LORA | {"training.optimiser_bits": 32}
     return bench_train.benchmark(override(config, settings), folder / "lora", 10, calls // 3 + 2, [2], baseline=False)
 
 
 def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """As many episodes at once as `annotate` runs. Every object moves in every frame, so none is spared a look."""
-    tracker, prompts = Tracker(config), [[Prompt(phrase="box", box=box)] for box in BOXES]
-    # Random weights find nothing, so these are told that the object is there, and fills most of its window.
-    decoder, look, looks = tracker.model.model.mask_decoder, tracker.look, []
+    """Times the tracker on as many episodes at once as `annotate` uses.
+
+    Every object moves in every frame, so the tracker can skip no work.
+    """
+    tracker = Tracker(config)
+    prompts = [[Prompt(phrase="box", box=box)] for box in BOXES]
+    # Random weights find nothing, so a hook makes the decoder report an object that fills most of its window.
+    decoder = tracker.model.model.mask_decoder
+    look = tracker.look
+    looks = []
 
     def found(_: object, __: object, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         masks, quality, tokens, presence = outputs[:4]
@@ -105,7 +113,7 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     def episode(length: int) -> int:
         return sum(bool(masks.any()) for masks in tracker.track(Pictures(length).read(0), prompts))
 
-    episode(3)  # compiles
+    episode(3)  # the first run compiles the model
     looks.clear()
     started = time.perf_counter()
     with ThreadPoolExecutor(tracker.episodes_at_once) as pool:
@@ -121,11 +129,13 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
 
 
 def pipeline(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """Annotation, the three stages, resuming and a rollout, at no more than the `small` preset's size."""
+    """Runs annotation, the three stages, resuming and a rollout, with the `small` preset at most."""
     if config.preset == "paper":
         config = random_config("small", folder / "small")
     run = in_memory(folder / "run", config, drawn_dataset(2, length=6))
-    objects = [{"phrase": each.text, "role": each.role, "box": box} for each, box in zip(OBJECTS, BOXES, strict=False)]
+    objects = [
+        {"phrase": phrase.text, "role": phrase.role, "box": box} for phrase, box in zip(OBJECTS, BOXES, strict=False)
+    ]
     (folder / "boxes.json").write_text(json.dumps({"episodes": {0: objects}}))
     annotate_run(run, SourceOptions(folder / "boxes.json"))
     # Random weights track nothing well, and training would ignore every mask.
@@ -134,31 +144,36 @@ def pipeline(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     for number, steps in itertools.product((1, 2, 3), (1, 3)):
         train_briefly(run, number, steps=steps)
 
-    policy, eager, rng = Policy.from_run(run), Policy.eager(run), np.random.default_rng(0)
-    batch, differences = [policy.start(INSTRUCTION) for _ in range(3)], []
+    policy = Policy.from_run(run)
+    eager = Policy.eager(run)
+    rng = np.random.default_rng(0)
+    differences = []
+    batch = [policy.start(INSTRUCTION) for _ in range(3)]
     singles = [eager.start(INSTRUCTION) for _ in batch]
     for _ in range(3):
-        asked = [random_call(policy, rng) for _ in batch]
-        images, states, noise = zip(*(each.values() for each in asked), strict=True)
-        expected = [rollout.act(**call) for rollout, call in zip(singles, asked, strict=True)]
+        requests = [random_call(policy, rng) for _ in batch]
+        images, states, noise = zip(*(call.values() for call in requests), strict=True)
+        expected = [rollout.act(**call) for rollout, call in zip(singles, requests, strict=True)]
         differences.append(float(np.abs(policy.act(batch, images, states, noise=noise) - expected).max()))
     require(max(differences) < 0.1, f"batched calls on the fast path differ from eager ones by {max(differences)}")
     return {"preset": config.preset, "largest_action_difference": max(differences)}
 
 
 def onnx(config: Config, folder: Path, calls: int) -> dict[str, Any]:
-    """Exports the policy that `pipeline` trained, and runs it through ONNX Runtime, on the GPU if that can."""
+    """Exports the policy that `pipeline` trained, and runs it through ONNX Runtime, on the GPU if possible."""
     from objdream.deploy.export.backends import load_onnx
     from objdream.deploy.export.pipeline import export_onnx
 
-    return _beside_torch(Run.open(folder / "run"), export_onnx, load_onnx, calls)
+    return _compare_with_torch(Run.open(folder / "run"), export_onnx, load_onnx, calls)
 
 
-def _beside_torch(run: Run, export: Any, load: Any, calls: int) -> dict[str, Any]:
-    errors, policies = export(run)["error"], {"torch": Policy.from_run(run), "exported": Policy.eager(run)}
+def _compare_with_torch(run: Run, export: Any, load: Any, calls: int) -> dict[str, Any]:
+    errors = export(run)["error"]
+    policies = {"torch": Policy.from_run(run), "exported": Policy.eager(run)}
     load(run, policies["exported"])
     policies["exported"].speed_up()
-    timed = compare(policies["torch"], {name: each.start(INSTRUCTION).act for name, each in policies.items()}, calls)
+    paths = {name: policy.start(INSTRUCTION).act for name, policy in policies.items()}
+    timed = compare(policies["torch"], paths, calls)
     return {"error": errors, **timed}
 
 
@@ -166,14 +181,13 @@ def tensorrt(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """Builds engines for the policy that `pipeline` trained, loads them, and compares them with PyTorch."""
     from objdream.deploy.export.trt_format import can_run, choose_library
 
-    if not (
-        torch.cuda.is_available() and find_spec(library := choose_library()) and can_run(library, pick_device(config))
-    ):
+    library = choose_library()
+    if not (torch.cuda.is_available() and find_spec(library) and can_run(library, pick_device(config))):
         raise Skipped("needs a GPU with `tensorrt`, or an RTX 4090 with `tensorrt-rtx`")
     from objdream.deploy.export.backends import load_trt
     from objdream.deploy.export.pipeline import export_trt
 
-    return _beside_torch(Run.open(folder / "run"), export_trt, load_trt, calls)
+    return _compare_with_torch(Run.open(folder / "run"), export_trt, load_trt, calls)
 
 
 CHECKS = {check.__name__: check for check in (inference, shapes, training, lora, tracking, pipeline, onnx, tensorrt)}
@@ -181,9 +195,9 @@ CHECKS = {check.__name__: check for check in (inference, shapes, training, lora,
 
 @click.command(help=__doc__)
 @click.option("--preset", type=click.Choice(PRESETS), default="paper", show_default=True)
-@click.option("--calls", type=click.IntRange(2), default=30, show_default=True, help="Repeats of each timing.")
+@click.option("--calls", type=click.IntRange(2), default=30, show_default=True, help="Repetitions of each timing.")
 @click.option("--only", type=click.Choice(list(CHECKS)), multiple=True, help="Run just these checks.")
-@click.option("--cpu", is_flag=True, help="Go ahead without a GPU, to try this script.")
+@click.option("--cpu", is_flag=True, help="Run without a GPU, to try this script.")
 def main(preset: str, calls: int, only: tuple[str, ...], cpu: bool) -> None:
     if not (cpu or torch.cuda.is_available()):
         raise click.ClickException("torch sees no GPU. To try this script without one, add --cpu --preset tiny")

@@ -21,9 +21,8 @@ def exported(trained_run, tmp_path_factory):
 def test_onnx_runtime_gives_pytorchs_actions_through_an_episode(exported, tabletop):
     episode = open_dataset(tabletop)[1]  # not the one that the export was traced on
     policies = [Policy.load(exported, backend, "cpu", "float32") for backend in ("torch", "onnx")]
-    assert not isinstance(policies[1].call.encode, torch.nn.Module) and not isinstance(
-        policies[1].call.denoise, torch.nn.Module
-    )
+    steps = policies[1].runner.steps
+    assert not any(isinstance(step, torch.nn.Module) for step in (steps.encode_objects, steps.sample_actions))
     rollouts = [
         each.start("lift the ball", ["blue ball", "tray", "plate"], seed=0, interlocks=False) for each in policies
     ]
@@ -39,17 +38,15 @@ def test_a_whole_export_needs_none_of_pytorchs_large_weights(run_copy, tabletop,
         objdream("train", "--steps", 1, "--restart", "--set=components.object_interface=false", "--run", run_copy)
     exported = objdream("export", "--all", "--run", run_copy)["onnx"]["error"]
     assert set(exported) == {"backbone", "expert", *["encoder", "reference"] * objects}
-    episode, policies = (
-        open_dataset(tabletop)[1],
-        [Policy.load(run_copy, each, "cpu", "float32") for each in ("torch", "onnx")],
-    )
+    episode = open_dataset(tabletop)[1]
+    policies = [Policy.load(run_copy, backend, "cpu", "float32") for backend in ("torch", "onnx")]
     assert all(each.is_meta for each in policies[1].model.backbone.parameters())
     rollouts = [[each.start(text, ["ball"], 0, False) for text in ("lift the ball", "go")] for each in policies]
     for t in range(3):
         images = {camera: episode.frame(camera, t) for camera in episode.cameras}
         expected, actual = (each[0].policy.act(each, [images] * 2, episode.states[t : t + 2]) for each in rollouts)
         np.testing.assert_allclose(actual, expected, atol=1e-4)
-    with pytest.raises(ObjDreamError, match="this export has its own"):
+    with pytest.raises(ObjDreamError, match="this export replaces it"):
         Policy.load(run_copy, "onnx", precision="int8")
 
 
@@ -70,10 +67,10 @@ OVERWRITING = """
 import pathlib, sys
 import numpy as np
 from objdream.vla import Policy
-from objdream.vla.storage.calibration_samples import made_up_observation
+from objdream.vla.storage.calibration_samples import synthetic_sample
 
 policy = Policy.load(sys.argv[1], "onnx")
-instruction, *seen = made_up_observation(policy.spec)
+instruction, *seen = synthetic_sample(policy.spec)
 before = policy.start(instruction, seed=0, interlocks=False).act(*seen)
 for path in filter(pathlib.Path.is_file, pathlib.Path(sys.argv[1]).rglob("*")):
     path.write_bytes(b"")

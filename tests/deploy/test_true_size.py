@@ -1,4 +1,4 @@
-"""The `paper` preset's encoder and expert, at their true size, with random weights."""
+"""Tests that export the `paper` preset's encoder and expert at their full size, with random weights."""
 
 import pytest
 import torch
@@ -11,14 +11,17 @@ from objdream.encoder.perception import Perception
 from objdream.vla.model.expert import ActionExpert
 from random_models import random_config
 
-LAYERS, TOKENS, WIDTH = 36, 213, 2560
+LAYERS = 36
+TOKENS = 213
+WIDTH = 2560
 
 
 def graph(name, config, dtype):
     torch.manual_seed(0)
     if name == "encoder":
         perception = Perception(config.encoder).place(torch.device("cpu"), dtype)
-        module, history = perception.step, perception.empty_history(1)
+        module = perception.step
+        history = perception.empty_history(1)
         inputs = torch.rand(1, 3, 256, 256), torch.randn(1, 8, 768) / 28, torch.arange(8)[None] < 3, *history
     else:
         module = ActionExpert(config.policy, LAYERS, WIDTH, 8, 7).requires_grad_(False)
@@ -40,7 +43,9 @@ def config(tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "least_bytes"), [("encoder", 80e6), ("expert", 2**31)])
 def test_it_exports_to_onnx_and_gives_pytorchs_outputs(config, tmp_path, name, least_bytes):
-    write_onnx(made := graph(name, config, torch.float32), path := tmp_path / "graph.onnx")
+    made = graph(name, config, torch.float32)
+    path = tmp_path / "graph.onnx"
+    write_onnx(made, path)
     weights = path.with_suffix(".onnx.data")
     assert weights.stat().st_size > least_bytes
     session = OnnxSession(path, made.outputs, torch.device("cpu"))
@@ -51,6 +56,7 @@ def test_it_exports_to_onnx_and_gives_pytorchs_outputs(config, tmp_path, name, l
 @pytest.mark.parametrize(("name", "least_bytes"), [("encoder", 40e6), ("expert", 1.2e9)])
 def test_it_builds_as_an_rtx_4090_engine(config, tmp_path, name, least_bytes):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
-    write_engine(graph(name, config, torch.bfloat16), path := tmp_path / "graph.engine", "tensorrt_rtx")
+    path = tmp_path / "graph.engine"
+    write_engine(graph(name, config, torch.bfloat16), path, "tensorrt_rtx")
     assert path.stat().st_size > least_bytes
     path.unlink()

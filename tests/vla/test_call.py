@@ -1,4 +1,4 @@
-"""The whole call as one graph, in batches, compiled and quantised."""
+"""Tests that a policy call is one static graph, and that batching and quantisation keep its actions."""
 
 import numpy as np
 import pytest
@@ -7,17 +7,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from objdream.core import ObjDreamError, open_dataset
 from objdream.core.storage.run import Run
-from objdream.vla import Policy, quantising
+from objdream.vla import Policy
+from objdream.vla.inference import quantisation
 from objdream.vla.storage.calibration_samples import load_calibration_samples
 from tests.support import UNGUARDED, refusal
 
 
 @pytest.fixture(scope="module")
 def calls(tabletop):
-    """The first few of each episode."""
+    """Returns the images and the state of the first four frames of each episode."""
     return [
-        [({camera: each.frame(camera, t) for camera in each.cameras}, each.states[t]) for t in range(4)]
-        for each in open_dataset(tabletop)
+        [({camera: episode.frame(camera, t) for camera in episode.cameras}, episode.states[t]) for t in range(4)]
+        for episode in open_dataset(tabletop)
     ]
 
 
@@ -26,10 +27,12 @@ def load(run, precision="float32"):
 
 
 def test_a_call_is_one_static_graph_whatever_the_instruction_or_camera_size(trained_run, calls):
-    policy, plain, graphs = load(trained_run), load(trained_run), []
+    policy = load(trained_run)
+    plain = load(trained_run)
+    graphs = []
     torch._dynamo.reset()
     counting = lambda graph, inputs: graphs.append(inputs) or graph  # noqa: E731
-    policy.call.run = torch.compile(policy.call.forward, fullgraph=True, dynamic=False, backend=counting)
+    policy.runner.run_forward = torch.compile(policy.runner.forward, fullgraph=True, dynamic=False, backend=counting)
     for instruction, phrases, zoom in ("go", ["cube"], 1), ("go " * 60, ["a", "b", "c"], 2):
         ours, theirs = (each.start(instruction, phrases, seed=0) for each in (policy, plain))
         for t, (images, state) in enumerate(calls[0]):
@@ -39,15 +42,16 @@ def test_a_call_is_one_static_graph_whatever_the_instruction_or_camera_size(trai
     assert len(graphs) == 2  # an episode's first call, which also finds the identities, and every other
 
 
-@pytest.mark.parametrize("starting", [True, False])
+@pytest.mark.parametrize("has_first_frame", [True, False])
 @torch.no_grad()
-def test_a_call_never_reads_a_value_on_the_host(trained_run, calls, starting):
+def test_a_call_never_reads_a_value_on_the_host(trained_run, calls, has_first_frame):
     policy = load(trained_run)
-    inputs = policy.start("go", ["cube"]).ask(*calls[0][0], None, None).inputs
+    call = policy.runner.processor.preprocess(policy.start("go", ["cube"]), *calls[0][0], None, None)
+    inputs = call.tensors, policy.runner.episode_inputs(call)
     # On this device tensors have no values, so that reading one raises.
-    policy.call.device = policy.model.to("meta").expert.position.device
+    policy.runner.device = policy.model.to("meta").expert.position.device
     policy.perception.to("meta")
-    reply = policy.call.forward(*tree_map_only(torch.Tensor, lambda each: each.to("meta"), inputs), starting)
+    reply = policy.runner.forward(*tree_map_only(torch.Tensor, lambda each: each.to("meta"), inputs), has_first_frame)
     assert reply.actions.shape == (1, 4, 4) and all(each.is_meta for each in tree_leaves(reply))
 
 
@@ -56,14 +60,31 @@ def test_a_batch_gives_what_its_episodes_give_alone_wherever_each_has_got_to(tra
     tasks = [("go", ["cube"]), ("put the ball on the tray", ["ball", "tray"]), ("lift it all", [])]
     together, alone = ([policy.start(*task, seed=n) for n, task in enumerate(tasks)] for _ in range(2))
     for t in range(3):
-        images, states = zip(*(own[t] for own in calls[: t + 1]), strict=True)
+        images, states = zip(*(episode[t] for episode in calls[: t + 1]), strict=True)
         expected = [rollout.act(*call) for rollout, *call in zip(alone, images, states, strict=False)]
         np.testing.assert_allclose(policy.act(together[: t + 1], images, states), expected, atol=1e-5)
-    with pytest.raises(ObjDreamError, match="each once"):
+    with pytest.raises(ObjDreamError, match="each rollout once"):
         policy.act(together[:1] * 2, images[:2], states[:2])
     with pytest.raises(ObjDreamError, match="NaN"):
         policy.act(together, images, [*states[:2], [np.nan] * 4])
     np.testing.assert_allclose(together[0].act(*calls[0][3]), alone[0].act(*calls[0][3]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("exported", "expected"),
+    [
+        (set(), {"prefill", "forward"}),
+        ({"encoder", "expert"}, {"prefill", "encode_images", "context"}),
+        ({"encoder", "expert", "backbone"}, set()),
+    ],
+)
+def test_cuda_graphs_record_only_what_no_back_end_runs(trained_run, monkeypatch, exported, expected):
+    runner = load(trained_run).runner
+    runner.steps.exported = exported
+    recorded = set()
+    monkeypatch.setattr("objdream.vla.inference.runner.CudaGraph", lambda step, _: recorded.add(step.__name__))
+    runner.use_cuda_graphs()
+    assert recorded == expected
 
 
 def test_a_rollout_says_what_it_sees(trained_run, calls):
@@ -93,7 +114,7 @@ def test_int8_is_accepted_only_while_it_keeps_the_actions(run_copy, calls, monke
     assert policy.model.backbone.layers[0].self_attn.fused.weight.qdata.dtype == torch.int8
     ours, theirs = (each.start("go", ["cube"], seed=0).act(*calls[1][2]) for each in (policy, exact))
     assert 0 < policy.quantisation_error < 0.02 and (np.abs(ours - theirs) < 0.02 * np.array([0.08] * 3 + [1])).all()
-    monkeypatch.setattr(quantising, "TOLERANCE", policy.quantisation_error / 2)
+    monkeypatch.setattr(quantisation, "TOLERANCE", policy.quantisation_error / 2)
     with pytest.raises(ObjDreamError, match="moves this policy's actions by"):
         quantised()
     observations = []

@@ -1,5 +1,6 @@
-"""The interlocks on drawn robots. Those of a trained policy in closed loop are in end_to_end/test_learning.py."""
+"""Tests of the interlocks on synthetic robots. end_to_end/test_learning.py tests them in closed loop."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +16,19 @@ from objdream.vla import Policy
 from objdream.vla.inference.interlocks.calibration import calibrate
 from objdream.vla.inference.interlocks.cameras import sample
 from objdream.vla.inference.interlocks.monitor import InterlockMonitor, ObservationValidator
+from objdream.vla.inference.rollout import NO_INTERLOCKS
 from objdream.vla.spec.policy_spec import PolicySpec
 from objdream.vla.train.robot_statistics import measure_robot
 from tests.support import objdream
 
-LENGTH, HORIZON, NO_ACTIONS = 80, 8, np.zeros((0, 3))
+LENGTH = 80
+HORIZON = 8
+NO_ACTIONS = np.zeros((0, 3))
 WALL = np.linspace([40, 60, 90], [200, 150, 60], 96)[:, None].repeat(128, 1)
 
 
 def pictures(state):
-    """A red hand before a wall, and a view from that hand of green stripes."""
+    """Returns two frames: a red hand in front of a wall, and that hand's view of green stripes."""
     front = WALL.copy()
     x, y = np.round([56, 40] + 30 * state[:2]).astype(int)
     front[y : y + 16, x : x + 16] = 230, 20, 20
@@ -49,7 +53,7 @@ def robot(request):
     dataset = Dataset(Path("drawn"), "drawn", 10, episodes)
     fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
     spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
-    grids = [(n, sample(np.array([pictures(state) for state in own.states]))) for n, own in enumerate(dataset)]
+    grids = [(n, sample(np.array([pictures(state) for state in episode.states]))) for n, episode in enumerate(dataset)]
     grids[0][1][0] = 0  # the cameras were still starting
     hidden = [np.array([[False], [True], [True], [False]])]
     return request.param, ObservationValidator(spec, calibrate(spec, spec.motion.rows(dataset), grids, hidden))
@@ -67,7 +71,7 @@ def watched(robot, number, stride, spoil=None, begins=0, tells=False):
         if fault := monitor.observe(seen[:2], seen[2], actions[t - stride : t] if tells and t else None):
             return t, fault, monitor
         # A policy plans from the state that it is given.
-        monitor.chunk = actions[t : t + HORIZON] + (not is_delta) * (seen[2] - states[t]) * [1, 1, 0]
+        monitor.commands.chunk = actions[t : t + HORIZON] + (not is_delta) * (seen[2] - states[t]) * [1, 1, 0]
     return None, None, monitor
 
 
@@ -119,23 +123,23 @@ def test_a_client_that_starts_new_episodes_without_saying_so_is_not_held(robot, 
     for actions, states in (demonstration(number, robot[0]) for number in numbers):
         for t in range(0, 8, 2):
             assert monitor.observe(pictures(states[t]), states[t].astype(float), None) is None
-            monitor.chunk = actions[t : t + HORIZON]
+            monitor.commands.chunk = actions[t : t + HORIZON]
 
 
 def test_a_movement_against_the_commands_holds_until_a_new_episode(robot):
     step, fault, monitor = watched(robot, 0.5, 2, lambda now, then: [*now[:2], 2 * then[2] - now[2]], 20)
     if robot[0]:
         assert fault.reason == "state_not_following" and step <= 24
-        assert monitor.observe(pictures(monitor.state), monitor.state, None) == fault
+        assert monitor.observe(pictures(monitor.states.state), monitor.states.state, None) == fault
 
 
 def test_a_robot_that_is_sent_to_and_fro_between_two_calls_is_not_blocked(robot):
     is_delta = robot[0]
     monitor = watched(robot, 0.5, 2)[2]
-    state = monitor.state
+    state = monitor.states.state
     for call in range(12):
         moves = np.tile([[0.1, 0, 0], [-0.1, 0, 0]], (HORIZON // 2, 1))
-        monitor.chunk = [0, 0, 1] + (moves if is_delta else moves.cumsum(0) + state * [1, 1, 0])
+        monitor.commands.chunk = [0, 0, 1] + (moves if is_delta else moves.cumsum(0) + state * [1, 1, 0])
         assert monitor.observe(pictures(state), state + 1e-4 * call, None) is None
 
 
@@ -147,9 +151,8 @@ def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):
     np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [expected] * HORIZON, atol=1e-6)
     for row, grip in (0, 0), (50, 1):  # in a first call, only the state can tell
         state = demonstration(0.5, is_delta)[1][row].astype(float)
-        fault = (monitor := InterlockMonitor(robot[1], InterlocksConfig())).observe(
-            [0 * WALL.astype(np.uint8)] * 2, state, None
-        )
+        monitor = InterlockMonitor(robot[1], InterlocksConfig())
+        fault = monitor.observe([0 * WALL.astype(np.uint8)] * 2, state, None)
         expected = [*(not is_delta) * state[:2], grip]
         np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS), [expected] * HORIZON, atol=1e-6)
 
@@ -158,34 +161,49 @@ def test_a_hold_keeps_targets_and_the_grasp_and_stops_movements(robot):
 @pytest.mark.parametrize(("stride", "tells"), [(1, False), (HORIZON, False), (3, True)])
 def test_with_a_faulty_state_the_robot_is_held_at_its_last_command(robot, name, stride, tells):
     step, fault, monitor = watched(robot, 0.5, stride, FAULTS[name][1], 24, tells)
-    last = demonstration(0.5, robot[0])[0][step - 1] if tells else monitor.chunk[stride - 1]
+    last = demonstration(0.5, robot[0])[0][step - 1] if tells else monitor.commands.chunk[stride - 1]
     np.testing.assert_allclose(monitor.holding_chunk(fault, NO_ACTIONS)[0], last * [*[not robot[0]] * 2, 1], atol=1e-6)
 
 
 def test_a_long_hold_of_a_sagging_arm_ends_with_its_cause(robot):
     _, fault, monitor = watched(robot, 0.5, 2, FAULTS["black"][1], 10)
     for _ in range(60):
-        monitor.chunk = monitor.holding_chunk(fault, NO_ACTIONS)
-        state = monitor.last_action * [1, 1, 0] + [-0.05, 0, 0.08] if not robot[0] else monitor.state
+        monitor.commands.chunk = monitor.holding_chunk(fault, NO_ACTIONS)
+        state = monitor.commands.last_action * [1, 1, 0] + [-0.05, 0, 0.08] if not robot[0] else monitor.states.state
         assert monitor.observe([0 * WALL.astype(np.uint8)] * 2, state, None) == fault
     assert monitor.observe(pictures(state), state, None) is None
 
 
+def test_a_monitor_reads_no_input_when_all_interlocks_are_off(robot):
+    assert InterlockMonitor(robot[1], NO_INTERLOCKS).observe(None, None, None) is None
+
+
+def test_a_copy_of_a_monitor_leaves_the_original_unchanged(robot):
+    monitor = watched(robot, 0.5, 2)[2]
+    before = pickle.dumps(monitor)
+    trial = monitor.copy()
+    state = monitor.states.state + np.array([2, 0, 0])
+    assert trial.observe(pictures(monitor.states.state), state, None)
+    trial.observe_objects(["cup"], np.array([False]))
+    trial.record_chunk(np.zeros((HORIZON, 3)))
+    assert pickle.dumps(monitor) == before
+
+
 def test_radians_are_refused_where_training_had_degrees():
     rows = [[np.degrees(part + 2) for part in demonstration(n, False)] for n in range(2)]
-    dataset = Dataset(Path("drawn"), "drawn", 10, [Episode(n, "go", *own, {}) for n, own in enumerate(rows)])
+    dataset = Dataset(Path("drawn"), "drawn", 10, [Episode(n, "go", *arrays, {}) for n, arrays in enumerate(rows)])
     fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
     spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
     grids = [(0, sample(np.array([pictures(np.zeros(3))] * LENGTH)))]
     checks = ObservationValidator(spec, calibrate(spec, spec.motion.rows(dataset), grids)).states
-    assert checks.out_of_range(1.3 * rows[0][1][0]) is None
-    assert "radians where training had degrees" in checks.out_of_range(np.radians(rows[0][1][0])).message
+    assert checks.check_range(1.3 * rows[0][1][0]) is None
+    assert "radians where training had degrees" in checks.check_range(np.radians(rows[0][1][0])).message
 
 
 def test_an_object_may_be_hidden_for_as_long_as_in_training_and_a_little_more(robot):
     monitor = watched(robot, 0.5, 2, tells=True)[2]
     shown = [False] * 3 + [True] + [False] * 20
-    faults = [monitor.vision_features(["cup"], np.array([is_visible])) for is_visible in shown]
+    faults = [monitor.observe_objects(["cup"], np.array([is_visible])) for is_visible in shown]
     limit = 1.25 * 2 * robot[1].spec.replan + 5
     assert [bool(fault) for fault in faults] == [False] * 4 + [2 * calls > limit for calls in range(1, 21)]
     assert faults[-1].reason == "object_out_of_sight" and "'cup'" in faults[-1].message

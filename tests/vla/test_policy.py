@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 
 from objdream.core import ObjDreamError, load_annotations, open_dataset
 from objdream.core.config.overrides import preset_config
+from objdream.core.errors import ErrorCode
 from objdream.core.models.layers import attend
 from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.run import Run
@@ -42,7 +43,9 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
     from objdream.vla.train.sampler import Sampler
 
     run = Run.open(run_copy, {"stage2.augment": PLAIN.model_dump()})
-    dataset, rng, zero = run.open_dataset(), np.random.default_rng(0), np.zeros(1, int)
+    dataset = run.open_dataset()
+    rng = np.random.default_rng(0)
+    zero = np.zeros(1, int)
     slots = SlotCache(run, dataset, load_annotations(run_copy), policy.perception, "unaugmented", DistributedContext())
     instruction = policy.tokenizer([episode.instruction])
     sampler = Sampler(run, dataset, policy.spec, instruction, slots, DistributedContext())
@@ -89,8 +92,8 @@ def test_phrases_are_given_looked_up_or_parsed(policy, episode, trained_run):
 
 def test_no_call_runs_while_the_parser_is_built(trained_run, monkeypatch):
     policy = Policy.load(trained_run)
-    monkeypatch.setattr("objdream.core.models.parser.PhraseParser", lambda _: policy._turn.locked())
-    assert policy.parser is True and not policy._turn.locked()
+    monkeypatch.setattr("objdream.core.models.parser.PhraseParser", lambda _: policy.runner.model_lock.locked())
+    assert policy.parser is True and not policy.runner.model_lock.locked()
 
 
 def test_a_larger_flipped_or_read_only_frame_is_taken(policy, episode):
@@ -118,8 +121,9 @@ BAD_CALLS = {
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_a_bad_call_is_refused_and_changes_nothing(policy, episode, message):
     rollout = policy.start(episode.instruction, seed=0)
-    with pytest.raises(ObjDreamError, match=message):
+    with pytest.raises(ObjDreamError, match=message) as refusal:
         rollout.act(**seen(episode, 5) | BAD_CALLS[message])
+    assert refusal.value.code == ErrorCode.INVALID_OBSERVATION
     assert np.array_equal(rollout.act(**seen(episode)), policy.start(episode.instruction, seed=0).act(**seen(episode)))
 
 
@@ -140,8 +144,9 @@ def test_a_bad_start_is_refused(policy, instruction, phrases, message):
 def test_nan_is_never_returned(trained_run, episode):
     policy = Policy.load(trained_run)
     policy.model.expert.position[0, 0] = torch.nan
-    with pytest.raises(ObjDreamError, match="NaN"):
+    with pytest.raises(ObjDreamError, match="NaN") as refusal:
         policy.start(episode.instruction).act(**seen(episode))
+    assert refusal.value.code == ErrorCode.NOT_FINITE
 
 
 def test_the_three_weight_files_and_the_run_file_are_a_whole_policy(trained_run, policy, episode, tmp_path):
@@ -186,13 +191,16 @@ def test_self_labels_fill_only_what_annotation_left(policy, run_copy):
         return slots, slots.targets(np.zeros(1, int), frames, torch.ones(frames.shape, dtype=torch.bool))
 
     (_, annotated), (slots, filled) = cache(False), cache(True)
-    known, valid = annotated.labelled, slots.queries.valid[0]
+    known = annotated.labelled
+    valid = slots.queries.valid[0]
     assert not known[..., valid].all() and torch.equal(filled.labelled, valid.expand_as(known))
     assert torch.equal(filled.geometry[known], annotated.geometry[known]) and filled.masks[~known].any()
 
 
 def test_details_hold_the_attention_that_the_call_used_and_change_no_action(trained_run, tabletop, monkeypatch):
-    policy, episode, used = Policy.load(trained_run, precision="float32"), open_dataset(tabletop)[0], []
+    policy = Policy.load(trained_run, precision="float32")
+    episode = open_dataset(tabletop)[0]
+    used = []
     seen = {camera: episode.frame(camera, 0) for camera in policy.cameras}, episode.states[0]
 
     def spy(query, key, value, mask=None):

@@ -1,4 +1,4 @@
-"""The object-centric policy (Sec. 3), its training in stages 2 and 3, and rollouts."""
+"""The object-centric policy (Sec. 3): its model, its training in stages 2 and 3, and inference."""
 
 from typing import TYPE_CHECKING
 

@@ -1,1 +1,1 @@
-"""Exporting a policy to ONNX and TensorRT, and running it from an export."""
+"""Exporting a policy to ONNX and TensorRT, and running a policy from its export."""

@@ -1,4 +1,7 @@
-"""Running parts of a policy from their exports, which must first repeat what PyTorch computed."""
+"""The ONNX and TensorRT back ends, which run parts of a policy from its export.
+
+An exported graph is used only after it has reproduced the outputs that PyTorch gave for a stored input.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,24 +10,33 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from objdream.core.errors import ObjDreamError
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.storage.run import Run
-from objdream.deploy.export.graphs import GRAPHS, USUAL, Graph, Runner, attach, largest_error, modules_of, release
+from objdream.deploy.export.graphs import (
+    GRAPHS,
+    USUAL,
+    Graph,
+    GraphFunction,
+    graph_modules,
+    largest_error,
+    release_weights,
+    replace_step,
+)
 from objdream.deploy.export.onnx_format import OnnxSession
 from objdream.deploy.export.trt_format import TrtEngine
 from objdream.vla import Policy
 
-# Of `largest_error`. Engines work in bfloat16, which holds under three decimal digits.
+# The limits on `largest_error`. TensorRT engines compute in bfloat16, which has fewer than three decimal digits.
 TOLERANCES = {"onnx": 1e-3, "trt": 0.1}
 
 
-class Sample(NamedTuple):
-    """One call of a graph in PyTorch. It is stored beside the export, which must repeat it to be used."""
+class ReferenceCall(NamedTuple):
+    """The inputs and outputs of one PyTorch call of a graph. They are stored beside the export, to check it."""
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
-    library: str
+    library: str  # the library that runs the export, such as onnxruntime or tensorrt_rtx
 
     @staticmethod
     def save(folder: Path, graph: Graph, run: Run, library: str) -> None:
@@ -33,14 +45,19 @@ class Sample(NamedTuple):
 
     @classmethod
     def load(cls, folder: Path, name: str, run: Run) -> Self:
-        path, fix = folder / f"{name}.safetensors", f"run `objdream export --{folder.name}`"
+        """Reads the stored call of the graph `name`. Raises an error if the export is missing or out of date."""
+        path = folder / f"{name}.safetensors"
+        fix = f"run `objdream export --{folder.name}`"
         if not path.exists():
-            raise ObjDreamError(f"{run.folder} has no {folder.name} export: {fix}")
-        header, tensors = read_header(path, "export sample"), read_tensors(path, "pt")
+            raise ObjDreamError(f"{run.folder} has no {folder.name} export: {fix}", ErrorCode.NOT_FOUND)
+        header = read_header(path, "export sample")
+        tensors = read_tensors(path, "pt")
         if header.parents != run.weights():
-            raise ObjDreamError(f"{folder} was exported from weights that have since been replaced: {fix}")
-        parts = GRAPHS[name].INPUTS, GRAPHS[name].OUTPUTS
-        inputs, outputs = ({key: tensors[key] for key in keys if key in tensors} for keys in parts)
+            raise ObjDreamError(
+                f"{folder} was exported from weights that have since been replaced: {fix}", ErrorCode.OUT_OF_DATE
+            )
+        inputs = {key: tensors[key] for key in GRAPHS[name].INPUTS if key in tensors}
+        outputs = {key: tensors[key] for key in GRAPHS[name].OUTPUTS if key in tensors}
         return cls(inputs, outputs, header.info["library"])
 
 
@@ -49,36 +66,49 @@ def export_folder(run: Run, backend: str) -> Path:
 
 
 def checked_error(
-    backend: str, name: str, runner: Runner, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+    backend: str, name: str, function: GraphFunction, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
 ) -> float:
-    if (error := largest_error(runner, inputs, outputs)) > TOLERANCES[backend]:
+    """Returns how far an exported graph is from PyTorch's `outputs`. Raises an error if that is over the limit."""
+    error = largest_error(function, inputs, outputs)
+    if error > TOLERANCES[backend]:
         raise ObjDreamError(
             f"the {backend} {name} differs from PyTorch by {error:.2g}, over the limit of {TOLERANCES[backend]}: "
-            "export again, or use the torch back end"
+            "export again, or use the torch back end",
+            ErrorCode.DAMAGED_FILE,
         )
     return error
 
 
 def load_onnx(run: Run, policy: Policy) -> None:
-    _load(run, policy, "onnx", lambda stem, s: OnnxSession(stem.with_suffix(".onnx"), s.outputs, policy.device))
+    """Makes `policy` use the run's ONNX export. This is the entry point of the `onnx` back end."""
+
+    def open_session(stem: Path, reference: ReferenceCall) -> GraphFunction:
+        return OnnxSession(stem.with_suffix(".onnx"), reference.outputs, policy.device)
+
+    _load(run, policy, "onnx", open_session)
 
 
 def load_trt(run: Run, policy: Policy) -> None:
+    """Makes `policy` use the run's TensorRT engines. This is the entry point of the `trt` back end."""
+
+    def open_engine(stem: Path, reference: ReferenceCall) -> GraphFunction:
+        return TrtEngine(stem.with_suffix(".engine"), reference.library, reference.inputs, reference.outputs)
+
     if policy.device.type != "cuda":
-        raise ObjDreamError("TensorRT engines run only on an NVIDIA GPU: use the onnx or torch back end here")
-    with torch.cuda.device(policy.device):
-        _load(
-            run, policy, "trt", lambda stem, s: TrtEngine(stem.with_suffix(".engine"), s.library, s.inputs, s.outputs)
+        raise ObjDreamError(
+            "TensorRT engines run only on an NVIDIA GPU: use the onnx or torch back end here", ErrorCode.INVALID_SETTING
         )
+    with torch.cuda.device(policy.device):
+        _load(run, policy, "trt", open_engine)
 
 
-def _load(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, Sample], Runner]) -> None:
+def _load(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, ReferenceCall], GraphFunction]) -> None:
     folder = export_folder(run, backend)
-    for name in modules_of(policy):
+    for name in graph_modules(policy):
         if name in USUAL or (folder / f"{name}.safetensors").exists():
-            sample = Sample.load(folder, name, run)
-            release(policy, name)
-            runner = open_graph(folder / name, sample)
-            inputs = {key: tensor.to(policy.device) for key, tensor in sample.inputs.items()}
-            checked_error(backend, name, runner, inputs, sample.outputs)
-            attach(policy, name, runner)
+            reference = ReferenceCall.load(folder, name, run)
+            release_weights(policy, name)
+            function = open_graph(folder / name, reference)
+            inputs = {key: tensor.to(policy.device) for key, tensor in reference.inputs.items()}
+            checked_error(backend, name, function, inputs, reference.outputs)
+            replace_step(policy, name, function)

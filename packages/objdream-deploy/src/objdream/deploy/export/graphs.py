@@ -1,4 +1,4 @@
-"""The parts of a policy that are exported, where each plugs into its call, and inputs to trace and check them on."""
+"""The parts of a policy that can be exported as graphs, and how an exported graph takes the place of its part."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,12 +19,14 @@ from objdream.vla.model.network import ObjDream, Observation
 from objdream.vla.model.tokens import ObjectInputs
 from objdream.vla.storage.calibration_samples import CalibrationSample
 
-Runner = Callable[..., Sequence[Tensor]]
+GraphFunction = Callable[..., Sequence[Tensor]]
 
 
 class RoutedBackbone(nn.Module):
-    """The VLM with its object tokens and routing. It reads the instruction anew in every call: a graph of its own for
-    that would hold a second copy of the weights."""
+    """The VLM with its object tokens and routing, as a module that takes and returns plain tensors.
+
+    It processes the instruction again in every call, because a separate prefill graph would duplicate the weights.
+    """
 
     INPUTS = ("ids", "instruction_mask", "images", "state", "identity", *ObjectState._fields, "valid")
     OUTPUTS = ("context", "context_mask", "importance")
@@ -35,83 +37,93 @@ class RoutedBackbone(nn.Module):
 
     def forward(self, ids: Tensor, mask: Tensor, images: Tensor, state: Tensor, *parts: Tensor) -> list[Tensor]:
         objects = ObjectInputs(parts[0], ObjectState(*parts[1:-1]), parts[-1]) if parts else None
-        return _tensors(
-            self.model.uncached_context(TokenizedInstruction(ids, mask), Observation(images, state, objects))
-        )
+        instruction = TokenizedInstruction(ids, mask)
+        return _tensors(self.model.uncached_context(instruction, Observation(images, state, objects)))
 
 
+# Maps the name of each graph to its module's class, whose INPUTS and OUTPUTS name the graph's tensors.
 GRAPHS: dict[str, Any] = {
     "encoder": EncoderStep,
     "expert": ActionExpert,
     "reference": Patches,
     "backbone": RoutedBackbone,
 }
-USUAL = ("encoder", "expert")
+USUAL = ("encoder", "expert")  # the graphs that are exported without `--all`
 
 
 @dataclass(frozen=True)
 class Graph:
+    """A module to export, with example inputs and the outputs that PyTorch gives for them."""
+
     name: str
     module: nn.Module
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
 
-def modules_of(policy: Policy) -> dict[str, nn.Module]:
+def graph_modules(policy: Policy) -> dict[str, nn.Module]:
+    """Returns the PyTorch module of each graph that the policy has."""
     modules = {"expert": policy.model.expert, "backbone": RoutedBackbone(policy.model).eval()}
     if policy.perception:
         modules |= {"encoder": policy.perception.step, "reference": policy.perception.reference.model}
     return modules
 
 
-def release(policy: Policy, name: str) -> None:
-    """Free the bulk of a graph's PyTorch weights, to make room for its export's."""
-    module: Any = modules_of(policy)[name]
-    bulk = policy.model.backbone if name == "backbone" else module.backbone if name == "encoder" else module
-    bulk.to("meta")
+def release_weights(policy: Policy, name: str) -> None:
+    """Frees most of a graph's PyTorch weights, to make room for the exported graph's weights."""
+    module: Any = graph_modules(policy)[name]
+    if name == "backbone":
+        module = policy.model.backbone
+    elif name == "encoder":
+        module = module.backbone
+    module.to("meta")
     torch.cuda.empty_cache()
 
 
-def attach(policy: Policy, name: str, runner: Runner) -> None:
-    """Have `runner` take the place of a graph in the policy's call."""
-    call = policy.call
+def replace_step(policy: Policy, name: str, function: GraphFunction) -> None:
+    """Makes the policy call `function` in place of the PyTorch module of the graph `name`."""
+    steps = policy.runner.steps
 
-    def contextualise(
+    def run_vlm(
         text: TokenizedInstruction, images: Tensor, state: Tensor, objects: ObjectInputs | None, _: object
     ) -> Any:
-        layers, mask, *importance = runner(*_tensors((text, images, state, objects)))
+        layers, mask, *importance = function(*_tensors((text, images, state, objects)))
         return Context(layers, mask), next(iter(importance), None)
 
-    call.replaced.add(name)
+    steps.exported.add(name)
     if name == "encoder":
-        call.encode = runner
+        steps.encode_objects = function
     elif name == "expert":
-        call.denoise = lambda *inputs: runner(*inputs)[0]
+        steps.sample_actions = lambda *inputs: function(*inputs)[0]
     elif name == "reference" and policy.perception:
-        policy.perception.reference.patches = lambda pixels: runner(pixels)[0]
+        policy.perception.reference.patches = lambda pixels: function(pixels)[0]
     else:
-        call.prefill, call.encode_images, call.address = (lambda text: text), (lambda images: images), (lambda *_: None)
-        call.contextualise = contextualise
+        # The exported backbone takes the tokens and the pixels directly, and computes the addresses itself.
+        steps.prefill = lambda text: text
+        steps.encode_images = lambda images: images
+        steps.compute_addresses = lambda *_: None
+        steps.run_vlm = run_vlm
 
 
 def record_graphs(policy: Policy, names: Sequence[str], observation: CalibrationSample) -> list[Graph]:
-    """Each graph that the policy has, with what last went in and came out in a rollout of two calls."""
+    """Runs two calls of a rollout, and returns the named graphs with their last inputs and outputs."""
     graphs = {}
 
-    def recording(name: str, module: nn.Module) -> Runner:
-        def runner(*inputs: Tensor) -> list[Tensor]:
+    def recording(name: str, module: nn.Module) -> GraphFunction:
+        def function(*inputs: Tensor) -> list[Tensor]:
             outputs = _tensors(module(*inputs))
             graphs[name] = module, inputs, outputs
             return outputs
 
-        return runner
+        return function
 
-    for name, module in modules_of(policy).items():
+    for name, module in graph_modules(policy).items():
         if name in names:
-            attach(policy, name, recording(name, module))
+            replace_step(policy, name, recording(name, module))
     instruction, images, state = observation
     rollout = policy.start(instruction, policy.spec.phrases.commonest(instruction) or [], seed=0, interlocks=False)
-    rollout.act(images, state, committed=rollout.act(images, state)[: min(1, policy.horizon - 1)])
+    first_chunk = rollout.act(images, state)
+    rollout.act(images, state, committed=first_chunk[: min(1, policy.horizon - 1)])
     return [
         Graph(name, module, _named(GRAPHS[name].INPUTS, inputs), _named(GRAPHS[name].OUTPUTS, outputs))
         for name, (module, inputs, outputs) in sorted(graphs.items())
@@ -123,14 +135,23 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _named(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Copies, since tensors made in inference mode cannot be traced. An ablation lacks the last few."""
-    return {name: each.clone(memory_format=torch.contiguous_format) for name, each in zip(names, tensors, strict=False)}
+    """Returns copies of the tensors by name, because tensors made in inference mode cannot be traced.
+
+    A policy with a component turned off has no tensors for the last few names.
+    """
+    return {
+        name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in zip(names, tensors, strict=False)
+    }
 
 
-def largest_error(runner: Runner, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> float:
-    """The largest difference from `outputs`, relative to an output's size if that is over 1. NaN is infinite."""
+def largest_error(function: GraphFunction, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> float:
+    """Runs a graph on `inputs`, and returns the largest difference from `outputs`. NaN counts as infinite.
+
+    If an output has values larger than 1, its difference is divided by the largest of them.
+    """
     errors = []
-    for actual, expected in zip(runner(*inputs.values()), outputs.values(), strict=True):
-        actual, expected = actual.float().cpu(), expected.float().cpu()
+    for actual, expected in zip(function(*inputs.values()), outputs.values(), strict=True):
+        actual = actual.float().cpu()
+        expected = expected.float().cpu()
         errors.append((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
     return float(torch.stack(errors).nan_to_num(torch.inf).max())

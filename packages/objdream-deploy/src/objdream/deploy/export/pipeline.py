@@ -10,7 +10,7 @@ import torch
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import atomic
 from objdream.core.utils.progress import progress
-from objdream.deploy.export.backends import Sample, checked_error, export_folder
+from objdream.deploy.export.backends import ReferenceCall, checked_error, export_folder
 from objdream.deploy.export.graphs import USUAL, Graph, record_graphs
 from objdream.deploy.export.onnx_format import OnnxSession, onnx_runtime, write_onnx
 from objdream.deploy.export.trt_format import TrtEngine, build_engine, can_run, choose_library
@@ -19,14 +19,19 @@ from objdream.vla.storage.calibration_samples import CalibrationSample, load_cal
 
 
 def export_onnx(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
-    """float32, which ONNX Runtime supports in full on both the CPU and CUDA."""
-    onnx_runtime()  # fails now, not after the export
+    """Exports the named graphs to ONNX, and returns a summary with each graph's difference from PyTorch.
+
+    The export is in float32, which ONNX Runtime fully supports on both the CPU and CUDA.
+    """
+    onnx_runtime()  # if ONNX Runtime is missing, fail before the slow export
     policy = Policy.eager(run.with_settings({"device": "cpu", "precision": "float32"}))
-    graphs, errors = record_graphs(policy, names, _observation(run, policy)), {}
+    graphs = record_graphs(policy, names, _observation(run, policy))
+    errors = {}
     with atomic(export_folder(run, "onnx")) as folder, progress("Exporting to ONNX", len(graphs)) as advance:
         for graph in graphs:
-            Sample.save(folder, graph, run, "onnxruntime")
-            write_onnx(graph, path := folder / f"{graph.name}.onnx")
+            ReferenceCall.save(folder, graph, run, "onnxruntime")
+            path = folder / f"{graph.name}.onnx"
+            write_onnx(graph, path)
             session = OnnxSession(path, graph.outputs, policy.device)
             errors[graph.name] = checked_error("onnx", graph.name, session, graph.inputs, graph.outputs)
             advance()
@@ -34,16 +39,21 @@ def export_onnx(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
 
 
 def export_trt(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
-    """bfloat16, since float16 overflows in models of this kind."""
+    """Builds a TensorRT engine for each named graph, and returns a summary. Checks the engines if they run here.
+
+    The engines are in bfloat16, because float16 overflows in models of this kind.
+    """
     policy = Policy.eager(run.with_settings({"precision": "bfloat16"}))
     library = choose_library()
-    graphs, errors = record_graphs(policy, names, _observation(run, policy)), {}
+    graphs = record_graphs(policy, names, _observation(run, policy))
+    errors = {}
     runnable = policy.device.type == "cuda" and can_run(library, policy.device)
-    gpu = torch.cuda.device(policy.device if policy.device.type == "cuda" else -1)  # -1 selects nothing
+    gpu = torch.cuda.device(policy.device if policy.device.type == "cuda" else -1)  # -1 selects no device
     with gpu, atomic(export_folder(run, "trt")) as folder, progress("Building engines", len(graphs)) as advance:
         for graph in graphs:
-            Sample.save(folder, graph, run, library)
-            write_engine(graph, path := folder / f"{graph.name}.engine", library)
+            ReferenceCall.save(folder, graph, run, library)
+            path = folder / f"{graph.name}.engine"
+            write_engine(graph, path, library)
             if runnable:
                 engine = TrtEngine(path, library, graph.inputs, graph.outputs)
                 errors[graph.name] = checked_error("trt", graph.name, engine, graph.inputs, graph.outputs)
@@ -57,10 +67,13 @@ def export_trt(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
 
 
 def write_engine(graph: Graph, path: Path, library: str) -> None:
+    """Builds the graph's TensorRT engine, by way of a temporary ONNX file."""
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        write_onnx(graph, onnx_file := Path(scratch) / f"{graph.name}.onnx")
+        onnx_file = Path(scratch) / f"{graph.name}.onnx"
+        write_onnx(graph, onnx_file)
         build_engine(onnx_file, path, library)
 
 
 def _observation(run: Run, policy: Policy) -> CalibrationSample:
+    """Returns a training observation to trace the graphs on, or a synthetic one if the run has none."""
     return next(iter(load_calibration_samples(run, policy.spec)), None) or synthetic_sample(policy.spec)

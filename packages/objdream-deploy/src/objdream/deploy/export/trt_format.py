@@ -7,31 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objdream.core.errors import ObjDreamError
-from objdream.deploy.export.onnx_format import runtime
+from objdream.core.errors import ErrorCode, ObjDreamError
+from objdream.deploy.export.onnx_format import import_optional
 
 RTX_4090 = (8, 9)  # its compute capability
 
 
 def choose_library() -> str:
-    """`tensorrt` builds for the GPU that is present. `tensorrt_rtx` builds for the RTX 4090, and needs none."""
+    """Returns the name of the library with which to build engines.
+
+    `tensorrt` builds for the GPU that is present. `tensorrt_rtx` builds for the RTX 4090, and needs no GPU to do so.
+    """
     return "tensorrt" if torch.cuda.is_available() and find_spec("tensorrt") else "tensorrt_rtx"
 
 
 def can_run(library: str, device: torch.device) -> bool:
-    """Whether what `library` builds is meant for the GPU `device`."""
+    """Returns whether the engines that `library` builds can run on the GPU `device`."""
     return library == "tensorrt" or torch.cuda.get_device_capability(device) == RTX_4090
 
 
 def _import(library: str) -> Any:
-    return runtime(library, "gpu" if library == "tensorrt" else "trt")
+    return import_optional(library, "gpu" if library == "tensorrt" else "trt")
 
 
 def build_engine(onnx_file: Path, path: Path, library: str) -> None:
+    """Builds a TensorRT engine from an ONNX file, and writes the engine to `path`."""
     trt = _import(library)
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
-    # Strongly typed, so that the parts kept in float32 stay so.
+    # The network is strongly typed, so that the parts that need float32 keep it.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(onnx_file)):
@@ -47,28 +51,31 @@ def build_engine(onnx_file: Path, path: Path, library: str) -> None:
 
 
 class TrtEngine:
-    """Tensors in and tensors out, all staying on the GPU."""
+    """A TensorRT engine that is called with torch tensors, which all stay on the GPU."""
 
     def __init__(self, path: Path, library: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
-        """`inputs` and `outputs` show the names, shapes and types."""
+        """`inputs` and `outputs` are examples, which give the names, shapes and dtypes."""
         trt = _import(library)
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs = inputs
+        self.outputs = outputs
         self.logger = trt.Logger(trt.Logger.ERROR)
         self.runtime = trt.Runtime(self.logger)
         self.engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
         self.context = self.engine and self.engine.create_execution_context()
         if not self.context:
             raise ObjDreamError(
-                f"{path} was built for another GPU or {library} version: run `objdream export --trt` here, "
-                "after `pip install tensorrt` if this is no RTX 4090"
+                f"{path} was built for another GPU or {library} version: run `objdream export --trt` on this "
+                "machine, after `pip install tensorrt` if its GPU is not an RTX 4090",
+                ErrorCode.OUT_OF_DATE,
             )
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         device = inputs[0].device
         given = zip(self.inputs.items(), inputs, strict=True)
-        tensors = {name: tensor.to(like.dtype).contiguous() for (name, like), tensor in given}
+        tensors = {name: tensor.to(example.dtype).contiguous() for (name, example), tensor in given}
         results = {
-            name: torch.empty(like.shape, dtype=like.dtype, device=device) for name, like in self.outputs.items()
+            name: torch.empty(example.shape, dtype=example.dtype, device=device)
+            for name, example in self.outputs.items()
         }
         for name, tensor in (tensors | results).items():
             self.context.set_tensor_address(name, tensor.data_ptr())

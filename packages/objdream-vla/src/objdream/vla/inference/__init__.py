@@ -1,1 +1,5 @@
-"""Running a trained policy: `Policy`, its rollouts and their interlocks."""
+"""Inference with a trained policy.
+
+`policy.py` loads a policy, and `rollout.py` holds the state of one episode. To see what happens in one call, from
+camera frames to actions, read `runner.py` from the top.
+"""

@@ -1,8 +1,6 @@
-"""FP8 for Ada and Hopper GPUs, and int8 for CPUs, through torchao. Either must first keep the policy's actions."""
+"""Quantising the VLM with torchao: FP8 for Ada and Hopper GPUs, and int8 for CPUs."""
 
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,65 +8,72 @@ from torch import nn
 from torchao import quantization
 from torchao.utils import should_reduce_range
 
-from objdream.core.errors import ObjDreamError
+from objdream.core.config.schema import Config
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.layout import OBSERVATIONS_FILE
-from objdream.vla.model.network import VLM_LAYERS
-from objdream.vla.storage.calibration_samples import CalibrationSample
+from objdream.vla.model.network import VLM_LAYERS, ObjDream
+from objdream.vla.spec.policy_spec import PolicySpec
 
-if TYPE_CHECKING:
-    from objdream.vla.inference.policy import Policy
-
-TOLERANCE = 0.02  # of each action dimension's range
+TOLERANCE = 0.02  # the largest allowed change of an action, as a fraction of its dimension's range
 FP8_CAPABILITY = (8, 9)
-INT8_TOKENS = 100  # with fewer in a call, the text layers are slower in int8: torchao sums their weights every time
+# With fewer tokens in a call, int8 makes the text layers slower, because torchao sums their weights in every call.
+MIN_INT8_TOKENS = 100
 
 
-def quantise(policy: "Policy", observations: Sequence[CalibrationSample]) -> float:
-    """The linear layers of the VLM's repeated layers, with a scale for each token and each output feature.
-
-    The expert's few rows gain nothing from it. Returns the largest change of an action, as a share of its range.
-    """
-    precision, device = policy.config.precision, policy.device
+def require_quantisable(precision: str, device: torch.device, is_vlm_exported: bool, has_observations: bool) -> None:
+    """Raises an error if the policy cannot be quantised to `precision`, or if the result could not be checked."""
     if precision == "fp8" and not (
         device.type == "cuda" and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY
     ):
-        raise ObjDreamError("precision fp8 needs an Ada or Hopper GPU, or a later one: on a CPU, use int8")
-    if precision == "int8" and device.type != "cpu":
-        raise ObjDreamError("precision int8 is for a CPU: set device to cpu, or on an Ada or Hopper GPU use fp8")
-    if "backbone" in policy.call.replaced:
-        raise ObjDreamError(f"precision {precision} is for the PyTorch backbone, and this export has its own: unset it")
-    if not observations:
         raise ObjDreamError(
-            f"precision {precision} must be checked on stored observations: copy {OBSERVATIONS_FILE} from the run"
+            "precision fp8 needs an Ada or Hopper GPU, or a later one: on a CPU, use int8", ErrorCode.INVALID_SETTING
         )
-    if precision == "fp8":
+    if precision == "int8" and device.type != "cpu":
+        raise ObjDreamError(
+            "precision int8 is for a CPU: set device to cpu, or use fp8 on an Ada or Hopper GPU",
+            ErrorCode.INVALID_SETTING,
+        )
+    if is_vlm_exported:
+        raise ObjDreamError(
+            f"precision {precision} quantises the PyTorch VLM, but this export replaces it: leave precision unset",
+            ErrorCode.INVALID_SETTING,
+        )
+    if not has_observations:
+        raise ObjDreamError(
+            f"precision {precision} must be checked on stored observations, and this policy has none: "
+            f"copy {OBSERVATIONS_FILE} from the run that trained it",
+            ErrorCode.NOT_FOUND,
+        )
+
+
+def quantise_vlm(model: ObjDream, config: Config, device: torch.device) -> None:
+    """Quantises the linear layers in the VLM's transformer layers, with a scale for each token and output feature.
+
+    The action expert is left alone, because it processes too few tokens to become faster.
+    """
+    if config.precision == "fp8":
         recipe = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
     else:
         recipe = quantization.Int8DynamicActivationInt8WeightConfig(reduce_range=should_reduce_range(device))
     recipe.set_inductor_config = False
     warnings.filterwarnings("ignore", ".* does not implement _stable_hash_for_caching")  # torch's advice to torchao
 
-    before = _actions(policy, observations)
-    backbone = policy.model.backbone
-    is_short = backbone.offsets.shape[1] < INT8_TOKENS and policy.config.vlm.image_tower != "sam2"
-    part = backbone.vision if precision == "int8" and is_short else backbone
-    for layer in (each for each in part.modules() if isinstance(each, VLM_LAYERS)):
-        quantization.quantize_(layer, recipe, lambda module, _: isinstance(module, nn.Linear))
-    spans = np.subtract(policy.spec.actions.maximum, policy.spec.actions.minimum)
-    error = float((np.abs(_actions(policy, observations) - before) / np.where(spans > 0, spans, 1)).max())
-    if error > TOLERANCE:
+    backbone = model.backbone
+    has_few_tokens = backbone.offsets.shape[1] < MIN_INT8_TOKENS and config.vlm.image_tower != "sam2"
+    part = backbone.vision if config.precision == "int8" and has_few_tokens else backbone
+    for layer in part.modules():
+        if isinstance(layer, VLM_LAYERS):
+            quantization.quantize_(layer, recipe, lambda module, _: isinstance(module, nn.Linear))
+
+
+def check_action_change(before: np.ndarray, after: np.ndarray, spec: PolicySpec, precision: str) -> float:
+    """Returns the largest change of an action, as a fraction of its range. Raises an error if it is too large."""
+    ranges = np.subtract(spec.actions.maximum, spec.actions.minimum)
+    change = float((np.abs(after - before) / np.where(ranges > 0, ranges, 1)).max())
+    if change > TOLERANCE:
         raise ObjDreamError(
-            f"precision {precision} moves this policy's actions by {error:.1%} of their range, over the limit of "
-            f"{TOLERANCE:.0%}: leave precision unset"
+            f"precision {precision} moves this policy's actions by {change:.1%} of their range, over the limit of "
+            f"{TOLERANCE:.0%}: leave precision unset",
+            ErrorCode.INVALID_SETTING,
         )
-    return error
-
-
-def _actions(policy: "Policy", observations: Sequence[CalibrationSample]) -> np.ndarray:
-    policy.text.cache_clear()
-    book = policy.spec.phrases
-    rollouts = [
-        policy.start(text, book.commonest(text) or [], seed, interlocks=False)
-        for seed, (text, *_) in enumerate(observations)
-    ]
-    return policy.act(rollouts, [each.images for each in observations], [each.state for each in observations])
+    return change

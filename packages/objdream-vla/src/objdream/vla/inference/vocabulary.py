@@ -1,11 +1,13 @@
-"""Reading a reworded instruction's phrases as those that the policy was trained on."""
+"""Matching the object phrases of a reworded instruction to the phrases that the policy was trained on."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from objdream.core.data.phrases import PhraseBook, canonical, follows_preposition, mention_order, split_side
 
-# These are listed, since phrase embeddings put a "green turtle" nearer to a "green cylinder" than a "green can".
+LISTED_OBJECTS = 10  # how many known objects a message gives as examples
+# Synonyms are listed because embeddings cannot find them: "green turtle" is nearer to "green cylinder" than
+# "green can" is.
 SYNONYMS = (
     {"cube", "block", "brick", "box"},
     {"ball", "sphere", "orb"},
@@ -23,7 +25,7 @@ SYNONYMS = (
 
 
 class Vocabulary:
-    """The object phrases of training, and the slots that each had."""
+    """The object phrases that the policy was trained on, with the slots in which each phrase appeared."""
 
     def __init__(self, book: PhraseBook) -> None:
         self.book = book
@@ -34,31 +36,44 @@ class Vocabulary:
                     self.slots[canonical(phrase)].add(slot)
 
     def trained_name(self, phrase: str) -> str:
-        """Returns "red cube" for "red block", if that is the one training phrase which it is a synonym of."""
+        """Returns the training phrase that `phrase` is a synonym of, such as "red cube" for "red block".
+
+        Unless exactly one training phrase matches, `phrase` is returned unchanged.
+        """
         modifiers, _, noun = canonical(phrase).rpartition(" ")
         known_nouns = {known.rpartition(" ")[2] for known in self.slots}
-        if noun in known_nouns:  # training tells that kind of thing from its synonyms
+        if noun in known_nouns:  # training used this noun, so it may mean another object than its synonyms do
             return phrase
         names = {f"{modifiers} {other}".strip() for group in SYNONYMS if noun in group for other in group}
         matches = names & self.slots.keys()
         return matches.pop() if len(matches) == 1 else phrase
 
     def knows(self, phrase: str) -> bool:
-        """Returns whether training had this object, under these words, or with some more or fewer before its noun."""
+        """Returns whether training had this object. Words before the noun may have been added or left out."""
         words = split_side(canonical(self.trained_name(phrase)))[1].split()
         for known in (split_side(known)[1].split() for known in self.slots):
             if words[-1:] == known[-1:] and ({*words} <= {*known} or {*known} <= {*words}):
                 return True
         return False
 
-    def in_slot_order(self, phrases: Sequence[str], instruction: str) -> list[str]:
-        """Returns the phrases in order of mention, unless training shows that each belongs in another slot.
+    def explain_unknown(self, phrases: Sequence[str]) -> str | None:
+        """Returns a message if the policy was not trained on these objects, and None if it was."""
+        examples = ", ".join(sorted(self.slots)[:LISTED_OBJECTS])
+        if unknown := [phrase for phrase in phrases if not self.knows(phrase)]:
+            return f"the policy was never trained on {unknown[0]!r}: it was trained on objects such as {examples}"
+        if not phrases and all(all(lists) for lists in self.book.entries.values()):
+            return f"the instruction names no object, but the policy was trained on objects such as {examples}"
+        return None
 
-        What the sentence names as a place never goes ahead of what it does not, since that would reverse its meaning.
+    def in_slot_order(self, phrases: Sequence[str], instruction: str) -> list[str]:
+        """Returns the phrases in the order that training always gave them, or else in their order of mention.
+
+        A phrase that follows a preposition ("on the plate") is never moved ahead of one that does not, because that
+        would reverse the meaning of the instruction.
         """
-        ordered = [phrases[at] for at in mention_order(phrases, instruction)]
+        ordered = [phrases[index] for index in mention_order(phrases, instruction)]
         slots = {phrase: self.slots.get(canonical(self.trained_name(phrase)), set()) for phrase in ordered}
-        if any(len(own) != 1 for own in slots.values()):
+        if any(len(indices) != 1 for indices in slots.values()):
             return ordered
         as_trained = sorted(ordered, key=lambda phrase: min(slots[phrase]))
         is_place = [follows_preposition(phrase, instruction) for phrase in as_trained]

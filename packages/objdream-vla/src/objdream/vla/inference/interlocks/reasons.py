@@ -1,4 +1,4 @@
-"""Why a policy holds the robot still."""
+"""The faults for which a policy holds the robot still."""
 
 from typing import Literal, NamedTuple
 
@@ -16,6 +16,8 @@ Reason = Literal[
 ]
 
 
-class Interlock(NamedTuple):
-    reason: Reason  # for a program
-    message: str  # for a person
+class InterlockFault(NamedTuple):
+    """A fault that an interlock has found. A rollout reports it as `rollout.interlock`."""
+
+    reason: Reason  # a fixed code, for a program to compare
+    message: str  # an explanation, for a person to read

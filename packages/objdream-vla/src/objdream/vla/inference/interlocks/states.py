@@ -1,6 +1,7 @@
-"""Noticing a state that is in other units, or that does not follow the commands.
+"""Detecting a robot state that is in the wrong units, or that does not follow the commands.
 
-A caller may run any number of a chunk's actions, so a state is judged against every point of the chunk.
+A caller may run any number of a chunk's actions, so a state is compared with every point of the chunk. A "movement"
+is a delta or velocity action, and a "target" is an action that gives a joint's position.
 Axes: K steps, A action width, S state width.
 """
 
@@ -9,54 +10,71 @@ from typing import NamedTuple
 
 import numpy as np
 
-from objdream.vla.inference.interlocks.reasons import Interlock
+from objdream.core.data.motion import Motion
+from objdream.vla.inference.interlocks.reasons import InterlockFault
 from objdream.vla.spec.interlock_limits import StateLimits
 from objdream.vla.spec.policy_spec import PolicySpec
 
 RANGE_MARGIN = 2.0  # how far outside its training range a state may be, in widths of that range
-SMALL_STATE = 0.1  # of the smallest training state's length
-UNITS = {180 / np.pi: "radians where training had degrees", 1000: "metres where training had millimetres"}
-MARGIN = 1.5  # over the most that the demonstrations had
-LEAST_PICTURE_CHANGE = 8.0  # levels of 255
-LEAST_REST_S = 2.0
-# These are in the demonstrations' largest steps.
-LEAST_COMMAND = 0.25
-LEAST_PUSH = 3.0
-MOST_UNASKED = 0.6
-FADING = 0.7  # of the unasked movement is still counted at the next call
+SMALL_STATE = 0.1  # a state whose norm is under this fraction of the smallest in training may be in other units
+UNIT_FACTORS = {180 / np.pi: "radians where training had degrees", 1000: "metres where training had millimetres"}
+MARGIN = 1.5  # a limit is this multiple of the largest value in the demonstrations
+MIN_IMAGE_CHANGE = 8.0  # a smaller change of a cell's colour, out of 255, does not show that the robot moved
+MIN_REST_S = 2.0  # a robot may always fail to move for this many seconds
+# The unit of the next three is the largest step in the demonstrations.
+MIN_COMMAND = 0.25  # a smaller command need not move the robot
+MIN_PUSH = 3.0  # a dimension may always be sent this far without moving
+MAX_UNCOMMANDED = 0.6  # the state may always move this far without a command
+DECAY = 0.7  # the fraction of an unexplained motion that still counts in the next call
 
 
-class Step(NamedTuple):
-    """What happened between two calls."""
+class Transition(NamedTuple):
+    """What happened to the robot between two calls."""
 
-    moved: np.ndarray  # [S]
-    now: np.ndarray  # [S]
-    actions: np.ndarray  # [K, A], of which the robot ran the first few
-    steps: int  # the fewest that it can have run
-    stride: int  # how many it probably ran
-    changes: np.ndarray  # [1 + K, S]: where the action before them, and each of them, should have brought the state
+    moved: np.ndarray  # [S]: the change of the state
+    state: np.ndarray  # [S]: the state in the second call
+    actions: np.ndarray  # [K, A]: the commands, of which the robot may have run only the first few
+    min_steps: int  # the fewest actions that the robot can have run
+    stride: int  # how many actions the robot probably ran
+    expected: np.ndarray  # [1 + K, S]: the result of `StateChecks.expected_changes`
 
 
 @dataclass(frozen=True)
-class Following:
-    """How the state has answered the commands of an episode so far."""
+class CommandResponse:
+    """Running sums that describe how the state has responded to the commands of an episode."""
 
-    rested_at: np.ndarray  # [S]: each dimension's value when it last moved
-    push: np.ndarray  # [S]: the movement that it has been sent since
-    unasked: float = 0  # how far it has lately gone where no movement sent it
-    resting_steps: int = 0  # in which nothing moved, since the robot was sent on
-    identical_steps: int = 0
-    command: float = 0  # what was asked of the robot in those resting steps
+    rest_position: np.ndarray  # [S]: each dimension's value when it last moved
+    push: np.ndarray  # [S]: the sum of the movements that each dimension was sent since it last moved
+    uncommanded: float = 0  # how far the state has recently moved without a movement that explains it
+    resting_steps: int = 0  # the steps in which the robot was told to move and nothing moved
+    identical_steps: int = 0  # the steps in which the robot was told to move and the state stayed exactly the same
+    command: float = 0  # the size of the commands since the robot last moved
 
 
-def beyond(changes: np.ndarray, moved: np.ndarray) -> np.ndarray:
-    """Returns how far the state has `moved` past the commanded `changes`, or against them."""
-    return np.maximum(changes.clip(max=0) - moved, moved - changes.clip(min=0)).clip(0)
+class TargetJoint(NamedTuple):
+    """An action dimension that is the target position of a joint."""
+
+    dimension: int  # in the action
+    joint: int  # in the state
+    lead: float  # the target minus the joint's position at rest: of all gaps in the demonstrations, the nearest to 0
+
+
+def find_target_joints(motion: Motion) -> list[TargetJoint]:
+    """Returns the targets in `motion.joints`, each with its lead."""
+    leads = {dimension: np.clip(0, least, most) for dimension, _, least, most in motion.leads}
+    return [TargetJoint(dimension, joint, leads[dimension]) for dimension, joint in motion.joints.items()]
+
+
+def excess_motion(commanded: np.ndarray, moved: np.ndarray) -> np.ndarray:
+    """Returns how far the state has `moved` past the `commanded` change, or in the opposite direction."""
+    return np.maximum(commanded.clip(max=0) - moved, moved - commanded.clip(min=0)).clip(0)
 
 
 class StateChecks:
+    """The checks of a robot's state. They keep no history: `StateTracker` does that for each episode."""
+
     def __init__(self, spec: PolicySpec, limits: StateLimits | None) -> None:
-        """Without `limits`, only the range and an exactly frozen state are checked."""
+        """Without `limits`, the checks detect only a state that is out of range or exactly frozen."""
         self.spec = spec
         self.limits = limits
         self.low = np.array(spec.states.minimum)
@@ -65,123 +83,143 @@ class StateChecks:
         self.ranges = np.where(ranges > 0, ranges, np.inf)
         self.is_movement = spec.motion.is_movement
         self.jitter = np.array(limits.jitter if limits else 0)
-        self.most_unasked = max(MOST_UNASKED, 1.1 * limits.sustained / (1 - FADING) if limits else 0)
+        self.max_uncommanded = max(MAX_UNCOMMANDED, 1.1 * limits.sustained / (1 - DECAY) if limits else 0)
         self.slack = np.array(limits.slack if limits else np.inf)
 
+        # Two matrices [A, S] map an action to the state: `gains` for movements, and `targets` for targets.
         self.gains = np.zeros((len(spec.actions), len(spec.states)))
-        for at, joint, gain in spec.motion.gains:
-            self.gains[at, joint] = gain
+        for dimension, joint, gain in spec.motion.gains:
+            self.gains[dimension, joint] = gain
+        self.target_joints = find_target_joints(spec.motion)
         self.targets = np.zeros_like(self.gains)
-        self.lead = np.zeros(len(spec.states))  # between a joint and its target, where the demonstrations had no 0
-        for at, joint, least, most in spec.motion.leads:
-            if spec.motion.kinds[at] == "target" and not self.targets[:, joint].any():
-                self.targets[at, joint] = 1
-                self.lead[joint] = np.clip(0, least, most)
-        self.is_joint = self.targets.any(0)
-        self.is_commanded = self.is_joint | self.gains.any(0)
-        largest = spec.largest_steps()
-        self.action_steps = np.where(largest > 0, largest, np.inf)
-        steps = largest @ (np.abs(self.gains) + self.targets)
-        self.steps = np.where(steps > 0, steps, np.inf)
+        self.leads = np.zeros(len(spec.states))
+        for dimension, joint, lead in self.target_joints:
+            if not self.targets[:, joint].any():  # a joint with several targets is compared with the first
+                self.targets[dimension, joint] = 1
+                self.leads[joint] = lead
+        self.has_target = self.targets.any(0)
+        self.is_commanded = self.has_target | self.gains.any(0)
         self.has_movements = bool(self.gains.any())
+
+        action_steps = spec.largest_steps()
+        state_steps = action_steps @ (np.abs(self.gains) + self.targets)
+        self.largest_action_steps = np.where(action_steps > 0, action_steps, np.inf)
+        self.largest_state_steps = np.where(state_steps > 0, state_steps, np.inf)
         self.usual_travel = np.array(limits.travel if limits else np.inf)
-        self.most_push = np.maximum(LEAST_PUSH * self.steps, MARGIN * np.array(limits.push if limits else np.inf))
+        largest_push = np.array(limits.push if limits else np.inf)
+        self.max_push = np.maximum(MIN_PUSH * self.largest_state_steps, MARGIN * largest_push)
 
     def travel(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Returns [...]: the furthest that a dimension moved between states [..., S], as a fraction of its range."""
         return (np.abs(self.spec.motion.states.nearest(second, first) - first) / self.ranges).max(-1)
 
     def steps_taken(self, before: np.ndarray, now: np.ndarray) -> int:
-        """Returns the fewest steps in which the robot can have come so far."""
+        """Returns the fewest control steps in which the robot can have moved from one state to the other."""
         speed = self.limits.speed if self.limits else 0
         return min(max(round(float(self.travel(before, now)) / speed), 1), self.spec.horizon) if speed else 1
 
-    def changes(self, earlier: np.ndarray, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """Returns [1 + K, S]: where `earlier` [A] and each of `actions` [K, A] should bring the state from `start`."""
-        actions = np.concatenate([earlier[None] * ~self.is_movement, actions])
-        motion = self.spec.motion
-        reached = motion.near(actions, start) @ self.targets - self.lead
-        return actions.cumsum(0) @ self.gains + (reached - start) * self.is_joint
-
-    def out_of_range(self, state: np.ndarray) -> Interlock | None:
-        excess = np.maximum(self.low - state, state - self.high) / self.ranges
-        at = int(excess.argmax())
-        if excess[at] > RANGE_MARGIN:
-            return Interlock(
-                "state_out_of_range",
-                f"state dimension {self.spec.motion.states.label(at)} is {state[at]:.4g}, and was {self.low[at]:.4g} "
-                f"to {self.high[at]:.4g} in training: send the state in the dataset's units and order",
-            )
-        size = float(state @ state) ** 0.5
-        least, most = self.limits.sizes if self.limits else (0, 0)
-        for factor, units in UNITS.items() if size < SMALL_STATE * least else ():
-            if least / 2 < factor * size < 2 * most:
-                return Interlock("state_out_of_range", f"the state seems to be in other units, such as {units}")
-        return None
-
-    def begin(self, state: np.ndarray) -> Following:
-        return Following(state, np.zeros_like(state))
-
     def has_moved(self, before: np.ndarray, now: np.ndarray) -> np.ndarray:
-        """Returns bool [S]."""
+        """Returns bool [S]: whether each dimension has changed by more than its sensor noise."""
         return np.abs(self.spec.motion.states.nearest(now, before) - before) > self.jitter
 
-    def unasked(self, excess: np.ndarray, slack: np.ndarray) -> np.ndarray:
-        """Returns [...] in steps, from `beyond`'s [..., S]. Only movements count: a target keeps its joint near."""
-        return ((excess - slack).clip(0) / self.steps * ~self.is_joint).sum(-1)
+    def expected_changes(self, previous_action: np.ndarray, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """Returns the changes [1 + K, S] from `start` after `previous_action` [A] and each of `actions` [K, A]."""
+        actions = np.concatenate([previous_action[None] * ~self.is_movement, actions])
+        reached = self.spec.motion.near(actions, start) @ self.targets - self.leads
+        return actions.cumsum(0) @ self.gains + (reached - start) * self.has_target
 
-    def advance(self, following: Following, step: Step, may_jump: bool) -> Following:
-        """Takes a call in. If the robot `may_jump` to a new episode's start, no one unasked move is a fault."""
-        moved, now, actions, steps, stride, changes = step
-        has_moved = self.has_moved(following.rested_at, now)
-        unasked = self.unasked(beyond(changes[1:], moved), self.slack).min() if self.has_movements else 0
-        # A joint that sags below a steady target is not being sent anywhere.
-        near = changes[: 1 + max(steps, self.spec.replan)]
-        aims = (near.max(0) - near.min(0)) / self.steps
+    def uncommanded_motion(self, excess: np.ndarray, slack: np.ndarray) -> np.ndarray:
+        """Returns [...]: the sum of `excess_motion` [..., S] beyond `slack`, in units of the largest step.
+
+        Joints with a target are left out, because `check_jump` already keeps them near that target.
+        """
+        return ((excess - slack).clip(0) / self.largest_state_steps * ~self.has_target).sum(-1)
+
+    def update_response(self, response: CommandResponse, transition: Transition, may_jump: bool) -> CommandResponse:
+        """Returns the running sums after one more transition.
+
+        If the robot `may_jump` to the start of a new episode, a single uncommanded motion is too little for a fault.
+        """
+        moved, state, actions, min_steps, stride, expected = transition
+        has_moved = self.has_moved(response.rest_position, state)
+        uncommanded = 0
+        if self.has_movements:
+            uncommanded = self.uncommanded_motion(excess_motion(expected[1:], moved), self.slack).min()
+        # Only a change of the target counts as a command, because a joint may sag below a steady target.
+        early = expected[: 1 + max(min_steps, self.spec.replan)]
+        target_sizes = (early.max(0) - early.min(0)) / self.largest_state_steps
         movement = actions[:stride].sum(0) * self.is_movement
-        movements = np.abs(movement) / self.action_steps
-        command = max(following.command + movements.max(), aims.max())
-        waited = steps if command > LEAST_COMMAND and (movements.any() or aims.any()) else 0
-        return Following(
-            rested_at=np.where(has_moved, now, following.rested_at),
-            push=(following.push + movement @ self.gains) * ~has_moved,
-            unasked=FADING * following.unasked + min(unasked, 0.7 * MOST_UNASKED if may_jump else np.inf),
-            resting_steps=0 if has_moved.any() else following.resting_steps + waited,
-            identical_steps=0 if moved.any() else following.identical_steps + waited,
+        movement_sizes = np.abs(movement) / self.largest_action_steps
+        command = max(response.command + movement_sizes.max(), target_sizes.max())
+        waited = min_steps if command > MIN_COMMAND and (movement_sizes.any() or target_sizes.any()) else 0
+        return CommandResponse(
+            rest_position=np.where(has_moved, state, response.rest_position),
+            push=(response.push + movement @ self.gains) * ~has_moved,
+            uncommanded=DECAY * response.uncommanded + min(uncommanded, 0.7 * MAX_UNCOMMANDED if may_jump else np.inf),
+            resting_steps=0 if has_moved.any() else response.resting_steps + waited,
+            identical_steps=0 if moved.any() else response.identical_steps + waited,
             command=0 if has_moved.any() else command,
         )
 
-    def strayed(self, moved: np.ndarray, changes: np.ndarray) -> Interlock | None:
-        """Returns a fault if the state is further from all of `changes` [K, S] than the robot goes between calls."""
-        if self.limits is None:
-            return None
-        gaps = np.maximum(changes.min(0, initial=0) - moved, moved - changes.max(0, initial=0))
-        slack = self.usual_travel * max(1, len(changes) / self.spec.horizon) + 0.05 * self.ranges
-        is_astray = self.is_commanded & (gaps > slack)
-        return self._fault(is_astray, "has jumped to where no command led") if is_astray.any() else None
-
-    def reversed(self, following: Following) -> Interlock | None:
-        if following.unasked <= self.most_unasked:
-            return None
-        return Interlock("state_not_following", "the state moves against its commands")
-
-    def stalled(self, following: Following, picture_change: float) -> Interlock | None:
-        """`picture_change` is the most that a cell has changed since the state did."""
-        limits = self.limits
-        if following.identical_steps > 1:
-            is_long = following.identical_steps > MARGIN * (limits.longest_identical if limits else self.spec.fps)
-            is_seen = picture_change > MARGIN * (limits.identical_change if limits else 0) + LEAST_PICTURE_CHANGE
-            if is_long or is_seen or not picture_change:  # a live camera has noise, even if nothing moves
-                return Interlock("state_frozen", "the state stays exactly the same while the robot is sent on")
-        if limits is None:
-            return None
-        is_blocked = np.abs(following.push) > self.most_push
-        if is_blocked.any():
-            return self._fault(is_blocked, "does not move as it is told to")
-        if following.resting_steps > max(LEAST_REST_S * self.spec.fps, 2 * limits.longest_rest):
-            return Interlock("state_not_following", "the robot does not move as it is told to")
+    def check_range(self, state: np.ndarray) -> InterlockFault | None:
+        """Returns a fault if the state is far outside its training range, or seems to be in other units."""
+        excess = np.maximum(self.low - state, state - self.high) / self.ranges
+        worst = int(excess.argmax())
+        if excess[worst] > RANGE_MARGIN:
+            return InterlockFault(
+                "state_out_of_range",
+                f"state dimension {self.spec.motion.states.label(worst)} is {state[worst]:.4g}, but it was "
+                f"{self.low[worst]:.4g} to {self.high[worst]:.4g} in training: "
+                "send the state in the dataset's units and order",
+            )
+        norm = float(state @ state) ** 0.5
+        min_norm, max_norm = self.limits.sizes if self.limits else (0, 0)
+        if norm < SMALL_STATE * min_norm:
+            for factor, units in UNIT_FACTORS.items():
+                if min_norm / 2 < factor * norm < 2 * max_norm:
+                    message = f"the state seems to be in other units, such as {units}"
+                    return InterlockFault("state_out_of_range", message)
         return None
 
-    def _fault(self, dimensions: np.ndarray, words: str) -> Interlock:
-        label = self.spec.motion.states.label(int(dimensions.argmax()))
-        return Interlock("state_not_following", f"state dimension {label} {words}")
+    def check_jump(self, moved: np.ndarray, expected: np.ndarray) -> InterlockFault | None:
+        """Returns a fault if the state is further from all `expected` changes [K, S] than it travels between calls."""
+        if self.limits is None:
+            return None
+        gaps = np.maximum(expected.min(0, initial=0) - moved, moved - expected.max(0, initial=0))
+        slack = self.usual_travel * max(1, len(expected) / self.spec.horizon) + 0.05 * self.ranges
+        has_jumped = self.is_commanded & (gaps > slack)
+        if not has_jumped.any():
+            return None
+        return self._not_following(has_jumped, "has jumped to a value that no command explains")
+
+    def check_direction(self, response: CommandResponse) -> InterlockFault | None:
+        """Returns a fault if the state has moved too far against its movement commands, or past them."""
+        if response.uncommanded <= self.max_uncommanded:
+            return None
+        return InterlockFault("state_not_following", "the state moves against its commands")
+
+    def check_stall(self, response: CommandResponse, image_change: float) -> InterlockFault | None:
+        """Returns a fault if the state is frozen, or if the robot does not move when it is told to.
+
+        `image_change` is the largest change of a cell's colour in any frame since the state last changed.
+        """
+        limits = self.limits
+        if response.identical_steps > 1:
+            is_too_long = response.identical_steps > MARGIN * (limits.longest_identical if limits else self.spec.fps)
+            is_motion_seen = image_change > MARGIN * (limits.identical_change if limits else 0) + MIN_IMAGE_CHANGE
+            if is_too_long or is_motion_seen or not image_change:  # a live camera has noise, even if nothing moves
+                return InterlockFault(
+                    "state_frozen", "the state stays exactly the same while the robot is told to move"
+                )
+        if limits is None:
+            return None
+        is_blocked = np.abs(response.push) > self.max_push
+        if is_blocked.any():
+            return self._not_following(is_blocked, "does not move as it is told to")
+        if response.resting_steps > max(MIN_REST_S * self.spec.fps, 2 * limits.longest_rest):
+            return InterlockFault("state_not_following", "the robot does not move as it is told to")
+        return None
+
+    def _not_following(self, is_faulty: np.ndarray, description: str) -> InterlockFault:
+        label = self.spec.motion.states.label(int(is_faulty.argmax()))
+        return InterlockFault("state_not_following", f"state dimension {label} {description}")
