@@ -107,11 +107,12 @@ class InferenceRunner:
         inputs = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), inputs)
 
         # 3. Encode the objects and the images. A GPU does both at the same time.
-        (objects, memory, mask_logits), vision_features = run_on_side_stream(
+        encoded_objects, vision_features = run_on_side_stream(
             lambda: self._encode_objects(inputs.external_view, episode, has_first_frame),
             lambda: self.steps.encode_images(inputs.views.movedim(-1, 2) / 255),
             self.device,
         )
+        objects, memory, mask_logits = encoded_objects
 
         # 4. Run the VLM on the instruction, the images, the state and the object tokens.
         addresses = memory.addresses if memory else None
