@@ -59,6 +59,8 @@ def test_an_export_that_is_absent_stale_or_wrong_is_refused(exported, trained_ru
     with pytest.raises(ObjDreamError, match="expert differs from PyTorch"):
         Policy.load(run, "onnx")
     objdream("train", "--stage", 3, "--steps", 21, "--run", run)
+    # Training moves an export into the history with its policy, so the old export is put back here.
+    shutil.copytree(exported / "export", run / "export", dirs_exist_ok=True)
     with pytest.raises(ObjDreamError, match="since been replaced"):
         Policy.load(run, "onnx")
 
