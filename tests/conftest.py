@@ -85,7 +85,8 @@ def page():
         pytest.skip("no Chromium on the PATH: `make browser` installs it")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
-        page, errors = browser.new_page(viewport={"width": 1280, "height": 800}), []
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
+        errors = []
         page.on("pageerror", errors.append)
         yield page
         browser.close()

@@ -78,7 +78,8 @@ def served(policy, port=0, api_key=None, **options):
     from objdream.deploy.serve.server import Server
     from objdream.deploy.serve.sessions import Service
 
-    server, loop = Server(port=port, api_key=api_key), asyncio.new_event_loop()
+    server = Server(port=port, api_key=api_key)
+    loop = asyncio.new_event_loop()
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(loop.run_until_complete, server.run(lambda: Service(policy, **options)))
         while not (server.url or running.done()):
@@ -128,7 +129,8 @@ def write_video(path, numbers, first_pts=0, codec="libx264", **options):
         stream = container.add_stream(codec, rate=10, width=64, height=48, options={"g": "4"})
         for at, number in enumerate(numbers):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number))
-            frame.pts, frame.time_base = first_pts + at, Fraction(1, 10)
+            frame.pts = first_pts + at
+            frame.time_base = Fraction(1, 10)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     if codec == "libsvtav1" and sys.platform == "linux":  # as root, it leaves this thread at real-time priority
@@ -137,7 +139,11 @@ def write_video(path, numbers, first_pts=0, codec="libx264", **options):
 
 def write_lerobot(root, version, lengths, images=False, first_pts=0):
     """A dataset in which a row's action, state and frame all hold its number. `lengths` is by episode index."""
-    v3, camera, start, tables, places = version == "v3.0", "observation.images.top", 0, {}, []
+    v3 = version == "v3.0"
+    camera = "observation.images.top"
+    start = 0
+    tables = {}
+    places = []
     for index, length in lengths.items():
         numbers = list(range(start, start + length))
         columns = {
@@ -158,10 +164,8 @@ def write_lerobot(root, version, lengths, images=False, first_pts=0):
         start += length
 
     (root / "meta").mkdir(parents=True)
-    tasks, template = (
-        ["lift the cup", "push the box"],
-        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
-    )
+    tasks = ["lift the cup", "push the box"]
+    template = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
     if v3:
         template = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
         tables = {
@@ -198,7 +202,8 @@ def drawn_scene(length, paths):
         for n, (colour, path) in enumerate(paths):
             if corner := path(t):
                 place = np.s_[corner[1] : corner[1] + 18, corner[0] : corner[0] + 18]
-                frames[t][place], truth[t][:, *place] = colour, False
+                frames[t][place] = colour
+                truth[t][:, *place] = False
                 truth[t, n][place] = True
     return frames, truth
 
@@ -207,7 +212,8 @@ def record_scenes(folder, scenes, instruction="put the red block on the blue blo
     """A dataset of `drawn_scene`s, with `boxes.json` beside it from the masks of the first two squares."""
     from objdream.sim.recorder import Demonstration, Robot, record
 
-    demonstrations, boxes = [], {}
+    demonstrations = []
+    boxes = {}
     for index, (frames, truth) in enumerate(scenes):
         rows = np.arange(len(frames), dtype=np.float32)[:, None]
         demonstrations.append(Demonstration(instruction, [{"front": each} for each in frames], rows, rows + 1))
@@ -220,7 +226,9 @@ def record_scenes(folder, scenes, instruction="put the red block on the blue blo
     return ["annotate", folder / "data", "--boxes", folder / "boxes.json", "--preset=tiny", "--set=device=cpu"]
 
 
-RED, BLUE, GREEN = (220, 30, 30), (30, 30, 220), (30, 200, 30)
+RED = (220, 30, 30)
+BLUE = (30, 30, 220)
+GREEN = (30, 200, 30)
 
 
 def iou(first, second):

@@ -24,7 +24,7 @@ import torch
 from transformers import Sam2VideoModel, Sam2VideoProcessor
 
 from corruptions import corrupted, mean_iou
-from machine import SAMPLES, hardware, json_option, measured, show
+from machine import SAMPLES, hardware, json_option, run_with_peak_memory, show
 from objdream.annotate.prompts import Prompt
 from objdream.annotate.quality import assess, score_tracks
 from objdream.annotate.tracker import Tracker
@@ -158,7 +158,7 @@ def long_episode(config: Config, clip: Clip, lengths: tuple[int, int]) -> dict[s
             (folder / "boxes.json").write_text(json.dumps({"episodes": {0: boxes}}))
             (folder / "config.json").write_text(config.model_dump_json())
             options = [f"--{name}={folder / name}.json" for name in ("boxes", "config")]
-            done = measured(
+            done = run_with_peak_memory(
                 "-m", "objdream.core", "annotate", folder / "data", *options, "--run", folder / "run", "--json"
             )
             results[length] = {"seconds_per_frame": done["seconds"] / length, "peak_memory_mb": done["peak_memory_mb"]}

@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 import torch
 from scipy import ndimage
 
-from machine import hardware, json_option, measured, show
+from machine import hardware, json_option, run_with_peak_memory, show
 from objdream.core import open_dataset
 from objdream.core.data.motion import Motion
 from objdream.core.runtime.distributed import DistributedContext
@@ -142,7 +142,9 @@ def main(data: Path | None, lerobot: Path | None, alone: bool, as_json: bool) ->
         if not data:
             result["seconds_to_open_5000_episodes"] = opening_seconds(folder, 5000)
             paths = {"2000_frames": small, "20000_frames": write_dataset(folder / "large", 200)}
-            result["memory"] = {name: measured(__file__, "--alone", "--data", path) for name, path in paths.items()}
+            result["memory"] = {
+                name: run_with_peak_memory(__file__, "--alone", "--data", path) for name, path in paths.items()
+            }
     show(result, as_json)
 
 

@@ -31,7 +31,8 @@ WARMUP_STEPS = 2
 def timed(stage: Stage, steps: int) -> dict[str, Any]:
     gc.collect()
     peak_gpu_gb()
-    marks, trainer = [time.perf_counter()], Trainer(stage, TrainState())
+    marks = [time.perf_counter()]
+    trainer = Trainer(stage, TrainState())
     with trainer.batches() as batches:
         for count in WARMUP_STEPS, steps:
             losses = [trainer.step(next(batches)) for _ in range(count)]  # each waits for its loss
@@ -50,7 +51,8 @@ def timed(stage: Stage, steps: int) -> dict[str, Any]:
 def benchmark(
     config: Config, folder: Path, episodes: int, steps: int, numbers: list[int], baseline: bool = True
 ) -> dict[str, Any]:
-    run, result = annotated_run(folder, config, episodes), {}
+    run = annotated_run(folder, config, episodes)
+    result = {}
     for number in range(1, max(numbers) + 1):
         if number in numbers:
             stage = STAGES[number](run)
@@ -88,8 +90,10 @@ def main(
     assignments: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    is_tiny, numbers = preset == "tiny", list(numbers or STAGES)
-    episodes, steps = episodes or (400 if is_tiny else 20), steps or (40 if is_tiny else 4)
+    is_tiny = preset == "tiny"
+    numbers = list(numbers or STAGES)
+    episodes = episodes or (400 if is_tiny else 20)
+    steps = steps or (40 if is_tiny else 4)
     with tempfile.TemporaryDirectory() as scratch:
         config = random_config(preset, Path(scratch), read_overrides(None, assignments))
         stages = benchmark(config, Path(scratch) / "all", episodes, steps, numbers)

@@ -21,7 +21,7 @@ from objdream.core import open_dataset
 from objdream.core.data.dataset import Dataset
 from objdream.sim.environment import SHIFTS, Case, Selection
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
-from objdream.sim.tabletop.world import CAMERAS, MAX_STEPS
+from objdream.sim.tabletop.simulator import CAMERAS, MAX_STEPS
 from objdream.vla import Policy, Rollout
 
 FRONT, WRIST = CAMERAS
@@ -64,7 +64,7 @@ class Ending(NamedTuple):
 def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | None = None, begins: int = 0) -> Ending:
     """Runs an episode until a hold. Without a `fault`, it ends at `done` or a second after its success."""
     scene = world.reset(case, None)
-    task = world.world.task
+    task = world.simulator.task
     # The parser has its own tests, and would take most of the time.
     rollout = policy.start(scene.instruction, [*world.phrases.values()] or [task.target, task.destination], case.trial)
     replan = policy.description["replan"]
@@ -72,7 +72,7 @@ def play(policy: Policy, world: TabletopBenchmark, case: Case, fault: Fault | No
     done_early = False
     for step in range(MAX_STEPS):
         if step % replan == 0 or step == begins:
-            images = world.world.images()
+            images = world.simulator.images()
             now = images | {FRONT: world.corrupt(images[FRONT]) if world.corrupt else images[FRONT]}
             now["state"] = world.state()
         if step == begins:

@@ -33,7 +33,9 @@ DISTINCT_FRAMES = 17
 
 def camera_frames() -> dict[str, np.ndarray]:
     """Returns uint8 [T, 480, 640, 3] for each camera. The frames keep changing, and the cameras look different."""
-    drawn = [Image.fromarray(frame).resize((640, 480)) for frame in Pictures(DISTINCT_FRAMES).read(0)]
+    drawn = [
+        Image.fromarray(frame).resize((640, 480)) for frame in Pictures(DISTINCT_FRAMES).pick(range(DISTINCT_FRAMES))
+    ]
     front = np.stack(drawn)
     return dict(zip(CAMERAS, (front, 255 - np.roll(front, 200, axis=2)), strict=True))
 

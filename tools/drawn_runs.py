@@ -55,7 +55,8 @@ def masks_at(t: int) -> np.ndarray:
 
 
 def drawn_dataset(episodes: int, length: int = LENGTH) -> Dataset:
-    rng, sources = np.random.default_rng(0), dict.fromkeys(CAMERAS, Pictures(length))
+    rng = np.random.default_rng(0)
+    sources = dict.fromkeys(CAMERAS, Pictures(length))
     rows = [[rng.uniform(-1, 1, (length, width)).astype(np.float32) for width in (7, 8)] for _ in range(episodes)]
     return Dataset(Path("drawn"), "drawn", 8, [Episode(n, INSTRUCTION, *each, sources) for n, each in enumerate(rows)])
 
@@ -87,8 +88,10 @@ def annotated_run(folder: Path, config: Config, episodes: int) -> Run:
 def annotate_boxes(run: Run) -> Run:
     """Annotates the run with the sliding boxes as masks. All its episodes must have the same length."""
     dataset = run.open_dataset()
-    length, camera = len(dataset[0]), dataset.cameras[0]
-    masks, labelled = [masks_at(t)[: len(OBJECTS)] for t in range(length)], np.ones((length, len(OBJECTS)), bool)
+    length = len(dataset[0])
+    camera = dataset.cameras[0]
+    masks = [masks_at(t)[: len(OBJECTS)] for t in range(length)]
+    labelled = np.ones((length, len(OBJECTS)), bool)
     annotation = Annotation.from_masks(OBJECTS, camera, (SIDE, SIDE), labelled, masks)
     for episode in dataset:
         annotation.save(

@@ -17,11 +17,11 @@ import click
 from openpi_client.image_tools import resize_with_pad
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
-from objdream.sim.cli import WORLDS
+from objdream.sim.cli import BENCHMARKS
 from objdream.sim.environment import Selection
-from objdream.sim.episode import Protocol
+from objdream.sim.episode import EvalSettings
 from objdream.sim.evaluation import evaluate
-from objdream.sim.worker import Hosting
+from objdream.sim.worker import WorkerOptions
 
 
 @click.command(help=__doc__)
@@ -40,10 +40,10 @@ def main(port: int, episodes: int, seed: int) -> None:
         return SimpleNamespace(act=act, details=[], interlock=None, done=False)
 
     policy = nullcontext(SimpleNamespace(description=client.get_server_metadata(), start=start))
-    protocol = Protocol("tabletop", seed, "server", "auto", None, None, None)
+    protocol = EvalSettings("tabletop", seed, "server", "auto", None, None, None)
     with tempfile.TemporaryDirectory() as folder:
         result = evaluate(
-            WORLDS["tabletop"], Selection(episodes, seed), protocol, lambda: policy, Path(folder), Hosting(1)
+            BENCHMARKS["tabletop"], Selection(episodes, seed), protocol, lambda: policy, Path(folder), WorkerOptions(1)
         )
     print(json.dumps({key: result[key] for key in ("success_rate", "interval_95", "episodes")}))
 

@@ -99,7 +99,7 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     prompts = [[Prompt(phrase="box", box=box)] for box in BOXES]
     # Random weights find nothing, so a hook makes the decoder report an object that fills most of its window.
     decoder = tracker.model.model.mask_decoder
-    look = tracker.look
+    look = tracker.predict
     looks = []
 
     def found(_: object, __: object, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -108,10 +108,10 @@ def tracking(config: Config, folder: Path, calls: int) -> dict[str, Any]:
         return masks * 0 + 0.5 - torch.maximum(off_centre, off_centre[:, None]), quality, tokens, presence * 0 + 1
 
     decoder.register_forward_hook(found)
-    tracker.look = lambda batch: looks.append(len(batch)) or look(batch)
+    tracker.predict = lambda batch: looks.append(len(batch)) or look(batch)
 
     def episode(length: int) -> int:
-        return sum(bool(masks.any()) for masks in tracker.track(Pictures(length).read(0), prompts))
+        return sum(bool(masks.any()) for masks in tracker.track(Pictures(length).pick(range(length)), prompts))
 
     episode(3)  # the first run compiles the model
     looks.clear()

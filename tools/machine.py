@@ -45,7 +45,7 @@ def show(result: dict[str, Any], as_json: bool) -> None:
     print(json.dumps(result, indent=None if as_json else 2, default=str))
 
 
-def measured(*words: object) -> dict[str, Any]:
+def run_with_peak_memory(*words: object) -> dict[str, Any]:
     """Runs `python WORDS...`, and returns the JSON on its last line of output, with `peak_memory_mb` added."""
     done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, words)], stdout=subprocess.PIPE, check=True)
     *_, output, peak_kb = done.stdout.splitlines()

@@ -20,7 +20,7 @@ from objdream.core.config.schema import ROBOT_SLOTS, Config
 from objdream.core.models.images import imagenet_normalise, resize
 from objdream.core.models.layers import fourier
 from objdream.core.models.pretrained import load_model
-from objdream.core.runtime.compilation import compile_parts
+from objdream.core.runtime.compilation import compile_submodules
 from objdream.encoder.model import ObjectState, Queries
 from objdream.encoder.targets import Targets
 from objdream.vla import Policy
@@ -329,8 +329,8 @@ class ReferencePolicy:
 
     def compile(self) -> None:
         """Compiles the parts that torch.compile can handle: the stock layers, SAM2 and the expert's blocks."""
-        compile_parts(self.reference.vlm, GradientCheckpointingLayer)
-        compile_parts(self.hiera, StockHiera)
+        compile_submodules(self.reference.vlm, GradientCheckpointingLayer)
+        compile_submodules(self.hiera, StockHiera)
         self.reference.expert_block = torch.compile(self.reference.expert_block, dynamic=False)
 
     def start(self, instruction: str, phrases: list[str]) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from objdream.core.data.dataset import Episode
-from objdream.core.models.images import resize_each
+from objdream.core.models.images import resize_frames
 from objdream.core.models.layers import fourier
 from objdream.core.train.augmentation import Augmentation
 from objdream.core.train.memory import MemoryFootprint
@@ -38,7 +38,9 @@ class Decoded:
     """In the place of a `FrameStore`. Frames of one episode that follow each other share a seek."""
 
     def __init__(self, episodes: Sequence[Episode], cameras: Sequence[str], size: int) -> None:
-        self.episodes, self.cameras, self.size = episodes, cameras, size
+        self.episodes = episodes
+        self.cameras = cameras
+        self.size = size
         self.bounds = np.cumsum([0, *map(len, episodes)])
 
     def __getitem__(self, frames: np.ndarray) -> Tensor:
@@ -51,7 +53,7 @@ class Decoded:
         rows = frames - self.bounds[at]
         wanted = np.isin(np.arange(rows[0], rows[-1] + 1), rows)
         streams = (self.episodes[at].stream(camera, rows[0]) for camera in self.cameras)
-        return torch.stack([resize_each(itertools.compress(each, wanted), self.size) for each in streams], dim=1)
+        return torch.stack([resize_frames(itertools.compress(each, wanted), self.size) for each in streams], dim=1)
 
 
 class ReferenceEncoderStage(EncoderStage):
@@ -76,7 +78,9 @@ class LiveSlots:
     """In the place of a `SlotCache`."""
 
     def __init__(self, stage: Any) -> None:
-        self.stage, self.perception, self.sampler = stage, stage.perception, stage.sampler
+        self.stage = stage
+        self.perception = stage.perception
+        self.sampler = stage.sampler
         self.perception.step.backbone = StockHiera(stage.config).to(stage.device, stage.dtype)
         self.frames = Decoded(stage.dataset.episodes, [stage.data.camera], stage.config.encoder.image_size)
         self.queries = stage.sampler.slots.queries
@@ -86,18 +90,19 @@ class LiveSlots:
 
     @torch.no_grad()
     def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> ObjectInputs:
-        perception, device, numbers = self.perception, self.stage.device, np.column_stack([first, window])
-        owner, present = np.nonzero(numbers >= 0)[0], torch.from_numpy(numbers >= 0).to(device)
+        perception = self.perception
+        device = self.stage.device
+        numbers = np.column_stack([first, window])
+        owner = np.nonzero(numbers >= 0)[0]
+        present = torch.from_numpy(numbers >= 0).to(device)
         images = self._draws(episode[owner], copy[owner]).apply(
             self.frames[numbers[numbers >= 0]][:, 0].to(device) / 255, [0]
         )
         frames = perception.step.frame(images, Queries(*(part[episode[owner]].to(device) for part in self.queries)))
         slots = frames.slots.new_zeros(*numbers.shape, *frames.slots.shape[1:])
         slots[present] = frames.slots
-        queries, firsts = (
-            Queries(*(part[episode].to(device) for part in self.queries)),
-            np.searchsorted(owner, range(len(first))),
-        )
+        queries = Queries(*(part[episode].to(device) for part in self.queries))
+        firsts = np.searchsorted(owner, range(len(first)))
         alone, state = (
             perception.encoder.newest(slots[:, span], present[:, span]) for span in (slice(1), slice(1, None))
         )
@@ -105,16 +110,14 @@ class LiveSlots:
         return ObjectInputs(perception.encoder.identity(queries, reference), ObjectState(*state), queries.valid)
 
     def targets(self, copy: np.ndarray, frames: np.ndarray, action_mask: Tensor) -> Targets:
-        stage, config, made = self.stage, self.stage.config, []
+        stage = self.stage
+        config = self.stage.config
+        made = []
         for n, episode in enumerate(self.sampler.episode_of[frames[:, 0]]):
-            annotation, rows = (
-                stage.data.annotations[stage.dataset[episode].index],
-                frames[n] - self.sampler.bounds[episode],
-            )
-            masks, draw = (
-                resized_masks(annotation, rows, config.encoder.image_size, stage.device),
-                self._draws(episode, copy[n : n + 1]),
-            )
+            annotation = stage.data.annotations[stage.dataset[episode].index]
+            rows = frames[n] - self.sampler.bounds[episode]
+            masks = resized_masks(annotation, rows, config.encoder.image_size, stage.device)
+            draw = self._draws(episode, copy[n : n + 1])
             made.append(slot_targets(annotation, rows, masks, draw, config.encoder, config.policy.mask_size))
         masks, geometry, labelled = (torch.stack(part).to(stage.device) for part in zip(*made, strict=True))
         return Targets(masks, geometry, labelled & action_mask[..., None])
@@ -124,11 +127,14 @@ def stock_policy(stage: Any) -> ObjDream:
     """And it has the stage's sampler do without its caches."""
     vlm = initial_vlm(stage.config.vlm)
     model = ObjDream(stage.config, stage.spec, vlm)
-    reference, shared_loss = Reference(stage.config, stage.spec, model, vlm.to(stage.device)), model.expert.loss
+    reference = Reference(stage.config, stage.spec, model, vlm.to(stage.device))
+    shared_loss = model.expert.loss
 
     def context(instruction: TokenizedInstruction, seen: Observation) -> tuple[Context, Tensor | None]:
         state = model.state_token(fourier(seen.state, STATE_OCTAVES))[:, None]
-        block = model.tokens(seen.objects, torch.cat([model.backbone.summary(instruction)[:, None], state], dim=1))
+        block = model.tokens(
+            seen.objects, torch.cat([model.backbone.mean_embedding(instruction)[:, None], state], dim=1)
+        )
         inserted = torch.cat([state, block.tokens], dim=1)
         valid = torch.nn.functional.pad(block.valid, (1, 0), value=True)
         layers, keys, _ = reference.hidden_states(instruction, seen.images, inserted, valid, seen.objects)
@@ -140,7 +146,8 @@ def stock_policy(stage: Any) -> ObjDream:
         repeated = Context(context.layers.repeat_interleave(draws, 1), mask)
         return shared_loss(repeated, actions, action_mask, FlowNoise(*(each.flatten(0, 1)[:, None] for each in flow)))
 
-    model.uncached_context, model.expert.loss = context, loss
+    model.uncached_context = context
+    model.expert.loss = loss
     stage.sampler.views = Decoded(stage.dataset.episodes, stage.spec.views, stage.config.vlm.image_size)
     stage.sampler.slots = LiveSlots(stage)
     stage.sampler.features = None

@@ -40,9 +40,11 @@ BERT = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def test_one_episode_is_tracked_and_the_others_get_their_first_frame(tabletop, annotated_run):
-    annotations, boxes = load_annotations(annotated_run), json.loads((tabletop / "boxes.json").read_text())["episodes"]
+    annotations = load_annotations(annotated_run)
+    boxes = json.loads((tabletop / "boxes.json").read_text())["episodes"]
     for episode in open_dataset(tabletop):
-        objects, given = annotations[episode.index], boxes[str(episode.index)]
+        objects = annotations[episode.index]
+        given = boxes[str(episode.index)]
         assert objects.phrases == [each["phrase"] for each in given]
         assert objects.masks.shape == (len(episode), 3, 128, 128)
         assert objects.labelled.all(1).sum() == (len(episode) if episode.index == 0 else 1)
@@ -61,7 +63,8 @@ def test_only_what_changed_is_done_again(tabletop, annotated_run, tmp_path):
 
 
 def test_a_deleted_episode_leaves_the_run(tmp_path):
-    dataset, run = write_lerobot(tmp_path / "data", "v2.1", {0: 2, 2: 2}), tmp_path / "run"
+    dataset = write_lerobot(tmp_path / "data", "v2.1", {0: 2, 2: 2})
+    run = tmp_path / "run"
     (boxes := tmp_path / "boxes.json").write_text('{"episodes": {"0": [{"phrase": "cup", "box": [1, 1, 30, 30]}]}}')
     objdream("annotate", dataset, "--boxes", boxes, "--preset=tiny", "--run", run, *FAST)
     assert load_annotations(run)[2].phrases == ["cup"] and not load_annotations(run)[2].labelled.any()
@@ -71,7 +74,8 @@ def test_a_deleted_episode_leaves_the_run(tmp_path):
 
 
 def test_a_users_boxes_never_pass_to_another_recording_and_outlast_a_broken_file(tmp_path):
-    dataset, run = write_lerobot(tmp_path / "data", "v3.0", {0: 2, 2: 3}), tmp_path / "run"
+    dataset = write_lerobot(tmp_path / "data", "v3.0", {0: 2, 2: 3})
+    run = tmp_path / "run"
     rows = pq.read_table(first := dataset / "data/chunk-000/file-000.parquet")
     pq.write_table(rows[:2], first)
     pq.write_table(rows[2:], second := first.with_name("file-001.parquet"))
@@ -88,7 +92,8 @@ def test_a_users_boxes_never_pass_to_another_recording_and_outlast_a_broken_file
 
 
 def test_an_unreadable_episode_or_blank_instruction_does_not_cost_the_others(tmp_path):
-    dataset, run = write_lerobot(tmp_path / "data", "v2.1", {0: 4, 1: 4, 2: 4, 4: 4, 6: 4}), tmp_path / "run"
+    dataset = write_lerobot(tmp_path / "data", "v2.1", {0: 4, 1: 4, 2: 4, 4: 4, 6: 4})
+    run = tmp_path / "run"
     (dataset / "meta/tasks.jsonl").write_text(
         '{"task_index": 0, "task": "lift the cup"}\n{"task_index": 1, "task": " "}'
     )
@@ -175,7 +180,8 @@ def detector(tmp_path_factory):
 
 
 def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, tmp_path, monkeypatch):
-    alive, loaded = weakref.WeakSet(), []
+    alive = weakref.WeakSet()
+    loaded = []
     for kind in (PhraseParser, Detector, Tracker):
 
         def watched(model, config, load=kind.__init__):

@@ -10,7 +10,9 @@ from objdream.annotate.locating import assign_boxes, locate_objects
 from objdream.annotate.prompts import Prompt, in_slot_order, with_grippers
 from tests.support import refusal, write_lerobot
 
-LEFT, RIGHT, MIDDLE = (0, 0, 10, 10), (50, 0, 60, 10), (20, 20, 30, 30)
+LEFT = (0, 0, 10, 10)
+RIGHT = (50, 0, 60, 10)
+MIDDLE = (20, 20, 30, 30)
 
 
 def robot(phrase, box):
@@ -116,7 +118,8 @@ def cup(**changes):
     ],
 )
 def test_a_bad_boxes_file_is_refused_before_anything_is_written(tmp_path, text, message):
-    dataset, boxes = write_lerobot(tmp_path / "data", "v2.1", {0: 5}), tmp_path / "boxes.json"
+    dataset = write_lerobot(tmp_path / "data", "v2.1", {0: 5})
+    boxes = tmp_path / "boxes.json"
     boxes.write_text(text)
     assert message in refusal("annotate", dataset, "--boxes", boxes, "--run", tmp_path / "run", "--preset", "tiny")
     assert not (tmp_path / "run").exists()

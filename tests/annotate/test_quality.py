@@ -50,7 +50,8 @@ def test_two_phrases_on_one_object_are_both_flagged(scene):
 
 def test_a_drawn_box_is_no_jump_and_a_missing_one_is_flagged(scene):
     frames, masks = scene
-    masks[:12, 0], masks[:, 1] = np.roll(masks[0, 0], 30, 0), False
+    masks[:12, 0] = np.roll(masks[0, 0], 30, 0)
+    masks[:, 1] = False
     assert reasons(frames, masks, [[0, 12], []]) == [[], ["not found"]]
 
 
@@ -63,7 +64,10 @@ def test_a_track_unlike_its_phrase_elsewhere_is_flagged():
 
 
 def test_corruptions_of_true_libero_masks_are_flagged_and_the_masks_are_not(shared_data):
-    root, rng, good, bad = shared_data / "libero_scripted_v21", np.random.default_rng(1), [], []
+    root = shared_data / "libero_scripted_v21"
+    rng = np.random.default_rng(1)
+    good = []
+    bad = []
     for episode in open_dataset(root):
         frames = episode.frames(episode.cameras[0])[::2]
         truth = np.load(root / f"truth/episode_{episode.index:06d}.npz")["masks"][::2]

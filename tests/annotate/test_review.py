@@ -45,7 +45,8 @@ def served(mistaken, tmp_path):
 
 def trained_on(run, episode):
     """Returns for each of the episode's two tracks whether it counts in the losses."""
-    annotation, frames = load_annotations(run)[episode], np.arange(8)
+    annotation = load_annotations(run)[episode]
+    frames = np.arange(8)
     draw = Augmentation.draw(AugmentConfig(), np.random.default_rng(0))
     masks = resized_masks(annotation, frames, 32, "cpu")
     return slot_targets(annotation, frames, masks, draw, Run.open(run).config.encoder, 8).labelled.any(0)[:2].tolist()

@@ -12,7 +12,7 @@ from objdream.annotate.sam2 import Sam2
 from objdream.annotate.tracker import Tracker
 from objdream.core import open_dataset
 from objdream.core.config.overrides import override, preset_config
-from objdream.core.models.images import imagenet_normalise, resize_each
+from objdream.core.models.images import imagenet_normalise, resize_frames
 from objdream.core.models.pretrained import load_model
 from tests.support import BLUE, GREEN, RED, drawn_scene, iou
 
@@ -33,14 +33,15 @@ def tracked(tracker, frames, *objects):
 @torch.no_grad()
 def test_a_window_of_the_whole_picture_gives_transformers_mask():
     frames, _ = drawn_scene(1, [(RED, lambda t: (40, 30))])
-    image, box = resize_each(frames, 1024), torch.tensor([[40 / 128, 30 / 96, 58 / 128, 48 / 96]])
+    image = resize_frames(frames, 1024)
+    box = torch.tensor([[40 / 128, 30 / 96, 58 / 128, 48 / 96]])
     model = Sam2(override(CONFIG, {"annotate.tracker_size": 512}).annotate, torch.float32)
     session = Sam2VideoInferenceSession(imagenet_normalise(image / 255), 96, 128, dtype=torch.float32)
     corners = {"point_coords": 1024 * box.view(1, 1, 2, 2), "point_labels": torch.tensor([[[2, 3]]])}
     session.add_point_inputs(session.obj_id_to_idx(0), 0, corners)
     session.obj_with_new_inputs = [0]
     stock = load_model(Sam2VideoModel, CONFIG.annotate.tracker)(session, frame_idx=0).pred_masks
-    torch.testing.assert_close(model.prompt(resize_each(frames, 512), image, box).logits, stock, atol=1e-2, rtol=1e-3)
+    torch.testing.assert_close(model.prompt(resize_frames(frames, 512), image, box).logits, stock, atol=1e-2, rtol=1e-3)
 
 
 def test_the_step_traces_to_one_graph(tracker):
@@ -87,7 +88,8 @@ def test_a_later_box_starts_the_track_afresh(tracker):
 
 
 def test_masks_match_the_simulators_on_libero(tracker, shared_data):
-    root, scores = shared_data / "libero_scripted_v21", []
+    root = shared_data / "libero_scripted_v21"
+    scores = []
     for episode in open_dataset(root):
         prompts = read_boxes(shared_data / "boxes/libero_scripted_v21.json").episodes[episode.index]
         masks = np.stack(list(tracker.track(episode.frames(episode.cameras[0])[::3], [[each] for each in prompts])))
@@ -112,7 +114,8 @@ def test_threads_share_batches_and_each_gets_its_own_answers():
             raise KeyError("bad")
         return [2 * item for item in items]
 
-    batcher, jobs = Batcher(double, 7), [list(range(n, n + n % 11)) for n in range(300)]
+    batcher = Batcher(double, 7)
+    jobs = [list(range(n, n + n % 11)) for n in range(300)]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(batcher, jobs)) == [[2 * item for item in job] for job in jobs]
     assert max(sizes) == 7

@@ -18,7 +18,8 @@ HEADER = Header(kind="encoder", config=Config(), parents={"annotations": "abc"})
 
 
 def test_round_trip_and_hash(tmp_path):
-    path, weights = tmp_path / "a.safetensors", torch.arange(6, dtype=torch.bfloat16).view(2, 3).T
+    path = tmp_path / "a.safetensors"
+    weights = torch.arange(6, dtype=torch.bfloat16).view(2, 3).T
     saved = save_artifact(path, HEADER, {"w": weights})
     assert read_header(path, "encoder") == saved
     assert torch.equal(read_tensors(path, "pt")["w"], weights)

@@ -13,7 +13,8 @@ TEXTURE = np.random.default_rng(0).integers(60, 160, (48, 64, 3), np.uint8)
 
 def _view(across, down=0.5):
     frame = TEXTURE.copy()
-    x, y = int(across * 54), int(down * 38)
+    x = int(across * 54)
+    y = int(down * 38)
     frame[y : y + 10, x : x + 10] = 255
     return frame
 

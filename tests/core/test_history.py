@@ -41,13 +41,13 @@ def test_a_kill_at_any_moment_leaves_one_whole_policy_and_loses_neither(tmp_path
     train(history.begin_next(Run.open(tmp_path / "start")), 2, stages=(1, 2))
     policies = [(1, 1, 1, 1), (2, 2, 2)]
     if is_rollback:
-        history.take_over(Run.open(tmp_path / "start", {"seed": 2}).latest)
+        history.promote_next(Run.open(tmp_path / "start", {"seed": 2}).latest)
         policies.reverse()
 
     def work():
         run = Run.open(folder, {"seed": 2})
         with run.locked():
-            history.roll_back(run, 1) if is_rollback else history.take_over(run.latest)
+            history.roll_back(run, 1) if is_rollback else history.promote_next(run.latest)
 
     seen = []
     for change in itertools.count():
@@ -68,7 +68,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_policy_and_loses_neither(tmp_path
 
 def test_rollback_goes_back_one_policy_at_a_time_and_training_goes_on_from_there(tmp_path):
     def replace_with(seed):
-        history.take_over(train(history.begin_next(Run.open(tmp_path)), seed))
+        history.promote_next(train(history.begin_next(Run.open(tmp_path)), seed))
 
     def back():
         history.roll_back(Run.open(tmp_path), None)

@@ -32,17 +32,17 @@ def test_phrases_are_looked_up_unless_the_scene_decided_them():
         ]
     )
     assert book.grippers == 1
-    assert book.settled("  LIFT the  cup!") == ["cup"]
-    assert book.settled("lift the left pan") == ["left pan"]
-    assert book.settled("lift the bowl") is None and book.settled("something new") is None
+    assert book.unambiguous_phrases("  LIFT the  cup!") == ["cup"]
+    assert book.unambiguous_phrases("lift the left pan") == ["left pan"]
+    assert book.unambiguous_phrases("lift the bowl") is None and book.unambiguous_phrases("something new") is None
 
 
 def test_a_training_sentence_with_other_training_phrases_needs_no_parser():
     tasks = [("red cup", "plate"), ("cup", "big tray")]
     book = PhraseBook.collect((f"put the {first} on the {second}", objects(first, second)) for first, second in tasks)
-    assert book.settled("Put the red cup on the big tray.") == ["red cup", "big tray"]
+    assert book.unambiguous_phrases("Put the red cup on the big tray.") == ["red cup", "big tray"]
     for other in "put the blue cup on the plate", "put the cup under the plate", "put the cupboard on the plate":
-        assert book.settled(other) is None
+        assert book.unambiguous_phrases(other) is None
 
 
 def test_a_parser_reply_is_tidied():

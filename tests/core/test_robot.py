@@ -125,7 +125,7 @@ def test_an_axis_angle_that_changes_sign_at_half_a_turn_is_learnt_and_driven_smo
     dataset = recorded(write, names)
     motion = Motion.measure(dataset)
     assert np.ptp(dataset[0].actions[:, 3]) > 4 and max(motion.largest_change) < 0.05 and len(motion.joints) == 6
-    sent = StepLimits(motion.model_dump()).limited(dataset[0].actions, None, dataset[0].states[0])
+    sent = StepLimits(motion.model_dump()).limit_chunk(dataset[0].actions, None, dataset[0].states[0])
     errors = Rotation.from_rotvec(np.array(sent)[:, 3:]) * Rotation.from_rotvec(dataset[0].actions[:, 3:]).inv()
     assert errors.magnitude().max() < 1e-4 and np.abs(np.diff(sent, axis=0)).max() < 0.05
 
@@ -178,7 +178,9 @@ def test_an_action_keeps_its_own_zero_where_the_state_has_another():
     actions = dataset[0].actions
     states = dataset[0].states
     np.testing.assert_allclose(motion.near(actions, states[0]), actions, atol=1e-5)
-    np.testing.assert_allclose(StepLimits(motion.model_dump()).limited(actions, None, states[0]), actions, atol=1e-5)
+    np.testing.assert_allclose(
+        StepLimits(motion.model_dump()).limit_chunk(actions, None, states[0]), actions, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("spin", [0.3, 7])

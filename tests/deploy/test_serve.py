@@ -30,7 +30,8 @@ from objdream.vla import Policy
 from objdream.vla.spec.policy_spec import NormStats
 from tests.support import PROGRAM, UNGUARDED, objdream, peer, refusal, served
 
-FRONT, WRIST = "observation.images.front", "observation.images.wrist"
+FRONT = "observation.images.front"
+WRIST = "observation.images.wrist"
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,8 @@ def encoder():
 
 @pytest.mark.parametrize("changed", [slice(2, 6), slice(6, 8)], ids=["invalid", "robot"])
 def test_the_text_of_an_invalid_or_robot_slot_changes_nothing(encoder, changed):
-    stages, text = [torch.randn(1, 32, 32, 8), torch.randn(1, 16, 16, 16)], torch.randn(1, 8, 12)
+    stages = [torch.randn(1, 32, 32, 8), torch.randn(1, 16, 16, 16)]
+    text = torch.randn(1, 8, 12)
     before = encoder.spatial(stages, Queries(text, VALID))
     text[:, changed] += 5
     torch.testing.assert_close(encoder.spatial(stages, Queries(text, VALID)), before, atol=0, rtol=0)
@@ -36,9 +37,11 @@ def test_the_text_of_an_invalid_or_robot_slot_changes_nothing(encoder, changed):
 
 
 def test_a_future_or_absent_frame_changes_nothing(encoder):
-    slots, present = torch.rand(1, 4, 8, CONFIG.width + 7), torch.tensor([[False, True, True, True]])
+    slots = torch.rand(1, 4, 8, CONFIG.width + 7)
+    present = torch.tensor([[False, True, True, True]])
     before = encoder.temporal(slots, present)
-    slots[:, 0], slots[:, 3] = torch.nan, 9
+    slots[:, 0] = torch.nan
+    slots[:, 3] = 9
     after = encoder.temporal(slots, present)
     torch.testing.assert_close([part[:, 1:3] for part in after], [part[:, 1:3] for part in before], atol=0, rtol=0)
     assert not torch.allclose(after.appearance[:, 3], before.appearance[:, 3])

@@ -11,8 +11,8 @@ import check_interlocks
 from objdream.core import open_dataset
 from objdream.sim.environment import Selection
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
-from objdream.sim.tabletop.demonstrator import demonstrate
-from objdream.sim.tabletop.world import EXTERNAL_CAMERA, OBJECTS, Tabletop
+from objdream.sim.tabletop.expert import demonstrate
+from objdream.sim.tabletop.simulator import EXTERNAL_CAMERA, OBJECTS, Tabletop
 from objdream.vla import Policy
 from tests.support import objdream
 
@@ -57,7 +57,7 @@ def test_it_says_when_it_is_done_and_is_never_held_without_cause(demo):
 def test_a_fault_in_mid_episode_brings_a_hold_in_time(policy, fault):
     world = TabletopBenchmark(Selection(), policy.description)
     assert check_interlocks.caught(policy, world, fault, 4)["missed"] <= 1
-    world.world.close()
+    world.simulator.close()
 
 
 def test_a_camera_that_is_upside_down_from_the_start_is_named(policy, world):
@@ -77,7 +77,8 @@ def test_it_succeeds_when_chunks_come_late(demo):
 def test_a_reversed_sentence_with_other_nouns_gives_the_same_actions(policy, world):
     for seed in range(10):
         world.reset(np.random.default_rng(seed))
-        target, destination = world.task.target, world.task.destination
+        target = world.task.target
+        destination = world.task.destination
         renamed = target.replace("cube", "block").replace("ball", "sphere").replace("cylinder", "tube")
         plain = policy.start(world.task.instruction(), [target, destination], seed=0)
         reworded = policy.start(f"the {destination} should get the {renamed}", [destination, renamed], seed=0)
@@ -94,7 +95,8 @@ def test_the_encoder_knows_what_is_there(policy, world):
     right = {name: [] for name in ("in view", "black", "erased", "not on the table", "unknown")}
     for seed in range(SCENES):
         world.reset(np.random.default_rng(seed))
-        frame, target = world.render(EXTERNAL_CAMERA), world.task.target
+        frame = world.render(EXTERNAL_CAMERA)
+        target = world.task.target
         mask = world.masks()[target]
         erased = np.where(ndimage.binary_dilation(mask, iterations=2)[..., None], frame[-1, 0], frame)
         right["in view"] += [attention_mask(target, frame)] if mask.sum() > 100 else []
@@ -108,7 +110,8 @@ def test_the_encoder_knows_what_is_there(policy, world):
 
 
 def test_importance_passes_to_the_destination_once_the_target_is_held(policy, world):
-    reaching, carrying = [], []
+    reaching = []
+    carrying = []
     for seed in range(10):
         world.reset(np.random.default_rng(seed))
         rollout = policy.start(world.task.instruction(), [world.task.target, world.task.destination], interlocks=False)
@@ -120,5 +123,6 @@ def test_importance_passes_to_the_destination_once_the_target_is_held(policy, wo
                 carrying.append(gates)
                 break
             world.step(demonstrate(world))
-    (target_at_first, destination_at_first), (_, destination_later) = np.mean(reaching, 0), np.mean(carrying, 0)
+    (target_at_first, destination_at_first) = np.mean(reaching, 0)
+    (_, destination_later) = np.mean(carrying, 0)
     assert target_at_first > destination_at_first + 0.3 and destination_later > destination_at_first + 0.1

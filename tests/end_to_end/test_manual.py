@@ -76,14 +76,16 @@ def test_the_commands_and_programs_run(tabletop, tmp_path, monkeypatch):
         "train": ["--steps=2"],
         "eval": ["--episodes=1"],
     }
-    pages, done = [PAGES[ROOT / "docs/guide.md"], *PAGES.values()], []
+    pages = [PAGES[ROOT / "docs/guide.md"], *PAGES.values()]
+    done = []
     for line in (line for text in pages for line in command_lines(text) if not re.search(ELSEWHERE, line)):
         if (words := words_of(line)) not in done:
             objdream(*words, *shorter.get(words[0], ()))
             done.append(words)
     assert {"inspect", "annotate", "train", "replay", "save", "eval", "reproduce"} <= {words[0] for words in done}
 
-    episode, sent = open_dataset("my_dataset")[0], []
+    episode = open_dataset("my_dataset")[0]
+    sent = []
     frames = {camera: episode.frame(camera, 0) for camera in episode.cameras}
     robot = SimpleNamespace(frames=lambda: frames, state=lambda: episode.states[0], send=sent.append)
     with served(Policy.from_run(Run.open("for_the_robot"))) as server:

@@ -46,7 +46,8 @@ def test_an_ablation_differs_from_the_full_model_only_in_its_switch(run_copy, mo
     words = "reproduce", "ablations", dataset, "--tabletop", "--row", "no-routing", "--episodes", 1, "--run", run_copy
     scores = objdream(*words)["scores"]["no-routing"]
     assert (scores["No shift"]["episodes"], scores["Seven shifts"]["episodes"]) == (1, 7)
-    full, row = Run.open(run_copy), Run.open(run_copy / "ablations/no-routing")
+    full = Run.open(run_copy)
+    row = Run.open(run_copy / "ablations/no-routing")
     assert row.config == full.with_settings({"components.routing": False}).config
     assert row.weights()["encoder"] == full.weights()["encoder"] and row.weights()["policy"] != full.weights()["policy"]
     (run_copy / "nothing.yaml").write_text("stage2: {steps: 30}")
@@ -63,10 +64,8 @@ def test_a_reproduction_first_says_what_it_takes(tmp_path):
 
 
 def test_the_small_preset_trains_on_a_real_recording(shared_data, tmp_path):
-    dataset, boxes = (
-        shared_data / "libero_scripted_v21",
-        json.loads((shared_data / "boxes/libero_scripted_v21.json").read_text()),
-    )
+    dataset = shared_data / "libero_scripted_v21"
+    boxes = json.loads((shared_data / "boxes/libero_scripted_v21.json").read_text())
     boxes["episodes"] = {"2": boxes["episodes"]["2"]}
     (tmp_path / "boxes.json").write_text(json.dumps(boxes))
     sizes = ["annotate.tracker_size=128", "encoder.image_size=64", "vlm.image_size=64", "stage2.augmentations=1"]

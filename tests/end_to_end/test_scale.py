@@ -65,12 +65,14 @@ def first_actions(run, tabletop):
 
 
 def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, trained_run, tmp_path):
-    run, rng = shutil.copytree(annotated_run, tmp_path / "run"), np.random.default_rng(0)
+    run = shutil.copytree(annotated_run, tmp_path / "run")
+    rng = np.random.default_rng(0)
     context = multiprocessing.get_context("forkserver")  # so that the imports are paid for once
     context.set_forkserver_preload(
         ["objdream.vla.train.stages", "objdream.encoder.training", "objdream.core.train.session"]
     )
-    words, in_a_save = ("train", "--steps", 20, "--run", run, "--set=training.checkpoint_s=0"), 0
+    words = ("train", "--steps", 20, "--run", run, "--set=training.checkpoint_s=0")
+    in_a_save = 0
 
     def checkpoints(pattern):
         return list(Run(run, Config()).latest.results.glob(f"checkpoints/{pattern}"))
@@ -107,8 +109,10 @@ def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, t
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_loadable(run_copy):
-    path, limits = run_copy / "checkpoints/stage2.safetensors", resource.getrlimit(resource.RLIMIT_FSIZE)
-    stored, words = path.read_bytes(), ("train", "--stage", 2, "--steps", 22, "--run", run_copy)
+    path = run_copy / "checkpoints/stage2.safetensors"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    stored = path.read_bytes()
+    words = ("train", "--stage", 2, "--steps", 22, "--run", run_copy)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(stored) // 2, limits[1]))  # a write fails halfway, as on a full disk
     try:
         assert "could not write" in refusal(*words)
@@ -154,7 +158,8 @@ def test_lora_trains_over_another_policy_and_merges_into_a_plain_one(annotated_r
     objdream(*words, "--stage", 1, "--steps", 1)
     for steps in 2, 3:
         objdream(*words, "--stage", 2, "--steps", steps)
-    before, after = weights(trained_run, "policy"), weights(run, "policy")
+    before = weights(trained_run, "policy")
+    after = weights(run, "policy")
     change = {name: after[name] - before[name] for name in before if name.startswith("backbone.")}
     assert before.keys() == after.keys() and not change["backbone.embed_tokens.weight"].any()
     for name in "backbone.layers.1.mlp.up_proj.weight", "backbone.layers.0.self_attn.q_proj.weight":
@@ -163,7 +168,8 @@ def test_lora_trains_over_another_policy_and_merges_into_a_plain_one(annotated_r
 
     resumed = StageDecision("resume", origin=starting_weights(Run.open(run), 2))
     trainer = Trainer(stage := JointStage(Run.open(run), decision=resumed), TrainState(steps=3))
-    [batch], (_, _, merged) = trainer.objective.sample(0), load_stage2(Run.open(run))
+    [batch] = trainer.objective.sample(0)
+    (_, _, merged) = load_stage2(Run.open(run))
     torch.testing.assert_close(merged(*batch), stage.model(*batch), atol=1e-4, rtol=1e-4)
     assert np.isfinite(first_actions(run, tabletop)).all()
 
@@ -202,7 +208,8 @@ def test_held_out_episodes_are_validated_on_and_never_trained_on(other_robot):
     run, result = other_robot
     assert all(stage["validation_losses"].keys() == stage["last_losses"].keys() for stage in result.values())
     (stage := JointStage(Run.open(run))).prepare()
-    sampler, rng = stage.sampler, np.random.default_rng(0)
+    sampler = stage.sampler
+    rng = np.random.default_rng(0)
     drawn = [set(sampler.episode_of[sampler.choose(300, rng, held_out).frame]) for held_out in (False, True)]
     assert drawn == [{0, 1, 3}, {2}]
     for number in 1, 2:
@@ -233,7 +240,8 @@ def test_what_will_not_fit_is_refused_at_once_with_a_setting_that_would(annotate
     ],
 )
 def test_the_paper_preset_finds_a_way_onto_each_machine(trained_run, monkeypatch, gigabytes, processes, rank, expected):
-    stage, paper = JointStage(Run.open(trained_run)), preset_config("paper")
+    stage = JointStage(Run.open(trained_run))
+    paper = preset_config("paper")
     config = override(paper, {"vlm": {"architecture": ARCHITECTURES[paper.vlm.model], "model": stage.config.vlm.model}})
     footprint = joint_footprint(
         config, random_spec(config, 1280), stage.instructions, stage.dataset, torch.bfloat16, rank
@@ -282,7 +290,9 @@ def test_8_bit_state_resumes_exactly_and_converts_both_ways(tmp_path):
         return model.weight, path
 
     with torch.compiler.set_stance("force_eager"):  # torchao would compile each shape
-        whole, (_, eight), (_, full) = trained(8, range(6))[0], trained(8, range(3)), trained(32, range(3))
+        whole = trained(8, range(6))[0]
+        (_, eight) = trained(8, range(3))
+        (_, full) = trained(32, range(3))
         assert eight.stat().st_size < 0.7 * full.stat().st_size and torch.equal(
             trained(8, range(3, 6), eight)[0], whole
         )

@@ -27,7 +27,10 @@ def weights(stage):
 
 @pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_stage_trains_all_of_its_weights_and_no_other(run_copy, monkeypatch, number):
-    prepare, stages, before, with_gradient = STAGES[number].prepare, [], {}, set()
+    prepare = STAGES[number].prepare
+    stages = []
+    before = {}
+    with_gradient = set()
 
     def watched(stage):
         prepare(stage)
@@ -135,7 +138,9 @@ def test_a_later_stage_refuses_data_that_an_earlier_one_did_not_see(run_copy):
 
 def test_the_weights_that_did_best_on_held_out_actions_are_kept(trained_run, tmp_path, monkeypatch):
     def trained(name, errors, *lengths):
-        run, remaining, seen = shutil.copytree(trained_run, tmp_path / name), iter(errors), {}
+        run = shutil.copytree(trained_run, tmp_path / name)
+        remaining = iter(errors)
+        seen = {}
 
         def scripted(objective, _):
             steps[0] += 2

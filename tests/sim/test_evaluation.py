@@ -37,7 +37,10 @@ def report_of(outcomes, folder):
 
 @pytest.mark.parametrize("control", ["blank-images", "wrong-instruction"])
 def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypatch, control):
-    start, act, starts, pictures = Policy.start, Rollout.act, [], []
+    start = Policy.start
+    act = Rollout.act
+    starts = []
+    pictures = []
     monkeypatch.setattr(
         Policy, "start", lambda *words, **options: starts.append((words[1:], set(options))) or start(*words, **options)
     )
@@ -47,7 +50,8 @@ def test_a_control_reaches_the_policy_and_the_truth_does_not(run_copy, monkeypat
     )  # so the episode gets a video only because it fails
     monkeypatch.setattr(Policy, "attention", lambda *_: pytest.fail("only a sample pays for the attention"))
     result = objdream("eval", "tabletop", "--episodes", 1, "--replan", 4, "--control", control, "--run", run_copy)
-    folder, [outcome] = run_copy / f"eval/tabletop-torch-{control}-seed0", outcomes(result)
+    folder = run_copy / f"eval/tabletop-torch-{control}-seed0"
+    [outcome] = outcomes(result)
     assert result["success_rate"] == outcome["success"] and starts == [((outcome["instruction"],), {"seed"})]
     assert (result["interlocks"] == {"camera_blank": 1}) == (control == "blank-images")
     is_blank = not any(frame.any() for each in pictures for frame in each.values())

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from objdream.core import ObjDreamError, open_dataset
-from objdream.sim.cli import WORLDS
+from objdream.sim.cli import BENCHMARKS
 from objdream.sim.environment import Selection
-from objdream.sim.episode import Protocol
+from objdream.sim.episode import EvalSettings
 from objdream.sim.evaluation import evaluate
 from objdream.sim.libero.compatibility import require_supported_mujoco
 from objdream.sim.libero.names import unshifted_instruction
-from objdream.sim.worker import Hosting
+from objdream.sim.worker import WorkerOptions
 from tests.support import objdream
 
 # What the usual evaluation script would show a policy, and where the same actions would take the arm.
@@ -50,8 +50,10 @@ def run(python, tmp_path, selection, act, fps, size, gripper=None):
     described |= {"cameras": {"front": (size, size), "wrist": (size, size)}, "horizon": 400}
     rollout = SimpleNamespace(act=act, details=[], interlock=None, done=False)
     policy = SimpleNamespace(description=described, start=lambda *_, **__: rollout)
-    settings = Protocol("libero", 0, "torch", "auto", 400, None, None)
-    result = evaluate(WORLDS["libero"], selection, settings, lambda: nullcontext(policy), tmp_path, Hosting(1, python))
+    settings = EvalSettings("libero", 0, "torch", "auto", 400, None, None)
+    result = evaluate(
+        BENCHMARKS["libero"], selection, settings, lambda: nullcontext(policy), tmp_path, WorkerOptions(1, python)
+    )
     return result, json.loads(result["report"].with_name("results.json").read_text())["outcomes"]
 
 
@@ -69,16 +71,19 @@ def test_a_policy_sees_and_moves_as_in_the_stock_environment(python, tmp_path):
     # The first episode ended with its fingers closed, which must not show in the second.
     np.testing.assert_allclose(observations[2][1][6:], observations[0][1][6:], atol=2e-4)
     subprocess.run([python, "-c", STOCK, tmp_path / "stock.npz"], check=True, stdin=subprocess.DEVNULL)
-    (images, state), stock = observations[3], np.load(tmp_path / "stock.npz")
+    (images, state) = observations[3]
+    stock = np.load(tmp_path / "stock.npz")
     np.testing.assert_allclose(state[[0, 1, 2, 6, 7]], [*stock["place"], *stock["fingers"]], atol=2e-4)
     assert np.abs(np.stack(list(images.values())) - stock["views"].astype(int)).mean((1, 2, 3)).max() < 1
 
 
 def test_a_demonstration_solves_its_task_in_the_benchmark_and_not_once_places_are_shuffled(python, tmp_path):
     objdream("collect", "libero", tmp_path / "data", "--episodes", 1, "--python", python)
-    dataset, boxes = open_dataset(tmp_path / "data"), json.loads((tmp_path / "data/boxes.json").read_text())
+    dataset = open_dataset(tmp_path / "data")
+    boxes = json.loads((tmp_path / "data/boxes.json").read_text())
     assert [each["phrase"] for each in boxes["episodes"]["0"]] == ["alphabet soup", "basket", "robot gripper"]
-    shown, steps = dataset[0], []
+    shown = dataset[0]
+    steps = []
     # The floor is as bright as in MuJoCo 3.3.2. Later versions would make this 103.
     assert shown.frame(dataset.cameras[0], 0).mean() == pytest.approx(139, abs=5)
 

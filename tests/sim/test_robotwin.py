@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from objdream.core import ObjDreamError
-from objdream.sim.cli import WORLDS
+from objdream.sim.cli import BENCHMARKS
 from objdream.sim.environment import Selection
-from objdream.sim.episode import Protocol
+from objdream.sim.episode import EvalSettings
 from objdream.sim.evaluation import evaluate
-from objdream.sim.worker import Hosting
+from objdream.sim.worker import WorkerOptions
 
 TASK = """
 import os, pathlib, time, types
@@ -78,7 +78,8 @@ def score(tmp_path):
             assert images["cam_left_wrist"].max() == 7 and state.tolist() == [0] * 7 + [1] * 7
             return np.full((8, 14), images["cam_high"].max(), np.float32)
 
-        instructions, cameras = [], {"cam_high": (24, 32), "cam_left_wrist": (24, 32)}
+        instructions = []
+        cameras = {"cam_high": (24, 32), "cam_left_wrist": (24, 32)}
         described = {"action_width": 14, "state_width": 14, "cameras": cameras, "external_camera": "cam_high"}
         described |= {"fps": 15, "horizon": 8, "replan": 4, "gripper": None, "fingerprint": fingerprint}
         described["motion"] = {"kinds": ["target"] * 14, "largest_change": [1] * 14, "leads": []}
@@ -89,12 +90,12 @@ def score(tmp_path):
 
         policy = SimpleNamespace(description=described, start=start)
         result = evaluate(
-            WORLDS["robotwin"],
+            BENCHMARKS["robotwin"],
             Selection(3, 0, shifts, (), ["click_bell"], str(tmp_path)),
-            Protocol("robotwin", 0, "torch", "auto", None, delay, None),
+            EvalSettings("robotwin", 0, "torch", "auto", None, delay, None),
             lambda: nullcontext(policy),
             tmp_path / "run",
-            Hosting(timeout_s=timeout_s),
+            WorkerOptions(timeout_s=timeout_s),
         )
         return result, instructions
 

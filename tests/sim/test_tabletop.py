@@ -8,8 +8,8 @@ from objdream.core import open_dataset
 from objdream.core.data.pauses import idle_frames
 from objdream.sim.environment import SHIFTS, Case, Selection
 from objdream.sim.tabletop.benchmark import TabletopBenchmark
-from objdream.sim.tabletop.demonstrator import TabletopExpert, demonstrate
-from objdream.sim.tabletop.world import ABSOLUTE_ACTION_NAMES, ACTION_NAMES, CAMERAS, MAX_STEPS, Tabletop, Task
+from objdream.sim.tabletop.expert import TabletopExpert, demonstrate
+from objdream.sim.tabletop.simulator import ABSOLUTE_ACTION_NAMES, ACTION_NAMES, CAMERAS, MAX_STEPS, Tabletop, Task
 from tests.support import objdream, refusal
 
 
@@ -81,8 +81,9 @@ def test_a_shift_changes_only_its_own_part_leaves_the_task_solvable_and_ends_wit
     env = benchmark()
 
     def start(shift, trial):
-        scene, (front, wrist) = env.reset(Case(shift, "", "", trial), None), env.observe().images.values()
-        places = {name: place.tolist() for name, place in env.world.places.items()}
+        scene = env.reset(Case(shift, "", "", trial), None)
+        (front, wrist) = env.observe().images.values()
+        places = {name: place.tolist() for name, place in env.simulator.places.items()}
         parts = {"front": front, "wrist": wrist, "state": env.state().round(3), "words": scene.instruction}
         return {name: np.array(each).tobytes() for name, each in parts.items()} | {"places": places, "task": scene.task}
 
@@ -97,12 +98,13 @@ def test_a_shift_changes_only_its_own_part_leaves_the_task_solvable_and_ends_wit
     }
     changed = set()
     for trial in range(6):
-        plain, shifted = start("none", trial), start(shift, trial)
+        plain = start("none", trial)
+        shifted = start(shift, trial)
         changed |= {name for name in plain if plain[name] != shifted[name]}
-        assert plain != shifted and play(env.world, demonstrate)
+        assert plain != shifted and play(env.simulator, demonstrate)
         assert start(shift, trial) == shifted and start("none", trial) == plain
     assert changed == expected[shift]
-    env.world.close()
+    env.simulator.close()
 
 
 def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
@@ -112,6 +114,6 @@ def test_absolute_demonstrations_pause_and_replay_as_targets(tmp_path):
     assert all(17 <= idle.sum() <= 21 for idle in idle_frames(dataset, 1))
     env = benchmark(dataset.action_names)
     for episode in dataset:
-        env.world.reset(np.random.default_rng([0, 0, episode.index, 0]))
+        env.simulator.reset(np.random.default_rng([0, 0, episode.index, 0]))
         assert np.array_equal(env.state(), episode.states[0]) and env.run(episode.actions).success
-    env.world.close()
+    env.simulator.close()

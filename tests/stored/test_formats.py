@@ -18,7 +18,8 @@ def test_a_stored_run_gives_its_masks_and_actions_and_trains_on(version, tmp_pat
     with tarfile.open(Path(__file__).with_name(f"v{version}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    expected, episode = np.load("expected.npz"), open_dataset("dataset")[0]
+    expected = np.load("expected.npz")
+    episode = open_dataset("dataset")[0]
     assert expected["masks"].any() and np.array_equal(load_annotations("run")[1].masks, expected["masks"])
     objdream("save", "saved")
     for folder in "run", "saved":

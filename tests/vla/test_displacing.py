@@ -13,12 +13,17 @@ from objdream.vla.train.displacement import Displacer
 from objdream.vla.train.robot_statistics import measure_robot
 from random_models import random_spec
 
-LENGTH, GRASP, HORIZON, SIDE = 30, 20, 10, 64
+LENGTH = 30
+GRASP = 20
+HORIZON = 10
+SIDE = 64
 
 
 def measured(is_absolute, is_linear=True):
     """A hand that wanders along one axis and then grasps. Its mask is a column of pixels."""
-    rng, episodes, annotations = np.random.default_rng(0), [], {}
+    rng = np.random.default_rng(0)
+    episodes = []
+    annotations = {}
     for index in range(10):
         moves = rng.uniform(-2, 2, LENGTH)
         places = rng.uniform(20, 40) + moves.cumsum() - moves
@@ -26,10 +31,12 @@ def measured(is_absolute, is_linear=True):
         episodes.append(Episode(index, "go", actions.astype(np.float32), places[:, None].astype(np.float32), {}))
         columns = places.round() if is_linear else rng.integers(SIDE, size=LENGTH)
         masks = (np.arange(SIDE) == columns[:, None])[:, None, None]
-        objects, labelled = [Phrase(text=GRIPPER, role="robot")], np.ones((LENGTH, 1), bool)
+        objects = [Phrase(text=GRIPPER, role="robot")]
+        labelled = np.ones((LENGTH, 1), bool)
         annotations[index] = Annotation.from_masks(objects, "front", (1, SIDE), labelled, masks)
         annotations[index].geometry[..., 1] += 0.01 * places[:, None]
-    dataset, config = Dataset(Path("drawn"), "drawn", 10, episodes), preset_config("tiny")
+    dataset = Dataset(Path("drawn"), "drawn", 10, episodes)
+    config = preset_config("tiny")
     spec = random_spec(config, 8).model_copy(update=measure_robot(config, dataset, HORIZON))
     return dataset, Displacer.measure(spec, dataset, annotations)
 
@@ -42,7 +49,8 @@ def robot(request):
 @given(start=st.integers(GRASP - 4, GRASP), draw=st.floats(-3, 3))
 def test_a_displaced_hand_grasps_in_the_demonstrated_place(robot, start, draw):
     is_absolute, dataset, displacer = robot
-    chunk, state = dataset[0].actions[start : start + HORIZON], dataset[0].states[start]
+    chunk = dataset[0].actions[start : start + HORIZON]
+    state = dataset[0].states[start]
     [actions], _, [shift] = displacer(chunk[None], np.ones((1, HORIZON), bool), state[None], np.array([[draw, 0]]))
     places = actions[:, 0] if is_absolute else (state + shift) + actions[:, 0].cumsum()
     grasp = actions[:, 1].argmax()

@@ -14,7 +14,7 @@ from objdream.core.config.schema import InterlocksConfig
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.vla import Policy
 from objdream.vla.inference.interlocks.calibration import calibrate
-from objdream.vla.inference.interlocks.cameras import sample
+from objdream.vla.inference.interlocks.cameras import subsample_frames
 from objdream.vla.inference.interlocks.monitor import InterlockMonitor, ObservationValidator
 from objdream.vla.inference.rollout import NO_INTERLOCKS
 from objdream.vla.spec.policy_spec import PolicySpec
@@ -53,7 +53,10 @@ def robot(request):
     dataset = Dataset(Path("drawn"), "drawn", 10, episodes)
     fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
     spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
-    grids = [(n, sample(np.array([pictures(state) for state in episode.states]))) for n, episode in enumerate(dataset)]
+    grids = [
+        (n, subsample_frames(np.array([pictures(state) for state in episode.states])))
+        for n, episode in enumerate(dataset)
+    ]
     grids[0][1][0] = 0  # the cameras were still starting
     hidden = [np.array([[False], [True], [True], [False]])]
     return request.param, ObservationValidator(spec, calibrate(spec, spec.motion.rows(dataset), grids, hidden))
@@ -194,7 +197,7 @@ def test_radians_are_refused_where_training_had_degrees():
     dataset = Dataset(Path("drawn"), "drawn", 10, [Episode(n, "go", *arrays, {}) for n, arrays in enumerate(rows)])
     fields = measure_robot(preset_config("tiny"), dataset, HORIZON)
     spec = PolicySpec.model_construct(cameras=dict.fromkeys(["front", "wrist"]), fps=10, **fields)
-    grids = [(0, sample(np.array([pictures(np.zeros(3))] * LENGTH)))]
+    grids = [(0, subsample_frames(np.array([pictures(np.zeros(3))] * LENGTH)))]
     checks = ObservationValidator(spec, calibrate(spec, spec.motion.rows(dataset), grids)).states
     assert checks.check_range(1.3 * rows[0][1][0]) is None
     assert "radians where training had degrees" in checks.check_range(np.radians(rows[0][1][0])).message
@@ -237,7 +240,7 @@ def test_a_plainly_saved_policy_holds_and_then_goes_on_as_if_it_had_not_seen_the
 
 def test_objects_that_training_never_had_are_not_reached_for(saved, call):
     instruction, images, state = call
-    target, destination = saved.spec.phrases.commonest(instruction)
+    target, destination = saved.spec.phrases.most_common_phrases(instruction)
 
     def reason(phrases, **options):
         (rollout := saved.start(instruction, phrases, **options)).act(images, state)

@@ -198,8 +198,8 @@ def test_a_prefilled_instruction_and_fused_projections_change_nothing(vlm):
     expected = model.expert(*whole, noise, noise, flow.committed[:, 0])
     model.freeze(torch.device("cpu"), torch.float32)
     prefix = model.backbone.prefill(batch.instruction)
-    addresses = model.addresses(objects.identity, objects.valid)
-    context, _ = model.context(prefix, model.backbone.encode_images(images, features), state, objects, addresses)
+    identity_keys = model.identity_keys(objects.identity, objects.valid)
+    context, _ = model.context(prefix, model.backbone.encode_images(images, features), state, objects, identity_keys)
     torch.testing.assert_close(context, whole, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
         model.expert(*context, noise, noise, flow.committed[:, 0]), expected, atol=1e-4, rtol=1e-4

@@ -16,12 +16,13 @@ from objdream.core.storage.run import Run
 from objdream.vla import Policy
 from objdream.vla.model.backbones.pretrained import Tokenizer
 from objdream.vla.model.network import Observation
-from objdream.vla.replay.episodes import PLAIN
+from objdream.vla.replay.episodes import NO_AUGMENTATION
 from objdream.vla.spec.policy_spec import NormStats
 from objdream.vla.train.slot_cache import SlotCache
 from tests.support import UNGUARDED
 
-FRONT, WRIST = "observation.images.front", "observation.images.wrist"
+FRONT = "observation.images.front"
+WRIST = "observation.images.wrist"
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def seen(episode, t=0):
 def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episode, run_copy):
     from objdream.vla.train.sampler import Sampler
 
-    run = Run.open(run_copy, {"stage2.augment": PLAIN.model_dump()})
+    run = Run.open(run_copy, {"stage2.augment": NO_AUGMENTATION.model_dump()})
     dataset = run.open_dataset()
     rng = np.random.default_rng(0)
     zero = np.zeros(1, int)
@@ -54,7 +55,9 @@ def test_a_rollout_equals_the_training_forward_on_the_same_window(policy, episod
         noise = rng.standard_normal((4, 4)).astype(np.float32)
         objects = slots.objects(zero, zero, t - np.array([[6, 4, 2, 0]]), zero)
         observation = Observation(
-            sampler.batch(sampler.choose(1, rng)._replace(frame=zero + t)).observation.images,
+            sampler.batch(
+                sampler.choose(1, rng)._replace(frame=zero + t, first=zero, window=zero[:, None] + [t] * 4)
+            ).observation.images,
             torch.from_numpy(policy.spec.model_state(sampler.states[[t]], sampler.states[[max(0, t - 2)]])),
             objects,
         )
@@ -187,12 +190,13 @@ def test_self_labels_fill_only_what_annotation_left(policy, run_copy):
         slots = SlotCache(
             run, run.open_dataset(), load_annotations(run_copy), policy.perception, 0, DistributedContext(), labelling
         )
-        frames = np.arange(len(slots.has_reference))[None]
+        frames = np.arange(slots.grid.bounds[-2], slots.grid.bounds[-1])[None]  # the last episode, which is not tracked
         return slots, slots.targets(np.zeros(1, int), frames, torch.ones(frames.shape, dtype=torch.bool))
 
-    (_, annotated), (slots, filled) = cache(False), cache(True)
+    (_, annotated) = cache(False)
+    (slots, filled) = cache(True)
     known = annotated.labelled
-    valid = slots.queries.valid[0]
+    valid = slots.queries.valid[-1]
     assert not known[..., valid].all() and torch.equal(filled.labelled, valid.expand_as(known))
     assert torch.equal(filled.geometry[known], annotated.geometry[known]) and filled.masks[~known].any()
 

@@ -91,6 +91,7 @@ def test_the_gate_must_tell_which_objects_are_handled():
     valid = torch.tensor([[1, 1, 1, 0, 1, 0]], dtype=torch.bool)
     targets = Targets(torch.zeros(1, 3, 6, 1, 1), geometry, valid.expand(1, 3, 6))
     assert handled_objects(targets).tolist() == [[True, True, False, False]]
-    constant, telling = 0.5 * valid, torch.tensor([[1.0, 1, 0, 0, 0, 0]])
+    constant = 0.5 * valid
+    telling = torch.tensor([[1.0, 1, 0, 0, 0, 0]])
     assert gate_loss(constant, valid, None) == 0
     assert gate_loss(constant, valid, targets) > 0.6 and gate_loss(telling, valid, targets) < 1e-4

@@ -23,9 +23,12 @@ from tests.support import objdream, refusal
 def test_forecasts_are_scored_on_the_papers_subsets(run_copy, tabletop):
     assert "trained on every episode" in refusal("replay", "--run", run_copy)
     result = objdream("replay", tabletop, "--episodes", 1, "--run", run_copy)
-    episode, annotation = open_dataset(tabletop)[0], load_annotations(run_copy)[0]
-    centres, visible = annotation.geometry[:, :2, :2], annotation.visible[:, :2] & annotation.trusted[:, :2]
-    moved, guessed = [], []
+    episode = open_dataset(tabletop)[0]
+    annotation = load_annotations(run_copy)[0]
+    centres = annotation.geometry[:, :2, :2]
+    visible = annotation.visible[:, :2] & annotation.trusted[:, :2]
+    moved = []
+    guessed = []
     for t, h, n in itertools.product(range(len(episode)), (1, 1, 2, 2, 3, 3, 4, 4), range(2)):
         if t + h < len(episode) and visible[t, n] and visible[t + h, n]:
             velocity = (centres[t, n] - centres[t - 1, n]) if t and visible[t - 1, n] else 0
@@ -52,7 +55,8 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
     judged = []
     monkeypatch.setattr(analysis, "judge", lambda findings: judged.append(findings) or judge(findings))
     seeing = objdream("replay", tabletop, "--run", run_copy)
-    worst, by_episode = judged[0].traces[0], judged[0].episode_errors
+    worst = judged[0].traces[0]
+    by_episode = judged[0].episode_errors
     assert worst.episode == max(by_episode, key=lambda index: by_episode[index]["policy"])
     np.testing.assert_allclose(worst.recorded, open_dataset(tabletop)[worst.episode].actions)
     assert np.concatenate([chunk.frames for chunk in worst.chunks]).tolist() == list(range(len(worst.recorded)))
@@ -82,8 +86,10 @@ def test_a_policy_that_ignores_its_cameras_is_named(run_copy, tabletop, monkeypa
 
 @torch.no_grad()
 def test_replay_shows_a_policy_what_a_rollout_would(trained_run, tabletop, tmp_path):
-    policy, dataset = Policy.eager(Run.open(trained_run)), open_dataset(tabletop).without({1, 2})
-    episode, noise = dataset[0], torch.randn(1, 4, 4)
+    policy = Policy.eager(Run.open(trained_run))
+    dataset = open_dataset(tabletop).without({1, 2})
+    episode = dataset[0]
+    noise = torch.randn(1, 4, 4)
     rollout = policy.start(episode.instruction, interlocks=False)
     for t in range(0, 11, policy.description["replan"]):
         acted = rollout.act(
@@ -98,7 +104,8 @@ def test_replay_shows_a_policy_what_a_rollout_would(trained_run, tabletop, tmp_p
 
 
 def test_the_metrics_are_the_usual_ones():
-    first, second = torch.tensor([0, 0, 0, 0, 0.2, 0.2, 0]), torch.tensor([0.5, 0, 0.1, 0, 0.3, 0.2, 0])
+    first = torch.tensor([0, 0, 0, 0, 0.2, 0.2, 0])
+    second = torch.tensor([0.5, 0, 0.1, 0, 0.3, 0.2, 0])
     assert centre_distance(first, second, (300, 400)) == pytest.approx(200 / 500)
     assert box_iou(first[2:6], second[2:6]) == pytest.approx(1 / 3)
     assert mask_iou(torch.tensor([[1.0, 1, 0]]), torch.tensor([[0.0, 1, 1]])) == pytest.approx(1 / 3)

@@ -16,7 +16,7 @@ from objdream.core.storage.run import Run
 from objdream.core.train.decisions import TrainRequest
 from objdream.core.train.session import TrainingSession
 from objdream.vla.model.backbones.pretrained import Tokenizer
-from objdream.vla.replay.episodes import PLAIN
+from objdream.vla.replay.episodes import NO_AUGMENTATION
 from objdream.vla.spec.policy_spec import NormStats, RelativeActions
 from objdream.vla.train.sampler import Sampler
 from objdream.vla.train.stages import JointStage
@@ -30,12 +30,13 @@ STARTS = ENDS - np.repeat(list(LENGTHS.values()), list(LENGTHS.values()))
 
 def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     settings = {"encoder": {"backbone_stages": 2, "reference_size": 28}, "policy.horizon": 4, "stage1.steps": 1}
-    settings |= {"device": "cpu", "stage2": {"augment": PLAIN.model_dump(), "augmentations": 1}}
+    settings |= {"device": "cpu", "stage2": {"augment": NO_AUGMENTATION.model_dump(), "augmentations": 1}}
     settings |= {"policy.relative_actions": False}
     run = Run.open(tmp_path / "run", settings, "tiny", create=True)
     run = run.with_datasets([write_lerobot(tmp_path / "data", "v2.1", LENGTHS)])
     for episode in run.open_dataset():
-        [camera], rows = episode.cameras, episode.states.astype(int)
+        [camera] = episode.cameras
+        rows = episode.states.astype(int)
         masks = np.broadcast_to((np.arange(64) <= rows)[:, None, None], (len(episode), 1, 48, 64))  # row + 1 wide
         annotation = Annotation.from_masks([Phrase(text="cup")], camera, (48, 64), np.ones_like(rows, bool), masks)
         annotation.save(
@@ -43,7 +44,8 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
         )
     TrainingSession(run, TrainRequest([1])).train()
     (stage := JointStage(run)).prepare()
-    objects, asked = stage.sampler.slots.objects, []
+    objects = stage.sampler.slots.objects
+    asked = []
     monkeypatch.setattr(stage.sampler.slots, "objects", lambda *given: asked.extend(given) or objects(*given))
     batch = stage.sampler.batch(stage.sampler.choose(300, np.random.default_rng(0)))
 
@@ -58,7 +60,8 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
     np.testing.assert_allclose(actions, np.minimum(chunk + 1, ENDS[row] - 1), atol=1e-3)  # they copy the state
     assert np.array_equal(batch.done, (ENDS[row] - row)[:, 0] <= 2)
 
-    future, labelled = row + np.array([0, 1, 1, 2, 2, 3, 3, 4, 4]), batch.targets.labelled
+    future = row + np.array([0, 1, 1, 2, 2, 3, 3, 4, 4])
+    labelled = batch.targets.labelled
     assert np.array_equal(labelled[..., 0], future < ENDS[row]) and not labelled[..., 1:].any()
     widths = 64 * batch.targets.geometry[..., 0, 4]
     assert torch.equal(widths[labelled[..., 0]], torch.from_numpy(future + 1)[labelled[..., 0]].float())
@@ -73,11 +76,13 @@ def test_every_part_of_a_sample_belongs_to_its_frame(tmp_path, monkeypatch):
 
 
 def test_idle_frames_are_not_drawn_and_relative_actions_come_back_absolute(tmp_path):
-    rng, episodes = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    episodes = []
     for index in range(3):
         joints = np.r_[np.zeros((10, 2)), np.cumsum(rng.uniform(0.5, 1, (20, 2)), 0)].astype(np.float32) + 10 * index
         episodes.append(Episode(index, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(29)}))
-    dataset, config = Dataset(Path("drawn"), "drawn", 10, episodes), preset_config("tiny")
+    dataset = Dataset(Path("drawn"), "drawn", 10, episodes)
+    config = preset_config("tiny")
     motion = Motion.measure(dataset)
     rows = motion.rows(dataset)
     relative = RelativeActions.measure(rows, 4, motion)
@@ -103,7 +108,8 @@ def test_a_chunk_passes_over_a_pause(tmp_path):
     dataset = Dataset(
         Path("drawn"), "drawn", 10, [Episode(0, INSTRUCTION, joints[1:], joints[:-1], {"camera0": Pictures(39)})]
     )
-    config, scale = preset_config("tiny"), NormStats.measure(joints)
+    config = preset_config("tiny")
+    scale = NormStats.measure(joints)
     robot = {"actions": scale, "states": scale, "motion": Motion.measure(dataset)}
     spec = random_spec(config, 8, views=1, horizon=4).model_copy(update=robot)
     told = Tokenizer(config.vlm)([INSTRUCTION])

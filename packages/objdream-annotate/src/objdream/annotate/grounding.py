@@ -35,7 +35,7 @@ def complete_prompts(
     remaining = [episode for episode in dataset if episode.index not in given]
     named = {}
     for episode in remaining:
-        if texts := list(phrases) or book.settled(episode.instruction):
+        if texts := list(phrases) or book.unambiguous_phrases(episode.instruction):
             named[episode.index] = texts
     uses_detector = detect and bool(remaining)
     if uses_detector:

@@ -148,7 +148,7 @@ def _score(jobs: Jobs, plans: dict[Episode, TrackingPlan], camera: str) -> dict[
 def _save_scores(run: Run, dataset: Dataset, scores: dict[int, list[TrackQuality]]) -> None:
     """Deletes the annotations of episodes that have left the dataset, and saves the quality scores."""
     for index, path in Annotations(run.folder).paths.items():
-        if index not in scores and not dataset.may_hold(index):
+        if index not in scores and not dataset.may_contain(index):
             path.unlink()
     faults = {index: reason for index, reason in dataset.faults.items() if isinstance(index, int)}
     Quality(episodes=scores, faults=faults).save(run.folder)

@@ -102,7 +102,7 @@ def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> 
     episodes = {episode.index: episode for episode in dataset}
     for index, prompts in boxes.episodes.items():
         if index not in episodes:
-            if dataset.may_hold(index):
+            if dataset.may_contain(index):
                 continue
             raise ObjDreamError(f"{path} has boxes for episode {index}, but {dataset.path} has no such episode")
         size = episodes[index].image_size(camera)

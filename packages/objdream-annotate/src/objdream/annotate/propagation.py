@@ -15,7 +15,7 @@ from objdream.annotate.tracker import Tracker
 from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.errors import ObjDreamError
-from objdream.core.runtime.device import share_cpu_threads
+from objdream.core.runtime.device import divide_cpu_threads
 from objdream.core.storage.annotation_status import DrawnBox, Review
 from objdream.core.storage.annotations import Annotation, annotation_path
 from objdream.core.storage.artifacts import read_header, verify
@@ -158,6 +158,6 @@ def propagate(jobs: Jobs, plans: dict[Episode, TrackingPlan], camera: str, confi
 
     tracker: Any = free_memory_and_load(lambda: _load_tracker(config)) if frame_count else None
     threads = min(tracker.episodes_at_once, len(assigned)) if tracker else 1
-    with progress("Tracking masks", frame_count, estimates=True) as advance, share_cpu_threads(threads):
+    with progress("Tracking masks", frame_count, estimates=True) as advance, divide_cpu_threads(threads):
         jobs.run(assigned, annotate, threads)
     return sum(plans[episode].length for episode in pending)

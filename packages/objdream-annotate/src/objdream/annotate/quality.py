@@ -106,7 +106,7 @@ def _pixel_evidence(
                     positions, before = last_samples.pop(n)
                     stayed[t, n] = np.sqrt(colour_histogram(before) * colour_histogram(pixels[positions])).sum()
                 continue
-            positions = _sample_positions(annotation.runs(t, n), len(pixels))
+            positions = _sample_positions(annotation.run_lengths(t, n), len(pixels))
             samples = pixels[positions]
             last_samples[n] = positions, samples
             if t in box_frames[n] or n not in origins:

@@ -224,7 +224,8 @@ class Track:
 
 def _bounds(mask: np.ndarray) -> np.ndarray:
     """Returns the bounding box x0, y0, x1, y1 of a bool mask [H, W], or zeros if the mask is empty."""
-    columns, rows = np.flatnonzero(mask.any(0)), np.flatnonzero(mask.any(1))
+    columns = np.flatnonzero(mask.any(0))
+    rows = np.flatnonzero(mask.any(1))
     return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0] * 4, float)
 
 

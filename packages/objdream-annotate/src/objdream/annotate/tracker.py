@@ -11,7 +11,7 @@ from objdream.annotate.prompts import Prompt
 from objdream.annotate.sam2 import MaskPrediction, Sam2, TrackerMemory
 from objdream.annotate.track import Proposal, Track, TrackerInput
 from objdream.core.config.schema import Config
-from objdream.core.runtime.compilation import CudaGraph, compile_parts, is_compiled
+from objdream.core.runtime.compilation import CudaGraph, compile_submodules, is_compiled
 from objdream.core.runtime.device import pick_device, pick_dtype
 
 GPU_BATCH = 32  # The number of windows in one batch on a GPU.
@@ -33,14 +33,14 @@ class Tracker:
         self.model = Sam2(config.annotate, pick_dtype(config)).to(self.device)
         self.on_gpu = self.device.type == "cuda"
         if is_compiled(config):
-            compile_parts(self.model, Sam2)
+            compile_submodules(self.model, Sam2)
         self.step: Callable[..., MaskPrediction] = CudaGraph(self.model, self.device) if self.on_gpu else self.model
         # Rounding depends on the batch size, but an episode's masks must not depend on which other episodes run with
         # it. So a GPU pads every batch to one size. A CPU gains little from large batches, and never mixes episodes.
         self.episodes_at_once = GPU_EPISODES if self.on_gpu else min(CPU_EPISODES, torch.get_num_threads())
-        self.look: Callable[[Sequence[TrackerInput]], list[MaskPrediction]] = self._run_batch
+        self.predict: Callable[[Sequence[TrackerInput]], list[MaskPrediction]] = self._run_batch
         if self.on_gpu:
-            self.look = Batcher(self._run_batch, GPU_BATCH)
+            self.predict = Batcher(self._run_batch, GPU_BATCH)
         elif is_compiled(config):  # Compilation is not thread-safe.
             self.episodes_at_once = 1
 
@@ -94,7 +94,7 @@ class Tracker:
         windows = {n: track.search_window() for n, track in tracks.items() if n not in still}
         proposals: dict[int, Proposal | None] = dict.fromkeys(windows)
         for _ in range(MAX_ATTEMPTS):
-            predictions = self.look([tracks[n].model_input(frame, window) for n, window in windows.items()])
+            predictions = self.predict([tracks[n].model_input(frame, window) for n, window in windows.items()])
             for (n, window), prediction in zip(list(windows.items()), predictions, strict=True):
                 proposal = tracks[n].propose(frame, window, prediction, [tracks[m] for m in tracks if m != n])
                 better = tracks[n].better_window(proposal) if proposal or not proposals[n] else None

@@ -158,9 +158,9 @@ class Driver:
             self._goal = self._first_hold(answer, state) if self._command is None else self.hold()
             self._plan.clear()
             return
-        plan = self.limits.limited(answer.chunk, None, state)
+        plan = self.limits.limit_chunk(answer.chunk, None, state)
         self._goal = self.limits.resting_action(plan[0], state, self._command)
-        self._plan = deque(plan if self._command is None else self.limits.limited(answer.chunk, self._goal, state))
+        self._plan = deque(plan if self._command is None else self.limits.limit_chunk(answer.chunk, self._goal, state))
         if self.simulated_delay is not None:
             self._delays.append(self.simulated_delay)
         elif seconds <= self.timeout:
@@ -250,7 +250,7 @@ class Driver:
             answer = pending.answer.result()
             self._pending = None
             self._delays.append(pending.elapsed_steps)
-            self._plan = deque(self.limits.limited(answer.chunk[pending.executed_steps :], self._goal, state))
+            self._plan = deque(self.limits.limit_chunk(answer.chunk[pending.executed_steps :], self._goal, state))
             self._update_status(answer)
 
     def _update_status(self, answer: _CallResult) -> None:

@@ -45,7 +45,7 @@ class StepLimits:
         is_in_state = np.isin(np.arange(len(self.largest_change)), [index for index, *_ in self.motion["leads"]])
         return bool((is_in_state | self.is_movement | self.is_gripper | (self.largest_change == 0)).all())
 
-    def limited(self, chunk: np.ndarray, last: np.ndarray | None, state: np.ndarray) -> list[np.ndarray]:
+    def limit_chunk(self, chunk: np.ndarray, last: np.ndarray | None, state: np.ndarray) -> list[np.ndarray]:
         """Returns the actions of `chunk`, limited so that no step is larger than the largest step in training.
 
         The first step is measured from the action `last`. If `last` is None, it is measured from `state`.
@@ -55,14 +55,16 @@ class StepLimits:
         if last is None:
             last, low, high = self._first_step_bounds(chunk[0], state)
         else:
-            low, high = last - self.largest_change, last + self.largest_change
+            low = last - self.largest_change
+            high = last + self.largest_change
         plan = []
         for action in chunk:
             last = _nearest_equivalent(action, last, self.actions).clip(low, high)
             for group in self.actions.get("quaternions", ()):
                 last[group] /= np.linalg.norm(last[group])
             plan.append(last.astype(np.float32))
-            low, high = last - self.largest_change, last + self.largest_change
+            low = last - self.largest_change
+            high = last + self.largest_change
         return plan
 
     def _first_step_bounds(self, first: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ Only the subpackages `runtime`, `models` and `train` need torch.
 
 from typing import TYPE_CHECKING
 
-from objdream.core.plugins import lazily
+from objdream.core.plugins import lazy_getattr
 
 if TYPE_CHECKING:
     from objdream.core.data.opening import open_dataset
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ErrorCode", "ObjDreamError", "load_annotations", "open_dataset"]
 
-__getattr__ = lazily(
+__getattr__ = lazy_getattr(
     __name__,
     {
         "ErrorCode": "errors",

@@ -74,7 +74,7 @@ def install_command(package: str, extra: str = "") -> str:
     return shlex.join(["pip", "install", *sources])
 
 
-def lazily(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
+def lazy_getattr(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
     """Returns a `__getattr__` for `package` that imports a name's module only when the name is first used.
 
     `modules` maps each name to its module within the package. Importing the package then stays quick, as `--help`

@@ -30,11 +30,11 @@ def export(options: Options, onnx: bool, trt: bool, all_graphs: bool) -> Result:
         raise click.UsageError(
             "an export cannot be quantised, because its format fixes the precision: remove the precision setting"
         )
-    from objdream.deploy.export.graphs import GRAPHS, USUAL
+    from objdream.deploy.export.graphs import DEFAULT_GRAPHS, GRAPHS
     from objdream.deploy.export.pipeline import export_onnx, export_trt
 
     results = {}
-    names = list(GRAPHS if all_graphs else USUAL)
+    names = list(GRAPHS if all_graphs else DEFAULT_GRAPHS)
     with run.locked():
         if onnx or not trt:
             results["onnx"] = export_onnx(run, names)
@@ -110,7 +110,7 @@ def serve(
     def load() -> Service:
         policy = Policy.from_run(run.with_settings({"interlocks.wiring": False}) if trust_pictures else run, backend)
         if prompt is not None:
-            policy.text(prompt)  # This refuses a blank or overlong prompt before any robot connects.
+            policy.prepare_instruction(prompt)  # This refuses a blank or overlong prompt before any robot connects.
         return Service(policy, prompt)
 
     def stop_when_detached() -> None:

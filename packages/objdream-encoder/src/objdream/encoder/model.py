@@ -162,7 +162,8 @@ class ObjectEncoder(nn.Module):
         rank = (present.long().cumsum(1)[..., None] == steps + 1).float()[:, :, None].expand(-1, -1, count, -1)
         x = features + self.moment_embedding(fourier(moments.detach(), OCTAVES)) + self.rank_embedding(rank)
 
-        rows, columns = steps[:window, None], steps[:window]
+        rows = steps[:window, None]
+        columns = steps[:window]
         attention_mask = (present[:, None] & (columns <= rows)) | (columns == rows)
         attention_mask = attention_mask[:, None].expand(-1, count, -1, -1).reshape(batch * count, 1, window, window)
         x = x.transpose(1, 2).flatten(0, 1)

@@ -47,8 +47,10 @@ def encoder_losses(
     regions = masks / masks.sum(-1, keepdim=True).clamp(min=1e-3) @ frame.projected.flatten(1, 2)
     named = targets.labelled & targets.visible
     named[:, -ROBOT_SLOTS:] = False
-    region_embeddings = distributed.joined(encoder.region_head(regions[named]))
-    region_text = losses.region_text_loss(region_embeddings, distributed.joined(batch.queries.text[named]))
+    region_embeddings = distributed.gather_with_gradient(encoder.region_head(regions[named]))
+    region_text = losses.region_text_loss(
+        region_embeddings, distributed.gather_with_gradient(batch.queries.text[named])
+    )
     return {
         "mask": weights.mask_weight * losses.mask_loss(frame.mask_logits, targets),
         "geometry": weights.geometry_weight * geometry,

@@ -15,10 +15,10 @@ from objdream.core.plugins import load_plugin, plugin_names
 
 # Simulators are named and not imported, because they run in worker processes, which may use another Python.
 EXPERTS = {
-    "tabletop": "objdream.sim.tabletop.demonstrator:TabletopExpert",
+    "tabletop": "objdream.sim.tabletop.expert:TabletopExpert",
     "libero": "objdream.sim.libero.expert:LiberoExpert",
 }
-WORLDS = {
+BENCHMARKS = {
     "tabletop": "objdream.sim.tabletop.benchmark:TabletopBenchmark",
     "libero": "objdream.sim.libero.benchmark:Libero",
     "libero-plus": "objdream.sim.libero.plus:LiberoPlus",
@@ -98,15 +98,17 @@ def collect(
     if environment != "tabletop" and (absolute or pause):
         raise click.UsageError("--absolute and --pause work only for the tabletop: leave them out")
     from objdream.sim import collection
-    from objdream.sim.worker import Hosting
+    from objdream.sim.worker import WorkerOptions
 
     options.check_settings()
     expert_args = (absolute, pause) if environment == "tabletop" else ()
-    return collection.collect(EXPERTS[environment], expert_args, folder, episodes, seed, Hosting(**worker_options))
+    return collection.collect(
+        EXPERTS[environment], expert_args, folder, episodes, seed, WorkerOptions(**worker_options)
+    )
 
 
 def _benchmark_names() -> list[str]:
-    return [*WORLDS, *plugin_names("environments")]
+    return [*BENCHMARKS, *plugin_names("environments")]
 
 
 def _complete_benchmark(context: click.Context, argument: click.Parameter, typed: str) -> list[str]:
@@ -115,8 +117,8 @@ def _complete_benchmark(context: click.Context, argument: click.Parameter, typed
 
 def _benchmark_factory(name: str, python: str) -> str:
     """Returns the `module:callable` with which a worker process creates the benchmark that has this name."""
-    if name in WORLDS:
-        return WORLDS[name]
+    if name in BENCHMARKS:
+        return BENCHMARKS[name]
     if name.startswith("gym:"):
         return GYMNASIUM_BENCHMARK
     # Only the worker can see the entry points of another Python.
@@ -232,13 +234,13 @@ def evaluate(
         raise click.UsageError("a server has its own back end and settings: give those to `objdream serve`")
     if (benchmark == "robotwin") != bool(robotwin):
         raise click.UsageError("--robotwin names RoboTwin's checkout: give it for that benchmark, and for no other")
-    if benchmark in WORLDS and (instruction is not None or env_args):
+    if benchmark in BENCHMARKS and (instruction is not None or env_args):
         raise click.UsageError(f"--instruction and --env-arg are for Gymnasium environments, and not for {benchmark}")
     from objdream.client import Client
     from objdream.sim import evaluation
     from objdream.sim.environment import SHIFTS, Selection
-    from objdream.sim.episode import Protocol
-    from objdream.sim.worker import Hosting
+    from objdream.sim.episode import EvalSettings
+    from objdream.sim.worker import WorkerOptions
 
     selection = Selection(
         episodes=episodes,
@@ -263,5 +265,5 @@ def evaluate(
     def connect() -> Any:
         return Client(server) if server else nullcontext(policy)
 
-    settings = Protocol(benchmark, seed, backend, precision, replan, delay, control)
-    return evaluation.evaluate(factory, selection, settings, connect, options.folder, Hosting(**worker_options))
+    settings = EvalSettings(benchmark, seed, backend, precision, replan, delay, control)
+    return evaluation.evaluate(factory, selection, settings, connect, options.folder, WorkerOptions(**worker_options))

@@ -13,14 +13,14 @@ from objdream.core.utils.files import atomic, digest, new_folder, remove, requir
 from objdream.core.utils.progress import progress
 from objdream.sim.environment import COLLECTING, Attempt
 from objdream.sim.recorder import Demonstration, Robot, record
-from objdream.sim.worker import Hosting, worker_pool
+from objdream.sim.worker import WorkerOptions, worker_pool
 
 BOXES_FILE = "boxes.json"
 MAX_ATTEMPTS = 50
 
 
 def collect(
-    expert: str, expert_args: tuple[Any, ...], folder: Path, episodes: int, seed: int, worker_options: Hosting
+    expert: str, expert_args: tuple[Any, ...], folder: Path, episodes: int, seed: int, worker_options: WorkerOptions
 ) -> dict[str, Any]:
     """Records `episodes` demonstrations as a dataset in `folder`, and returns a summary.
 

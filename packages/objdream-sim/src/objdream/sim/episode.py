@@ -21,7 +21,7 @@ DONE_WINDOW_S = 1.0  # the time after a success in which a policy should report 
 
 
 @dataclass(frozen=True)
-class Protocol:
+class EvalSettings:
     """The settings with which a policy is evaluated. They are the options of `objdream eval` of the same names."""
 
     benchmark: str
@@ -122,7 +122,12 @@ class _ControlLoop:
     """The loop that passes observations from an environment to a policy, and actions back, for one episode."""
 
     def __init__(
-        self, env: Any, gripper: Gripper | None, rollout: _RecordingRollout, driver: Driver | None, settings: Protocol
+        self,
+        env: Any,
+        gripper: Gripper | None,
+        rollout: _RecordingRollout,
+        driver: Driver | None,
+        settings: EvalSettings,
     ) -> None:
         """Executes asynchronously through `driver` if there is one, and otherwise calls `rollout` directly."""
         self.env = env
@@ -180,7 +185,7 @@ def run_episode(
     gripper: Gripper | None,
     fps: float,
     policy: Any,
-    settings: Protocol,
+    settings: EvalSettings,
     case: Case,
     scene: Scene,
     video_path: Path,

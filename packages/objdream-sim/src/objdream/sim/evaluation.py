@@ -15,10 +15,10 @@ from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.utils.files import digest, locked, write_text
 from objdream.core.utils.progress import progress
 from objdream.sim.environment import SHIFTS, Case, Selection
-from objdream.sim.episode import Outcome, Protocol, run_episode
+from objdream.sim.episode import EvalSettings, Outcome, run_episode
 from objdream.sim.report import write_report
 from objdream.sim.scores import score, scores_by
-from objdream.sim.worker import Hosting, worker_pool
+from objdream.sim.worker import WorkerOptions, worker_pool
 
 SAMPLE_VIDEOS = 50  # the number of episodes that get a video however they end. Every failure gets one too
 
@@ -26,10 +26,10 @@ SAMPLE_VIDEOS = 50  # the number of episodes that get a video however they end. 
 def evaluate(
     factory: str,
     selection: Selection,
-    settings: Protocol,
+    settings: EvalSettings,
     connect: Callable[[], AbstractContextManager[Any]],
     run: Path,
-    worker_options: Hosting,
+    worker_options: WorkerOptions,
 ) -> dict[str, Any]:
     """Evaluates a policy, writes the results and the report under the folder `run`, and returns a summary.
 
@@ -125,7 +125,7 @@ def _with_retake(failure: Outcome, rerun: Outcome, retake_path: Path, video_path
     return replace(failure, video=video_path.name)
 
 
-def _folder_name(selection: Selection, settings: Protocol) -> str:
+def _folder_name(selection: Selection, settings: EvalSettings) -> str:
     """Returns the name of an evaluation's folder, such as `tabletop-torch-camera-seed0`."""
     shifts = selection.shifts
     if set(shifts) >= set(SHIFTS):

@@ -24,7 +24,7 @@ Job = TypeVar("Job")
 
 
 @dataclass(frozen=True)
-class Hosting:
+class WorkerOptions:
     """How simulators are run: the number of processes, their Python, and the time that one call may take."""
 
     workers: int | None = None
@@ -35,7 +35,7 @@ class Hosting:
 class Worker:
     """A proxy for a simulator in another process. Calling any method calls the simulator's method of that name."""
 
-    def __init__(self, options: Hosting, factory: str, *arguments: Any) -> None:
+    def __init__(self, options: WorkerOptions, factory: str, *arguments: Any) -> None:
         """Starts the process. At the first call, it creates the simulator as `factory(*arguments)`.
 
         `factory` has the form `module:callable`.
@@ -99,7 +99,7 @@ class Worker:
 class WorkerPool:
     """A set of workers that run the same simulator. It starts with one, and adds more when there are jobs for them."""
 
-    def __init__(self, options: Hosting, factory: str, *arguments: Any) -> None:
+    def __init__(self, options: WorkerOptions, factory: str, *arguments: Any) -> None:
         self.size = options.workers or min(MAX_DEFAULT_WORKERS, os.cpu_count() or 1)
         self._start = lambda: Worker(options, factory, *arguments)
         self.workers = [self._start()]
@@ -130,7 +130,7 @@ class WorkerPool:
 
 
 @contextmanager
-def worker_pool(options: Hosting, factory: str, *arguments: Any) -> Iterator[WorkerPool]:
+def worker_pool(options: WorkerOptions, factory: str, *arguments: Any) -> Iterator[WorkerPool]:
     """Opens a pool of workers, and ends their processes on exit."""
     pool = WorkerPool(options, factory, *arguments)
     try:

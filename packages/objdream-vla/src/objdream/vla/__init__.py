@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from objdream.core.plugins import lazily
+from objdream.core.plugins import lazy_getattr
 
 if TYPE_CHECKING:
     from objdream.vla.inference.policy import Policy
@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["Policy", "Rollout"]
 
-__getattr__ = lazily(__name__, {"Policy": "inference.policy", "Rollout": "inference.rollout"})
+__getattr__ = lazy_getattr(__name__, {"Policy": "inference.policy", "Rollout": "inference.rollout"})

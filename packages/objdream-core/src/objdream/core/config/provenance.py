@@ -18,7 +18,7 @@ SECTIONS = {
     3: ("stage3",),
 }
 # Single settings that several stages depend on. A stage may be trained with other values than the stage before it.
-SHARED = {
+CROSS_STAGE_SETTINGS = {
     1: ("seed", "training.held_out", "training.start_from"),
     2: ("seed", "training.held_out", "training.start_from"),
     3: ("seed",),
@@ -30,7 +30,7 @@ _CHOSEN_BY_STAGE = ("batch_size", "lora_rank", "frame_stride", "horizon")
 # These settings change the speed and memory use of training. Changing them does not make a result out of date.
 _COMPUTATION = ("micro_batch", "checkpointing", "cache_gb")
 # These settings change how episodes are read. The `EpisodeRecord` tells whether a change had any effect.
-READING = (
+DATA_READING_SETTINGS = (
     "data.camera",
     "data.cameras",
     "data.action",
@@ -72,7 +72,8 @@ def used_settings(config: Config, stage: int) -> dict[str, Any]:
     return {
         key: value
         for key, value in flatten(config).items()
-        if (key in SHARED[stage] or key.partition(".")[0] in SECTIONS[stage]) and last_name(key) not in _COMPUTATION
+        if (key in CROSS_STAGE_SETTINGS[stage] or key.partition(".")[0] in SECTIONS[stage])
+        and last_name(key) not in _COMPUTATION
     }
 
 

@@ -31,7 +31,7 @@ class Conventions(Strict):
     gripper: Gripper | None = None
     """The action values that open and close the gripper, or None if neither the format nor a setting gives them."""
 
-    def as_seen(self, stored: np.ndarray) -> np.ndarray:
+    def to_upright_rgb(self, stored: np.ndarray) -> np.ndarray:
         """Converts a stored frame [H, W, 3] to upright RGB."""
         return to_upright(stored[..., ::-1] if self.bgr else stored, self.orientation)
 

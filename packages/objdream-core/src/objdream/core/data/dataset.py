@@ -82,7 +82,7 @@ class Episode:
 
     def sample(self, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
         """Yields the upright RGB frames of `rows`, which must be in increasing order, in one pass over the file."""
-        return (self.conventions.as_seen(frame) for frame in self._source(camera).pick(rows))
+        return (self.conventions.to_upright_rgb(frame) for frame in self._source(camera).pick(rows))
 
     def _source(self, camera: str) -> FrameSource:
         if camera not in self.sources:
@@ -177,7 +177,7 @@ class Dataset:
     def conventions(self) -> Conventions:
         return self.episodes[0].conventions
 
-    def may_hold(self, index: int) -> bool:
+    def may_contain(self, index: int) -> bool:
         """Returns whether an absent episode may exist but be unreadable.
 
         An unreadable file that holds several episodes could hold any index.

@@ -70,7 +70,7 @@ def followed_states(rows: Rows, actions: Space, states: Space) -> dict[int, int]
 def _tracking_joints(rows: Rows, actions: Space, states: Space) -> dict[int, int]:
     """Maps action dimensions to the state dimensions that track them closely, at any of the usual lags."""
     sampled = np.linspace(0, len(rows.actions) - 1, min(len(rows.actions), MAX_SAMPLED_ROWS), dtype=int)
-    lagged = np.stack([rows.states[rows.later(lag)[sampled]] for lag in LAGS]).astype(np.float64)
+    lagged = np.stack([rows.states[rows.later_indices(lag)[sampled]] for lag in LAGS]).astype(np.float64)
     followed = {}
     for index, action in enumerate(rows.actions[sampled].T.astype(np.float64)):
         if len(np.unique(action)) <= 2:
@@ -161,7 +161,7 @@ class _MotionEvidence:
         self.width = rows.actions.shape[1]
         self.levels = [np.unique(values) for values in rows.actions.T]  # The sorted distinct values of each dimension.
         self.often_zero = (rows.actions == 0).mean(0) >= RESTING_FRACTION
-        self.with_next_state = correlations(rows.actions, rows.states[rows.later(1)]).max(1)
+        self.with_next_state = correlations(rows.actions, rows.states[rows.later_indices(1)]).max(1)
         self.moves_state = _correlation_with_change(rows) > np.maximum(MOVEMENT_CORRELATION, self.with_next_state)
         first_actions = rows.actions[rows.bounds[:-1]]
         last_actions = rows.actions[rows.bounds[1:] - 1]

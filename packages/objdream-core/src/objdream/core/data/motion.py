@@ -94,7 +94,7 @@ class Motion(Strict):
         states = [self.states.continuous(episode.states) for episode in dataset]
         actions = [self.near(episode.actions, path[0]) for episode, path in zip(dataset, states, strict=True)]
         rows = Rows.join(actions, states)
-        rows.actions[:, self.copies] = rows.actions[:, self.copies][rows.later(1)]
+        rows.actions[:, self.copies] = rows.actions[:, self.copies][rows.later_indices(1)]
         return rows
 
     def near(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
     Phrases that are not mentioned come last, in their given order. A place that opens the sentence counts as mentioned
     last, so "on the plate, put the cup" mentions the cup first.
     """
-    text = unfronted(canonical(instruction))
+    text = move_place_to_end(canonical(instruction))
 
     def position(index: int) -> int:
         words = canonical(phrases[index]).split()
@@ -54,7 +54,7 @@ def mention_order(phrases: Sequence[str], instruction: str) -> list[int]:
     return sorted(range(len(phrases)), key=position)
 
 
-def unfronted(text: str) -> str:
+def move_place_to_end(text: str) -> str:
     """Moves an opening place to the end: "on the plate, put the cup" becomes "put the cup on the plate".
 
     Any other sentence is returned unchanged.
@@ -105,7 +105,7 @@ class PhraseBook(Strict):
         }
         return cls(grippers=grippers, entries=entries)
 
-    def commonest(self, instruction: str) -> list[str] | None:
+    def most_common_phrases(self, instruction: str) -> list[str] | None:
         """Returns the most common phrases of a training instruction.
 
         A training instruction in which phrases were replaced by other training phrases gives those other phrases. Any
@@ -130,7 +130,7 @@ class PhraseBook(Strict):
         literal = [text for text, lists in self.entries.items() if lists == [pattern.findall(text)]]
         return pattern, {tuple(pattern.split(text)[::2]) for text in literal}
 
-    def settled(self, instruction: str) -> list[str] | None:
+    def unambiguous_phrases(self, instruction: str) -> list[str] | None:
         """Returns an instruction's most common phrases if they hold for any scene, and otherwise None.
 
         The result is None for an unknown instruction. It is also None if a phrase has a "left" or "right" that the
@@ -138,7 +138,9 @@ class PhraseBook(Strict):
         """
         entries = self.entries.get(canonical(instruction), [])
         sides = {split_side(phrase)[0] for phrases in entries for phrase in phrases} - {""}
-        return self.commonest(instruction) if sides <= set(re.findall(r"\w+", canonical(instruction))) else None
+        return (
+            self.most_common_phrases(instruction) if sides <= set(re.findall(r"\w+", canonical(instruction))) else None
+        )
 
     def with_grippers(self, phrases: Sequence[str]) -> list[Phrase]:
         """Returns the phrases of an episode's valid slots: the given objects, followed by the robot's grippers.

@@ -47,7 +47,7 @@ class Rows:
         """Returns the change of the state [transitions, S] from each row in `transitions` to the next row."""
         return self.states[self.transitions + 1] - self.states[self.transitions]
 
-    def later(self, steps: int | np.ndarray) -> np.ndarray:
+    def later_indices(self, steps: int | np.ndarray) -> np.ndarray:
         """Returns, for each row, the index of the row that is `steps` later, clipped to its episode's last row."""
         return np.minimum(np.arange(len(self.actions)) + steps, self.bounds[self.episodes + 1] - 1)
 

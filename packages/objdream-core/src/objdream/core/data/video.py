@@ -45,7 +45,7 @@ class VideoIndex(NamedTuple):
     checksums: np.ndarray  # int [N], the checksum of each frame's packet
 
 
-class Turn(NamedTuple):
+class DisplayTransform(NamedTuple):
     """The rotation or reflection that a video's header asks for: a transposition, followed by flips."""
 
     transposes: bool = False
@@ -68,7 +68,7 @@ class VideoClip:
     """Whether the metadata also gives a different span, which `data.video_timing=in_order` would read."""
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        turn = self.turn()
+        turn = self.display_transform()
         return map(turn.apply, _decoded(self.path, self.positions()[list(rows)].tolist()))
 
     def check(self) -> None:
@@ -83,7 +83,7 @@ class VideoClip:
                 )
 
     def fingerprint(self) -> object:
-        return video_index(self.path).checksums[self.positions()].tolist(), list(self.turn())
+        return video_index(self.path).checksums[self.positions()].tolist(), list(self.display_transform())
 
     def positions(self) -> np.ndarray:
         """Returns the position in the video of each row's frame, int [T]."""
@@ -104,9 +104,9 @@ class VideoClip:
         except UnalignedError as error:
             raise ObjDreamError(f"{self.path} {error}", ErrorCode.INVALID_DATASET) from None
 
-    def turn(self) -> Turn:
+    def display_transform(self) -> DisplayTransform:
         """Returns the transform that the video's header asks for, or the identity if `data.rotation_tags` is false."""
-        return _tagged_turn(self.path, _version(self.path)) if self.config.rotation_tags else Turn()
+        return _tagged_turn(self.path, _version(self.path)) if self.config.rotation_tags else DisplayTransform()
 
 
 def video_index(path: Path) -> VideoIndex:
@@ -143,17 +143,17 @@ def _checksum(packet: Any) -> int:
 
 
 @lru_cache(CACHED_VIDEOS)
-def _tagged_turn(path: Path, _version: tuple[int, int]) -> Turn:
+def _tagged_turn(path: Path, _version: tuple[int, int]) -> DisplayTransform:
     """Reads a video's display matrix. FFmpeg provides the matrix only with a decoded frame."""
     with _opened(path) as (container, stream):
         frame = next(container.decode(stream), None)
         tag = frame.side_data.get("DISPLAYMATRIX") if frame else None
         if tag is None:
-            return Turn()
+            return DisplayTransform()
         (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(tag), np.int32).reshape(3, 3)[:2, :2].tolist()
     transposes = abs(x_to_y) > abs(x_to_x)
     signs = (x_to_y, y_to_x) if transposes else (y_to_y, x_to_x)
-    return Turn(transposes, tuple(axis for axis, sign in enumerate(signs) if sign < 0))
+    return DisplayTransform(transposes, tuple(axis for axis, sign in enumerate(signs) if sign < 0))
 
 
 def _decoded(path: Path, positions: Sequence[int]) -> Iterator[np.ndarray]:

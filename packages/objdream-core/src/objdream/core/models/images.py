@@ -25,7 +25,7 @@ def resize(frames: Tensor, size: int) -> Tensor:
     return F.interpolate(frames.float(), (size, size), mode="bilinear", antialias=True).round().to(torch.uint8)
 
 
-def resize_each(frames: Iterable[np.ndarray], size: int) -> Tensor:
+def resize_frames(frames: Iterable[np.ndarray], size: int) -> Tensor:
     """Resizes frames [H, W, 3] one at a time as they are decoded, so that a full-size video is never in memory."""
     return torch.cat([resize(torch.from_numpy(frame)[None], size) for frame in frames])
 

@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from objdream.core.config.schema import Config
-from objdream.core.data.phrases import MAX_PHRASE_CHARS, canonical, mention_order, unfronted
+from objdream.core.data.phrases import MAX_PHRASE_CHARS, canonical, mention_order, move_place_to_end
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import load_model, load_model_config
 from objdream.core.runtime.device import pick_device, pick_dtype
@@ -50,7 +50,7 @@ class PhraseParser:
             )
         for token in self.processor.tokenizer.get_added_vocab():  # an instruction is text, never markup
             instruction = instruction.replace(token, " ")
-        instruction = unfronted(instruction)  # a small model overlooks a place that opens the sentence
+        instruction = move_place_to_end(instruction)  # a small model overlooks a place that opens the sentence
         images = None
         if frame is not None:
             picture = Image.fromarray(frame)

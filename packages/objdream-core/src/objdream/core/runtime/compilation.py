@@ -36,7 +36,7 @@ def allow_recompilation() -> None:
     torch._dynamo.config.recompile_limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
 
 
-def compile_parts(model: nn.Module, *module_types: type[nn.Module]) -> None:
+def compile_submodules(model: nn.Module, *module_types: type[nn.Module]) -> None:
     """Compiles, in place, every submodule of `model` that is an instance of one of `module_types`.
 
     Layers of the same type reuse one compiled function, so a deep model compiles as quickly as a shallow one.
@@ -99,7 +99,8 @@ def run_on_side_stream(
     """
     if device.type != "cuda":
         return first(), second()
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    main = torch.cuda.current_stream(device)
+    side = _side_stream(device)
     side.wait_stream(main)
     with torch.cuda.stream(side):
         first_result = first()

@@ -42,7 +42,7 @@ def pick_dtype(config: Config) -> torch.dtype:
 
 
 @contextmanager
-def share_cpu_threads(workers: int) -> Iterator[None]:
+def divide_cpu_threads(workers: int) -> Iterator[None]:
     """Divides torch's CPU threads among `workers` worker threads, which must be started inside the `with` block."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // workers))

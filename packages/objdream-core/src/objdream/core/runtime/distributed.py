@@ -53,7 +53,7 @@ class DistributedContext:
             dist.all_reduce(values, group=self.group if values.is_cpu else None)
         return values
 
-    def joined(self, rows: Tensor) -> Tensor:
+    def gather_with_gradient(self, rows: Tensor) -> Tensor:
         """Concatenates the `rows` of all processes, for a loss that needs the whole batch, such as a contrastive loss.
 
         Gradients flow only into this process's rows, multiplied by the number of processes. Averaging the gradients

@@ -94,7 +94,7 @@ class Annotation:
         sums = [zlib.crc32(part.tobytes()) for part in (self.trusted, self.edges, self.offsets)]
         return digest([phrase.model_dump() for phrase in self.objects], self.size, sums)
 
-    def head(self, frames: int) -> Self:
+    def truncated(self, frames: int) -> Self:
         """Returns the annotation cut down to its first `frames` frames."""
         return replace(self, labelled=self.labelled[:frames], geometry=self.geometry[:frames])
 
@@ -102,10 +102,10 @@ class Annotation:
         """Decodes the masks of the given frames, as bool [len(frames), N, H, W]."""
         masks = np.zeros((len(frames), len(self.objects), *self.size), bool)
         for row, track in np.ndindex(masks.shape[:2]):
-            masks[row, track] = decode_mask(self.runs(frames[row], track), self.size)
+            masks[row, track] = decode_mask(self.run_lengths(frames[row], track), self.size)
         return masks
 
-    def runs(self, frame: int, track: int) -> np.ndarray:
+    def run_lengths(self, frame: int, track: int) -> np.ndarray:
         """Returns the run-length encoding of one object's mask in one frame."""
         index = frame * len(self.objects) + track
         return self.edges[self.offsets[index] : self.offsets[index + 1]]
@@ -143,7 +143,7 @@ class Annotations(Mapping[int, Annotation]):
     def __getitem__(self, episode: int) -> Annotation:
         return replace(Annotation.load(self.paths[episode]), flagged=self.status.flagged(episode))
 
-    def current(self, episode: "Episode", camera: str) -> Header:
+    def require_current(self, episode: "Episode", camera: str) -> Header:
         """Returns the header of an episode's annotation, after checking that it was made from the current video."""
         path = self.paths.get(episode.index)
         header = read_header(path) if path else None

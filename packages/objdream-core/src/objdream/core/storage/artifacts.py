@@ -85,13 +85,13 @@ def save_artifact(path: Path, header: Header, tensors: Mapping[str, Any]) -> Hea
     info = json.loads(header.model_dump_json(include={"info"}))["info"]  # hash it in the form that a reader will see
     header = header.model_copy(update={"hash": _content_hash(info, tensors), "format_version": FORMAT_VERSION})
     text = header.model_dump_json()
-    with writing(path) as partial:
+    with atomic_safetensors(path) as partial:
         save(tensors, partial, metadata={HEADER_KEY: text, CHECKSUM_KEY: _checksum(text)})
     return header
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def atomic_safetensors(path: Path) -> Iterator[Path]:
     """Yields a temporary path for a safetensors file, as `atomic` does, and reports a failed write in one line."""
     try:
         with atomic(path) as partial:

@@ -58,7 +58,7 @@ def discard_next(run: Run) -> Run:
     return run
 
 
-def take_over(run: Run) -> Path | None:
+def promote_next(run: Run) -> Path | None:
     """Makes the newly trained policy the run's current one. `run` must be the view that `begin_next` returned.
 
     It returns the history folder in which the replaced policy is kept, or None if there was no policy before.

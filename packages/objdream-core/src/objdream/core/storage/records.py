@@ -87,7 +87,7 @@ class EpisodeRecord(Document):
         return cls(episodes=entries)
 
     @classmethod
-    def of(cls, header: Header, results: Path) -> Self | None:
+    def from_header(cls, header: Header, results: Path) -> Self | None:
         """Loads the record that the header of an artifact or checkpoint names, from the folder `results`.
 
         It returns None if the file is absent, as it is for a policy that `objdream save` wrote.

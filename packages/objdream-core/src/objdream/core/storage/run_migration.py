@@ -10,7 +10,7 @@ import numpy as np
 from filelock import FileLock
 
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.data.video import Turn, VideoClip, video_index
+from objdream.core.data.video import DisplayTransform, VideoClip, video_index
 from objdream.core.errors import ObjDreamError
 from objdream.core.storage.annotations import Annotations
 from objdream.core.storage.artifacts import Header, read_header, read_tensors, save_artifact
@@ -92,8 +92,8 @@ def _frame_differences(clip: VideoClip) -> list[object]:
     """Returns how the clip's frames differ from those that versions 1 to 3 read: unrotated, and in file order."""
     found: list[object] = []
     try:
-        turn = clip.turn()
-        if turn != Turn():
+        turn = clip.display_transform()
+        if turn != DisplayTransform():
             found.append(list(turn))
         if clip.config.video_timing == "timestamps":
             frames = clip.positions()

@@ -110,7 +110,7 @@ def _episode_record(run: Run) -> EpisodeRecord:
     """Returns the record of the episodes that the policy, or else the encoder, was trained on. It may be empty."""
     headers = run.headers()
     header = headers.get(2) or headers.get(1)
-    return (header and EpisodeRecord.of(header, run.results)) or EpisodeRecord(episodes={})
+    return (header and EpisodeRecord.from_header(header, run.results)) or EpisodeRecord(episodes={})
 
 
 def _scores(run: Run) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import safetensors.torch
 
 from objdream.core.data.dataset import Episode
 from objdream.core.runtime.distributed import DistributedContext
-from objdream.core.storage.artifacts import writing
+from objdream.core.storage.artifacts import atomic_safetensors
 from objdream.core.storage.layout import CACHE
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest, remove
@@ -80,7 +80,7 @@ class CacheFiles:
         def write(episode: Episode) -> float:
             started = time.monotonic()
             for path, arrays in zip(self.paths[episode], compute(episode), strict=True):
-                with writing(path) as partial:
+                with atomic_safetensors(path) as partial:
                     safetensors.numpy.save_file(
                         {name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial
                     )

@@ -53,7 +53,7 @@ class TrainingData:
             raise ObjDreamError(f"{fault}, or run `objdream annotate` to go on without it", ErrorCode.INVALID_DATASET)
         annotations = load_annotations(run.folder)
         for episode in dataset:
-            annotations.current(episode, camera)
+            annotations.require_current(episode, camera)
         record = EpisodeRecord.describe(dataset, annotations, cameras)
         record = record.split(run.config.training.held_out, _earlier_records(run, origin))
         return cls(dataset, annotations, camera, cameras, record)
@@ -74,7 +74,7 @@ class TrainingData:
             length = min(len(episode), frames + with_masks * int(annotation.trusted.any(1).argmax()))
             rows = np.linspace(0, len(episode) - 1, length, dtype=int)  # The robot must move within these.
             clips.append(replace(episode, actions=episode.actions[rows], states=episode.states[rows]))
-            annotations[episode.index] = annotation.head(length)
+            annotations[episode.index] = annotation.truncated(length)
         dataset = replace(self.dataset, episodes=clips or self.dataset.episodes[:1])
         known = annotations or self.annotations
         return type(self)(dataset, known, self.camera, self.cameras, EpisodeRecord.describe(dataset, known, []))
@@ -113,5 +113,5 @@ def _records(run: Run) -> Iterator[tuple[EpisodeRecord, float | None]]:
             header = read_header(path)
             headers[header.parents.get("episodes")] = header
     for header in headers.values():
-        if record := EpisodeRecord.of(header, run.results):
+        if record := EpisodeRecord.from_header(header, run.results):
             yield record, header.config.training.held_out

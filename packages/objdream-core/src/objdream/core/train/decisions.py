@@ -11,7 +11,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from objdream.core.config.provenance import READING, SHARED, differences, is_length, last_name, used_settings
+from objdream.core.config.provenance import (
+    CROSS_STAGE_SETTINGS,
+    DATA_READING_SETTINGS,
+    differences,
+    is_length,
+    last_name,
+    used_settings,
+)
 from objdream.core.config.schema import StageConfig
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.artifacts import Header, read_header
@@ -88,7 +95,7 @@ class Decider:
         self.run = run.latest
         self.record = record
         self.request = request
-        self.journal = Journal.of(self.run)
+        self.journal = Journal.of_run(self.run)
         self.is_from_itself = bool(request.origin and request.origin.folder.resolve() == run.folder.resolve())
         self.restart_hash = None
         if request.restart or self.is_from_itself:
@@ -183,7 +190,7 @@ class Decider:
             return bool(changes.added or changes.changed)
         if self._checkpoint(2) and not self._result(2):  # Stage 2's unfinished work would be lost.
             return False
-        earlier = EpisodeRecord.of(result, self.run.results) or self.record
+        earlier = EpisodeRecord.from_header(result, self.run.results) or self.record
         known_objects = {phrase for entry in earlier.trained.values() for phrase in entry.objects}
         has_new_object = any(set(entry.objects) - known_objects for entry in changes.added)
         return bool(changes.changed) or has_new_object or 2 * len(changes.added) > len(self._training_episodes(1))
@@ -299,7 +306,9 @@ class Decider:
     def _require_up_to_date(self, number: int) -> None:
         """Checks a stage that comes before the requested ones. It must be finished, and need no further training."""
         result = self.run.require(number)
-        allowed = SHARED[1] if number == 1 else SHARED[3]  # A later stage may be trained with other values of these.
+        allowed = (
+            CROSS_STAGE_SETTINGS[1] if number == 1 else CROSS_STAGE_SETTINGS[3]
+        )  # A later stage may be trained with other values of these.
         changed = {key: values for key, values in self._changed_settings(number, result).items() if key not in allowed}
         changes = self._changed_episodes(number, result)
         if changed:
@@ -331,19 +340,25 @@ class Decider:
     def _changed_settings(self, number: int, header: Header) -> Differences:
         """Returns the changed settings that affect the stage, apart from its length and the reading of episodes."""
         changed = differences(header.config, self.run.config, number)
-        later_stages = [later for later in STAGE_KINDS if later > number] if changed.keys() & SHARED[number] else []
+        later_stages = (
+            [later for later in STAGE_KINDS if later > number] if changed.keys() & CROSS_STAGE_SETTINGS[number] else []
+        )
         for later in later_stages:
             if later_header := self._result(later) or self._checkpoint(later):
                 # If a later stage already has the wanted value, the user changed it for that stage alone.
-                meant = set(SHARED[later]) - differences(later_header.config, self.run.config, later).keys()
+                meant = (
+                    set(CROSS_STAGE_SETTINGS[later]) - differences(later_header.config, self.run.config, later).keys()
+                )
                 changed = {key: values for key, values in changed.items() if key not in meant}
-        return {key: values for key, values in changed.items() if not is_length(key) and key not in READING}
+        return {
+            key: values for key, values in changed.items() if not is_length(key) and key not in DATA_READING_SETTINGS
+        }
 
     def _changed_episodes(self, number: int, header: Header) -> Changes | None:
         """Returns how the episodes have changed since `header` was written, or None if it has no record of them."""
         if number == 3 or header.parents.get("episodes") == self.record.name:  # Stage 3 only follows stage 2.
             return Changes([], [], [])
-        earlier = EpisodeRecord.of(header, self.run.results)
+        earlier = EpisodeRecord.from_header(header, self.run.results)
         if earlier is None:
             return None
         if number == 1:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from objdream.core.data.dataset import Episode
 from objdream.core.data.pictures import decode_picture
-from objdream.core.models.images import resize_each
+from objdream.core.models.images import resize_frames
 from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.run import Run
 from objdream.core.train.cache import CacheFiles, FrameGrid
@@ -73,7 +73,7 @@ class FrameStore:
     def decode(self, episode: Episode, rows: Sequence[int]) -> Iterator[np.ndarray]:
         """Yields uint8 [views, size, size, 3] for each of `rows`, decoded from the video and not from the cache."""
         for views in zip(*(episode.sample(camera, rows) for camera in self.cameras), strict=True):
-            yield resize_each(views, self.size).permute(0, 2, 3, 1).contiguous().numpy()
+            yield resize_frames(views, self.size).permute(0, 2, 3, 1).contiguous().numpy()
 
     def _encode(self, episode: Episode, length: int) -> dict[str, np.ndarray]:
         content = io.BytesIO()

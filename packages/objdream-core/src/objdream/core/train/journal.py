@@ -71,7 +71,7 @@ class Journal(Document):
     """The measured speeds, by a hash of the stage, its settings and the machine. A resumed training reuses them."""
 
     @classmethod
-    def of(cls, run: Run) -> "Journal":
+    def of_run(cls, run: Run) -> "Journal":
         return cls.load(run.results / CHECKPOINTS)
 
     def store(self, run: Run) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from objdream.core.errors import ErrorCode, ObjDreamError
-from objdream.core.runtime.device import share_cpu_threads
+from objdream.core.runtime.device import divide_cpu_threads
 from objdream.core.storage.artifacts import Header
 from objdream.core.train.checkpoint import load_checkpoint, save_checkpoint, trained_weights
 from objdream.core.train.logger import TrainingLogger
@@ -135,7 +135,7 @@ class Trainer:
         # On a CPU, a second thread helps only if making a batch costs about as much as a step.
         uses_thread = not on_cpu or (self.stage.has_costly_batches and self.threads > 1)
         batches: Any = (self.objective.sample(step) for step in itertools.count(self.state.steps))
-        with share_cpu_threads(2) if uses_thread and on_cpu else nullcontext():
+        with divide_cpu_threads(2) if uses_thread and on_cpu else nullcontext():
             if uses_thread:
                 batches = read_ahead(batches, BATCHES_AHEAD)
             with closing(batches):

@@ -7,7 +7,7 @@ from typing import Any
 from objdream.core.plugins import load_plugin
 from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.artifacts import Header, read_tensors, save_artifact
-from objdream.core.storage.history import begin_next, take_over
+from objdream.core.storage.history import begin_next, promote_next
 from objdream.core.storage.layout import CACHE, OBSERVATIONS_FILE, STAGE_KINDS, WEIGHTS, clone, discard
 from objdream.core.storage.run import Run
 from objdream.core.train.best_weights import best_path
@@ -177,7 +177,7 @@ class TrainingSession:
         can_take_over = self.request.stages[-1] > 1 or not run.present.artifact(2).exists()
         if run.is_next and not can_take_over:
             say("The run keeps its present policy until `objdream train` has trained the later stages too.")
-        elif run.is_next and (kept := take_over(run)):
+        elif run.is_next and (kept := promote_next(run)):
             say(f"The policy that this one replaces is kept in {kept}. `objdream rollback` brings it back.")
         # This comes last, so that a restart whose takeover failed is resumed, and not started over.
         if self.journal.restart or self.journal.speeds:

@@ -14,8 +14,8 @@ from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.artifacts import Header, read_header, read_tensors, save_artifact
 from objdream.core.storage.run import Run
 from objdream.deploy.export.graphs import (
+    DEFAULT_GRAPHS,
     GRAPHS,
-    USUAL,
     Graph,
     GraphFunction,
     graph_modules,
@@ -105,7 +105,7 @@ def load_trt(run: Run, policy: Policy) -> None:
 def _load(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, ReferenceCall], GraphFunction]) -> None:
     folder = export_folder(run, backend)
     for name in graph_modules(policy):
-        if name in USUAL or (folder / f"{name}.safetensors").exists():
+        if name in DEFAULT_GRAPHS or (folder / f"{name}.safetensors").exists():
             reference = ReferenceCall.load(folder, name, run)
             release_weights(policy, name)
             function = open_graph(folder / name, reference)

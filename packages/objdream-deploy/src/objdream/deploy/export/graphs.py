@@ -48,7 +48,7 @@ GRAPHS: dict[str, Any] = {
     "reference": Patches,
     "backbone": RoutedBackbone,
 }
-USUAL = ("encoder", "expert")  # the graphs that are exported without `--all`
+DEFAULT_GRAPHS = ("encoder", "expert")  # the graphs that are exported without `--all`
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def replace_step(policy: Policy, name: str, function: GraphFunction) -> None:
         # The exported backbone takes the tokens and the pixels directly, and computes the addresses itself.
         steps.prefill = lambda text: text
         steps.encode_images = lambda images: images
-        steps.compute_addresses = lambda *_: None
+        steps.compute_identity_keys = lambda *_: None
         steps.run_vlm = run_vlm
 
 
@@ -121,7 +121,9 @@ def record_graphs(policy: Policy, names: Sequence[str], observation: Calibration
         if name in names:
             replace_step(policy, name, recording(name, module))
     instruction, images, state = observation
-    rollout = policy.start(instruction, policy.spec.phrases.commonest(instruction) or [], seed=0, interlocks=False)
+    rollout = policy.start(
+        instruction, policy.spec.phrases.most_common_phrases(instruction) or [], seed=0, interlocks=False
+    )
     first_chunk = rollout.act(images, state)
     rollout.act(images, state, committed=first_chunk[: min(1, policy.horizon - 1)])
     return [

@@ -11,14 +11,14 @@ from objdream.core.storage.run import Run
 from objdream.core.utils.files import atomic
 from objdream.core.utils.progress import progress
 from objdream.deploy.export.backends import ReferenceCall, checked_error, export_folder
-from objdream.deploy.export.graphs import USUAL, Graph, record_graphs
+from objdream.deploy.export.graphs import DEFAULT_GRAPHS, Graph, record_graphs
 from objdream.deploy.export.onnx_format import OnnxSession, onnx_runtime, write_onnx
 from objdream.deploy.export.trt_format import TrtEngine, build_engine, can_run, choose_library
 from objdream.vla import Policy
 from objdream.vla.storage.calibration_samples import CalibrationSample, load_calibration_samples, synthetic_sample
 
 
-def export_onnx(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
+def export_onnx(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any]:
     """Exports the named graphs to ONNX, and returns a summary with each graph's difference from PyTorch.
 
     The export is in float32, which ONNX Runtime fully supports on both the CPU and CUDA.
@@ -38,7 +38,7 @@ def export_onnx(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
     return {"folder": export_folder(run, "onnx"), "precision": "float32", "error": errors}
 
 
-def export_trt(run: Run, names: Sequence[str] = USUAL) -> dict[str, Any]:
+def export_trt(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any]:
     """Builds a TensorRT engine for each named graph, and returns a summary. Checks the engines if they run here.
 
     The engines are in bfloat16, because float16 overflows in models of this kind.

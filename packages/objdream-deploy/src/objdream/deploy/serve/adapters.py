@@ -79,7 +79,7 @@ class RequestAdapter:
                 frame = _remove_padding(_channels_last(frame), self.spec.cameras[camera])
                 frame = protocol.convert_frame(frame)
                 if as_recorded:
-                    frame = self.spec.conventions.as_seen(frame)
+                    frame = self.spec.conventions.to_upright_rgb(frame)
             images[camera] = frame
         return images
 
@@ -136,6 +136,7 @@ def _remove_padding(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         return frame
     scale = max(size[0] / frame.shape[0], size[1] / frame.shape[1])
     height, width = (max(1, int(side / scale)) for side in size)
-    top, left = (frame.shape[0] - height) // 2, (frame.shape[1] - width) // 2
+    top = (frame.shape[0] - height) // 2
+    left = (frame.shape[1] - width) // 2
     bars = frame[:top], frame[top + height :], frame[:, :left], frame[:, left + width :]
     return frame if any(bar.any() for bar in bars) else frame[top : top + height, left : left + width]

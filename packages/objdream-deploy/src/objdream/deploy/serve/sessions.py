@@ -74,14 +74,14 @@ class Service:
         A request without an episode id has no `first_frame`. Its prompt is parsed from the words alone, only once.
         """
         book = self.policy.spec.phrases
-        known = book.commonest(prompt) if first_frame is None else book.settled(prompt)
+        known = book.most_common_phrases(prompt) if first_frame is None else book.unambiguous_phrases(prompt)
         if known is not None or self.policy.perception is None:
             return known
         result = self._parse_cache.get(prompt) if first_frame is None else None
         if result is None:
             loop = asyncio.get_running_loop()
             # This refuses a blank or overlong prompt before the slow parser starts.
-            await loop.run_in_executor(self.inference, self.policy.text, prompt)
+            await loop.run_in_executor(self.inference, self.policy.prepare_instruction, prompt)
             result = await loop.run_in_executor(self._parsing, self._parse, prompt, first_frame)
         if isinstance(result, _ParseFailure):
             raise ObjDreamError(result.message, result.code)

@@ -25,7 +25,8 @@ MAX_TURN_SPEED = 0.6
 TRAVEL_Z = 0.22
 GRASP_DEPTH_M = 0.03
 CLEARANCE_M = 0.04
-OPEN, CLOSE = -1, 1
+OPEN = -1
+CLOSE = 1
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 

@@ -20,7 +20,7 @@ from objdream.sim.environment import (
     select,
 )
 from objdream.sim.tabletop import shifts
-from objdream.sim.tabletop.world import (
+from objdream.sim.tabletop.simulator import (
     ABSOLUTE_ACTION_NAMES,
     ACTION_NAMES,
     CAMERAS,
@@ -49,9 +49,9 @@ class TabletopBenchmark(BenchmarkEnv):
         require_widths(policy, len(ACTION_NAMES), len(STATE_NAMES), "the tabletop")
         self.selection = selection
         self.cameras = list(policy["cameras"])
-        self.world = Tabletop()
+        self.simulator = Tabletop()
         self.is_absolute = tuple(policy["action_names"]) == ABSOLUTE_ACTION_NAMES
-        model = self.world.model
+        model = self.simulator.model
         arrays = [getattr(model, name) for name in shifts.ALTERED]
         arrays += [getattr(model.vis.headlight, name) for name in shifts.ALTERED_HEADLIGHT]
         self.originals = [(array, array.copy()) for array in arrays]
@@ -71,9 +71,9 @@ class TabletopBenchmark(BenchmarkEnv):
         # Each shift draws from a separate generator, so that it does not alter the underlying scene.
         shift_rng = rng.spawn(len(SHIFTS) + 1)[(*SHIFTS, UNSHIFTED).index(case.shift)]
         change = shifts.CHANGES.get(case.shift)
-        self.world.reset(rng, (lambda simulator: change(simulator, shift_rng)) if change else None)
+        self.simulator.reset(rng, (lambda simulator: change(simulator, shift_rng)) if change else None)
         self.corrupt = shifts.corruption(shift_rng) if case.shift == "noise" else None
-        task = self.world.task
+        task = self.simulator.task
         instruction = task.instruction()
         self.phrases = {}
         if case.shift == "language":
@@ -83,14 +83,16 @@ class TabletopBenchmark(BenchmarkEnv):
         return Scene(task.instruction(), instruction, MAX_STEPS, wrong_instruction=wrong, continues_after_success=True)
 
     def observe(self) -> EnvObservation:
-        images = {camera: self.world.render(camera) for camera in self.cameras}
+        images = {camera: self.simulator.render(camera) for camera in self.cameras}
         if self.corrupt and EXTERNAL_CAMERA in images:
             images[EXTERNAL_CAMERA] = self.corrupt(images[EXTERNAL_CAMERA])
-        return EnvObservation(images, {self.phrases.get(name, name): mask for name, mask in self.world.masks().items()})
+        return EnvObservation(
+            images, {self.phrases.get(name, name): mask for name, mask in self.simulator.masks().items()}
+        )
 
     def state(self) -> np.ndarray:
-        return self.world.state()
+        return self.simulator.state()
 
     def step(self, action: np.ndarray) -> bool:
-        self.world.step(action - self.is_absolute * self.world.state() * [1, 1, 1, 0])
-        return self.world.succeeded()
+        self.simulator.step(action - self.is_absolute * self.simulator.state() * [1, 1, 1, 0])
+        return self.simulator.succeeded()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageFilter
 
-from objdream.sim.tabletop.world import CLEARANCE_M, DESTINATIONS, HAND_START, OBJECTS, TABLE_HALF_SIZE, Tabletop
+from objdream.sim.tabletop.simulator import CLEARANCE_M, DESTINATIONS, HAND_START, OBJECTS, TABLE_HALF_SIZE, Tabletop
 
 Rng = np.random.Generator
 Corruption = Callable[[np.ndarray], np.ndarray]
@@ -53,7 +53,8 @@ def _facing(azimuth: float, tilt: float) -> np.ndarray:
 
 def _axes(quaternion: np.ndarray) -> np.ndarray:
     """Returns the x, y and z axes of a rotated coordinate frame, as the rows of a [3, 3] array."""
-    w, vector = quaternion[0], quaternion[1:]
+    w = quaternion[0]
+    vector = quaternion[1:]
     return np.eye(3) + 2 * np.cross(vector, np.cross(vector, np.eye(3)) + w * np.eye(3))
 
 

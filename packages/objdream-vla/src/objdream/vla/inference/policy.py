@@ -16,7 +16,7 @@ from objdream.core.config.schema import LOCAL_SETTINGS, QUANTISED, Config
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import locate_model
 from objdream.core.plugins import load_plugin
-from objdream.core.runtime.compilation import compile_parts, is_compiled
+from objdream.core.runtime.compilation import compile_submodules, is_compiled
 from objdream.core.runtime.device import pick_device, pick_dtype
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest
@@ -29,7 +29,7 @@ from objdream.vla.inference.interlocks.monitor import InterlockMonitor, Observat
 from objdream.vla.inference.rollout import NO_INTERLOCKS, Rollout
 from objdream.vla.inference.runner import CallResult, InferenceRunner
 from objdream.vla.model.dynamics import Dynamics
-from objdream.vla.model.network import REPEATED, ObjDream
+from objdream.vla.model.network import COMPILED_MODULES, ObjDream
 from objdream.vla.model.tokens import ObjectInputs
 from objdream.vla.spec.interlock_limits import InterlockLimits
 from objdream.vla.spec.policy_spec import PolicySpec
@@ -147,9 +147,9 @@ class Policy:
         With `interlocks=False` the policy acts on any input. Use that for recordings, and never for a robot.
         """
         validate_instruction(instruction)
-        self.text(instruction)
+        self.prepare_instruction(instruction)
         if phrases is None:
-            ordered = self.spec.phrases.settled(instruction)
+            ordered = self.spec.phrases.unambiguous_phrases(instruction)
         else:
             validate_phrases(phrases)
             ordered = self.instructions.vocabulary.in_slot_order(phrases, instruction)
@@ -201,10 +201,10 @@ class Policy:
         ):
             vision_features = self.model.backbone.encode_images(inputs.views.movedim(-1, 2) / 255)
             state = inputs.state.to(self.device)
-            self.model.context(episode.text, vision_features, state, objects, memory.addresses, by_layer)
+            self.model.context(episode.text, vision_features, state, objects, memory.identity_keys, by_layer)
         return torch.stack(by_layer).mean(0)[0, : self.model.slots].tolist()
 
-    def text(self, instruction: str) -> None:
+    def prepare_instruction(self, instruction: str) -> None:
         """Encodes and caches an instruction now, so that no robot waits for it. Refuses a blank or too long one."""
         self.instructions.prefill(instruction)
 
@@ -234,7 +234,9 @@ class Policy:
             self._quantise(observations)
         compiled = is_compiled(self.config)
         if compiled:
-            compile_parts(nn.ModuleList(filter(None, [self.model, self.perception])), *REPEATED, EncoderStep, Patches)
+            compile_submodules(
+                nn.ModuleList(filter(None, [self.model, self.perception])), *COMPILED_MODULES, EncoderStep, Patches
+            )
         if self.device.type == "cuda":
             self.runner.use_cuda_graphs()
         self.instructions.prefill.cache_clear()
@@ -244,7 +246,7 @@ class Policy:
     def warm_up(self, batch: int = 1) -> None:
         """Runs a few calls with this batch size, so that no robot waits for compilation during an episode."""
         instruction, images, state = synthetic_sample(self.spec)
-        phrases = self.spec.phrases.commonest(instruction)
+        phrases = self.spec.phrases.most_common_phrases(instruction)
         rollouts = [self.start(instruction, phrases, interlocks=False) for _ in range(batch)]
         for _ in range(3):
             self.act(rollouts, [images] * batch, [state] * batch)
@@ -264,7 +266,7 @@ class Policy:
         """Returns a chunk for each observation, with the same noise every time."""
         self.instructions.prefill.cache_clear()
         rollouts = [
-            self.start(instruction, self.spec.phrases.commonest(instruction) or [], seed, interlocks=False)
+            self.start(instruction, self.spec.phrases.most_common_phrases(instruction) or [], seed, interlocks=False)
             for seed, (instruction, *_) in enumerate(observations)
         ]
         images = [sample.images for sample in observations]

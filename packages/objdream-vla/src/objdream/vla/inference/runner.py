@@ -115,8 +115,8 @@ class InferenceRunner:
         objects, memory, mask_logits = encoded_objects
 
         # 4. Run the VLM on the instruction, the images, the state and the object tokens.
-        addresses = memory.addresses if memory else None
-        context, importance = self.steps.run_vlm(episode.text, vision_features, inputs.state, objects, addresses)
+        identity_keys = memory.identity_keys if memory else None
+        context, importance = self.steps.run_vlm(episode.text, vision_features, inputs.state, objects, identity_keys)
 
         # 5. Sample the actions, and predict whether the task is finished.
         actions = self.steps.sample_actions(*context, inputs.noise, inputs.committed_actions, inputs.committed_mask)
@@ -136,17 +136,17 @@ class InferenceRunner:
         if perception is None or encode is None or pixels is None or queries is None or memory is None:
             return None, None, None
         image = pixels.movedim(-1, 1) / 255
-        identity, addresses, history = memory
+        identity, identity_keys, history = memory
         *state_fields, mask_logits, slots, present = encode(image, *queries, *history)
         state = ObjectState(*state_fields)
         if has_first_frame:
             reference = perception.predicted_reference(image, mask_logits, state, queries.valid)
             has_started = history.present[:, -1, None, None]  # these episodes of the batch keep their identities
             identity = torch.where(has_started, identity, perception.encoder.identity(queries, reference))
-            addresses = self.steps.compute_addresses(identity, queries.valid)
+            identity_keys = self.steps.compute_identity_keys(identity, queries.valid)
         return (
             ObjectInputs(identity, state, queries.valid),
-            RolloutMemory(identity, addresses, History(slots, present)),
+            RolloutMemory(identity, identity_keys, History(slots, present)),
             mask_logits,
         )
 
@@ -166,8 +166,10 @@ class InferenceRunner:
             return None
         shape = 1, self.perception.config.slots, self.perception.encoder.identity_width
         identity = torch.zeros(shape, device=self.device)
-        addresses = self.steps.compute_addresses(identity, torch.zeros(shape[:2], dtype=torch.bool, device=self.device))
-        return RolloutMemory(identity, addresses, self.perception.empty_history(1))
+        identity_keys = self.steps.compute_identity_keys(
+            identity, torch.zeros(shape[:2], dtype=torch.bool, device=self.device)
+        )
+        return RolloutMemory(identity, identity_keys, self.perception.empty_history(1))
 
     def _forward_in_batches(self, rows: list[ModelInputs], is_first_frame: list[bool]) -> list[StepOutputs]:
         """Runs `forward` on the inputs of several episodes, and returns each episode's outputs."""

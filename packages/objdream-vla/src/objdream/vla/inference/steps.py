@@ -20,7 +20,7 @@ class ModelSteps:
     def __init__(self, model: ObjDream, perception: Perception | None) -> None:
         self.prefill: Callable[[TokenizedInstruction], TokenizedInstruction | Prefix] = model.backbone.prefill
         self.encode_objects: Callable[..., Sequence[Tensor]] | None = perception.step if perception else None
-        self.compute_addresses: Callable[[Tensor, Tensor], Tensor | None] = model.addresses
+        self.compute_identity_keys: Callable[[Tensor, Tensor], Tensor | None] = model.identity_keys
         self.encode_images: Callable[[Tensor], Any] = model.backbone.encode_images
         self.run_vlm: Callable[..., tuple[Context, Tensor | None]] = model.context
         self.sample_actions: Callable[..., Tensor] = model.expert

@@ -29,7 +29,7 @@ class RolloutMemory(NamedTuple):
     """What the model remembers about an episode's objects from one call to the next."""
 
     identity: Tensor  # [B, N, identity width]: computed once, from the episode's first frame
-    addresses: Tensor | None  # every VLM layer's projection of `identity`, or None without routing
+    identity_keys: Tensor | None  # every VLM layer's projection of `identity`, or None without routing
     history: History  # the object encoder's outputs for the most recent frames
 
 

@@ -49,7 +49,7 @@ class FlowNoise(NamedTuple):
         committed = torch.arange(horizon) < length[..., None]
         return cls(torch.randn(batch, draws, horizon, width, generator=generator), time**power, committed)
 
-    def counted(self, action_mask: Tensor) -> Tensor:
+    def loss_mask(self, action_mask: Tensor) -> Tensor:
         """Returns bool [B, R, H], which marks the actions that have a loss: those neither padding nor committed."""
         return action_mask[:, None] & ~self.committed
 
@@ -140,7 +140,7 @@ class ActionExpert(nn.Module):
             errors = F.smooth_l1_loss(output, actions.expand_as(output), reduction="none", beta=QUADRATIC_ERROR)
         else:
             errors = (output - (actions - flow.noise)) ** 2
-        return masked_mean(errors, flow.counted(action_mask)[..., None])
+        return masked_mean(errors, flow.loss_mask(action_mask)[..., None])
 
     def _project_context(self, context: Context, draws: int) -> tuple[list[Tensor], Tensor]:
         """Returns each block's context keys and values, and the attention mask. All steps and draws share them."""

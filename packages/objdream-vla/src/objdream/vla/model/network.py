@@ -27,7 +27,7 @@ from objdream.vla.spec.policy_spec import PolicySpec
 STATE_OCTAVES = 2
 UNFINISHED_LOGIT = -3.0  # the done head's initial logit, which is low because few frames show a finished task
 VLM_LAYERS = TextLayer, VisionLayer
-REPEATED = *VLM_LAYERS, ExpertBlock, ObjectTokens  # the classes of the modules that are compiled
+COMPILED_MODULES = *VLM_LAYERS, ExpertBlock, ObjectTokens  # the classes of the modules that are compiled
 
 
 class Observation(NamedTuple):
@@ -52,7 +52,7 @@ class PolicyBatch(NamedTuple):
     def counts(self, flow: FlowNoise) -> dict[str, Tensor]:
         """Returns the number of items over which each of `ObjDream`'s losses is averaged in this batch."""
         masks = {
-            "action": flow.counted(self.action_mask),
+            "action": flow.loss_mask(self.action_mask),
             "proposal": self.action_mask,
             "gate": self.action_mask[:, 0],
             "done": torch.ones_like(self.done),
@@ -121,7 +121,7 @@ class ObjDream(nn.Module):
             self.expert.freeze()
         return self
 
-    def addresses(self, identity: Tensor, valid: Tensor) -> Tensor | None:
+    def identity_keys(self, identity: Tensor, valid: Tensor) -> Tensor | None:
         """Returns each layer's routing keys [B, L, N, routing width] for the identities, or None if routing is off.
 
         The keys stay the same for a whole episode, so a rollout computes them once.
@@ -129,7 +129,7 @@ class ObjDream(nn.Module):
         if not self.routers:
             return None
         identity = torch.where(valid[..., None], identity, 0)
-        return torch.stack([router.address(identity) for router in self._routers()], dim=1)
+        return torch.stack([router.identity_keys(identity) for router in self._routers()], dim=1)
 
     def context(
         self,
@@ -137,7 +137,7 @@ class ObjDream(nn.Module):
         vision_features: VisionFeatures,
         state: Tensor,
         objects: ObjectInputs | None,
-        addresses: Tensor | None,
+        identity_keys: Tensor | None,
         attention_log: list[Tensor] | None = None,
     ) -> tuple[Context, Tensor | None]:
         """Runs the VLM. Returns the context C_t = f_psi(x, I_t, s_t, O_t) (Eq. 1), and the slots' importance [B, N].
@@ -148,11 +148,11 @@ class ObjDream(nn.Module):
         valid = torch.ones_like(state[:, :1], dtype=torch.bool)
         importance = None
         if self.tokens is not None and objects is not None:
-            gate_context = torch.cat([self.backbone.summary(text)[:, None].to(tokens), tokens], dim=1)
+            gate_context = torch.cat([self.backbone.mean_embedding(text)[:, None].to(tokens), tokens], dim=1)
             block, block_valid, importance = self.tokens(objects, gate_context)
             tokens = torch.cat([tokens, block], dim=1)
             valid = torch.cat([valid, block_valid], dim=1)
-        routes = [] if addresses is None else list(zip(self._routers(), addresses.unbind(1), strict=True))
+        routes = [] if identity_keys is None else list(zip(self._routers(), identity_keys.unbind(1), strict=True))
         return self.backbone(text, vision_features, tokens, valid, routes, attention_log), importance
 
     def uncached_context(
@@ -160,9 +160,9 @@ class ObjDream(nn.Module):
     ) -> tuple[Context, Tensor | None]:
         """Returns what `context` does, but computes everything from the raw inputs, as training must."""
         objects = observation.objects
-        addresses = self.addresses(objects.identity, objects.valid) if objects else None
+        identity_keys = self.identity_keys(objects.identity, objects.valid) if objects else None
         vision_features = self.backbone.encode_images(observation.images, observation.features)
-        return self.context(instruction, vision_features, observation.state, objects, addresses)
+        return self.context(instruction, vision_features, observation.state, objects, identity_keys)
 
     def object_states(self, context: Context) -> Tensor:
         """Returns the last VLM layer's output [B, N, D] at the base object tokens."""

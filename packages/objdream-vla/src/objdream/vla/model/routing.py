@@ -23,7 +23,7 @@ class Router(nn.Module):
         nn.init.zeros_(self.gate.weight)
         nn.init.constant_(self.gate.bias, INITIAL_GATE_LOGIT)
 
-    def address(self, identity: Tensor) -> Tensor:
+    def identity_keys(self, identity: Tensor) -> Tensor:
         """Projects identities to the unit keys A e_id [B, N, routing width], which stay fixed for an episode."""
         return F.normalize(self.a(identity.to(self.a.weight.dtype)), dim=-1)
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from objdream.core.config.schema import QUANTISED
 from objdream.core.data.masks import BOX, SLOT_COLOURS
 from objdream.core.errors import ErrorCode, ObjDreamError
-from objdream.core.models.images import resize_each
+from objdream.core.models.images import resize_frames
 from objdream.core.storage.run import Run
 from objdream.core.train.logger import PICTURE_SAMPLES, mask_sheet
 from objdream.core.utils.files import atomic
@@ -100,7 +100,7 @@ def _draw_forecasts(samples: ReplaySamples, examples: list[Example]) -> Image.Im
         for horizon in horizons:
             shown = truth.labelled[horizon - 1] & truth.visible[horizon - 1] & bool(horizon)
             frame = episode.frame(samples.sampler.spec.external_camera, int(frames[horizon]))
-            image = resize_each([frame], TILE_SIZE) / 255
+            image = resize_frames([frame], TILE_SIZE) / 255
             tile = Image.fromarray(mask_sheet(image, [masks[None, horizon - 1] * shown[:, None, None]]))
             pen = ImageDraw.Draw(tile)
             for slot in shown.nonzero()[:, 0].tolist():

@@ -26,7 +26,7 @@ from objdream.vla.train.slot_cache import SlotCache
 
 MAX_ORIGINS = 2000
 BATCH_SIZE = 16
-PLAIN = AugmentConfig(crop=0, colour=0, noise=0, tint=0, blur=0, overlay=0)
+NO_AUGMENTATION = AugmentConfig(crop=0, colour=0, noise=0, tint=0, blur=0, overlay=0)
 
 
 def find_episodes(
@@ -53,7 +53,7 @@ def _open_source(run: Run, source: Path | None, policy: Policy) -> tuple[Dataset
         source = run.folder
     if source is None:
         data = TrainingData.load(run.as_trained())
-        record = EpisodeRecord.of(run.require(2), run.results)
+        record = EpisodeRecord.from_header(run.require(2), run.results)
         if not record:
             raise ObjDreamError(
                 f"{run.folder} has no record of its held-out episodes: name a dataset to replay", ErrorCode.NOT_FOUND
@@ -72,7 +72,7 @@ def _open_source(run: Run, source: Path | None, policy: Policy) -> tuple[Dataset
         annotations = stored
         dataset = dataset.without({*stored.status.review.excluded, *stored.status.quality.faults})
         for episode in dataset:
-            stored.current(episode, policy.spec.external_camera)
+            stored.require_current(episode, policy.spec.external_camera)
     else:
         dataset = run.as_trained().with_datasets([source]).open_dataset()
     return dataset, annotations
@@ -97,7 +97,7 @@ def _require_same_robot(dataset: Dataset, policy: Policy) -> None:
 
 def count_trained_episodes(run: Run, dataset: Dataset) -> int:
     """Returns how many of the episodes the run's policy is known to have been trained on."""
-    record = EpisodeRecord.of(run.require(2), run.results)
+    record = EpisodeRecord.from_header(run.require(2), run.results)
     trained = {name.partition("-")[0] for name in record.trained} if record else set()
     return sum(episode.rows_hash in trained for episode in dataset)
 
@@ -106,7 +106,7 @@ def _phrases_only(episode: Episode, policy: Policy) -> Annotation:
     """Returns an annotation without masks, with the phrases that the policy finds in the episode's instruction."""
     book = policy.spec.phrases
     camera = policy.spec.external_camera
-    phrases = book.settled(episode.instruction)
+    phrases = book.unambiguous_phrases(episode.instruction)
     if phrases is None:
         phrases = policy.parse(episode.instruction, episode.frame(camera, 0)) if policy.perception else []
     return _unlabelled(episode, book.with_grippers(phrases), camera)
@@ -150,7 +150,7 @@ class ReplaySamples:
         annotations: Mapping[int, Annotation],
         cache: Path,
     ) -> None:
-        plain = {"augment": PLAIN, "augmentations": 1, "single_frame_share": 0, "frame_stride": 1}
+        plain = {"augment": NO_AUGMENTATION, "augmentations": 1, "single_frame_share": 0, "frame_stride": 1}
         config = policy.config.model_copy(update={"stage2": policy.config.stage2.model_copy(update=plain)})
         run = Run(cache, config)
         distributed = DistributedContext()
@@ -182,7 +182,7 @@ class ReplaySamples:
         first = self.episode_starts[rows]
         frame = np.maximum(self.frames[rows] - earlier, first)
         window = self.sampler.usual_windows(frame)
-        draws = Augmentation.draw(PLAIN, np.random.default_rng(0), len(rows) * len(spec.views))
+        draws = Augmentation.draw(NO_AUGMENTATION, np.random.default_rng(0), len(rows) * len(spec.views))
         draws = Augmentation(*(torch.unflatten(part, 0, (len(rows), -1)) for part in draws))
         window[window < first[:, None]] = -1
         zeros = np.zeros_like(frame)

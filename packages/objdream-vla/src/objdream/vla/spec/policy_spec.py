@@ -80,7 +80,7 @@ class RelativeActions(Strict):
         deltas = np.flatnonzero(motion.is_movement).tolist()
         if not joints and not deltas:
             return None
-        actions, states, action_mask = spread_of_chunks(rows, horizon, motion)
+        actions, states, action_mask = sample_chunks(rows, horizon, motion)
         offsets = _offsets(joints, deltas, actions, states)
         scale = NormStats.measure(offsets[action_mask])
         # A joint that hardly moves within a chunk would otherwise have its noise count as much as the others' motion.
@@ -98,7 +98,7 @@ class RelativeActions(Strict):
         if not motion.joints:
             return None
         leads = np.unique(np.linspace(0, horizon - 1, MEASURED_LEADS, dtype=int))
-        actions = np.stack([rows.actions[rows.later(lead)] for lead in leads], axis=1)
+        actions = np.stack([rows.actions[rows.later_indices(lead)] for lead in leads], axis=1)
         offsets = _offsets(motion.joints, [], actions, rows.states)
         return cls(joints=motion.joints, offsets=NormStats.measure(np.concatenate(offsets)))
 
@@ -118,7 +118,7 @@ class RelativeActions(Strict):
         return np.array(self.growth or [[1]], np.float32)[: chunks.shape[-2]]
 
 
-def spread_of_chunks(rows: Rows, horizon: int, motion: Motion) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def sample_chunks(rows: Rows, horizon: int, motion: Motion) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Picks chunks that are evenly spaced through the demonstrations.
 
     Returns the chunks [B, H, A], the states [B, S] in which they start, and a mask [B, H] that is false at padding.

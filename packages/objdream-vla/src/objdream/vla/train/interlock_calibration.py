@@ -5,7 +5,7 @@ import numpy as np
 from objdream.core.config.schema import ROBOT_SLOTS
 from objdream.core.data.masks import CENTRE
 from objdream.vla.inference.interlocks.calibration import calibrate
-from objdream.vla.inference.interlocks.cameras import sample
+from objdream.vla.inference.interlocks.cameras import subsample_frames
 from objdream.vla.model.tokens import ObjectInputs
 from objdream.vla.spec.interlock_limits import InterlockLimits
 from objdream.vla.train.displacement import fit_place
@@ -47,9 +47,9 @@ def _grids(sampler: Sampler, position: int, frames: np.ndarray) -> np.ndarray:
     """Returns the coarse pixel grids that the camera checks use, for all `frames` of one episode."""
     if sampler.grid.stride > 1:
         decoded = sampler.views.decode(sampler.dataset[position], range(len(frames)))
-        return np.concatenate([sample(views[None]) for views in decoded])
+        return np.concatenate([subsample_frames(views[None]) for views in decoded])
     parts = np.array_split(frames, -(-len(frames) // FRAMES_AT_ONCE))
-    return np.concatenate([sample(sampler.views[part].permute(0, 1, 3, 4, 2).numpy()) for part in parts])
+    return np.concatenate([subsample_frames(sampler.views[part].permute(0, 1, 3, 4, 2).numpy()) for part in parts])
 
 
 def _objects(sampler: Sampler, position: int, frames: np.ndarray) -> ObjectInputs:

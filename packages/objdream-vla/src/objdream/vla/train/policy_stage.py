@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from objdream.core.config.schema import Stage3Config
 from objdream.core.data.defaults import choose_augmentations, choose_horizon
 from objdream.core.data.phrases import PhraseBook
-from objdream.core.runtime.compilation import compile_parts, is_compiled
+from objdream.core.runtime.compilation import compile_submodules, is_compiled
 from objdream.core.train.augmentation import draw_seeds
 from objdream.core.train.cache import CacheFiles
 from objdream.core.train.stage import Stage
@@ -23,7 +23,7 @@ from objdream.encoder.perception import Perception
 from objdream.vla.model.backbones.pretrained import TokenizedInstruction, Tokenizer, architecture, initial_vlm
 from objdream.vla.model.backbones.vision import Sam2Vision
 from objdream.vla.model.expert import FlowNoise
-from objdream.vla.model.network import REPEATED, ObjDream, PolicyBatch
+from objdream.vla.model.network import COMPILED_MODULES, ObjDream, PolicyBatch
 from objdream.vla.spec.policy_spec import PolicySpec
 from objdream.vla.train.displacement import Displacer
 from objdream.vla.train.regularisation import Perturbation, Regulariser
@@ -140,7 +140,7 @@ class PolicyStage(Stage):
             len(self.spec.states),
         )
         if is_compiled(self.config):
-            compile_parts(policy, *REPEATED)
+            compile_submodules(policy, *COMPILED_MODULES)
 
     def _cache_view_features(self, policy: ObjDream) -> None:
         # A copy is used, so that the policy's tower keeps its precision and does not get SAM2's weights.

@@ -12,7 +12,7 @@ from objdream.core.data.defaults import choose_replan
 from objdream.core.data.motion import Motion
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.annotations import Annotation
-from objdream.vla.spec.policy_spec import NormStats, PolicySpec, RelativeActions, spread_of_chunks
+from objdream.vla.spec.policy_spec import NormStats, PolicySpec, RelativeActions, sample_chunks
 from objdream.vla.spec.smoothing import measure_stiffness
 
 CAMERA_MOVE = 0.05
@@ -33,7 +33,7 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
             "policy.relative_actions is on, but no action is a joint's target or a delta: unset it",
             ErrorCode.INVALID_SETTING,
         )
-    chunks, _, action_mask = spread_of_chunks(rows, horizon, motion)
+    chunks, _, action_mask = sample_chunks(rows, horizon, motion)
     states = motion.states.nearest(rows.states)
     actions = motion.near(rows.actions[:, None], states)[:, 0]
     # A chunk can go past the angle at which a joint wraps round, so the range must cover the chunks too.

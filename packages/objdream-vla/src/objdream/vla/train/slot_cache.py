@@ -12,7 +12,7 @@ from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.defaults import choose_augmentations
 from objdream.core.data.masks import GEOMETRY_WIDTH
-from objdream.core.models.images import resize_each
+from objdream.core.models.images import resize_frames
 from objdream.core.runtime.distributed import DistributedContext
 from objdream.core.storage.annotations import Annotation
 from objdream.core.storage.run import Run
@@ -100,7 +100,7 @@ class SlotCache:
     ) -> None:
         """Fills the cache. With `self_labelling`, the encoder's predictions are the targets where a frame has no mask.
 
-        `key` must identify the encoder's weights and the value of `self_labelling`.
+        `key` identifies the encoder's weights.
         """
         self.self_labelling = self_labelling
         self.copies = choose_augmentations(run.config, dataset)
@@ -114,7 +114,7 @@ class SlotCache:
         firsts = zip(self.grid.bounds, dataset, strict=False)
         self.starts = np.concatenate([first + reference_rows(run.config, episode) for first, episode in firsts])
         self.has_reference = np.isin(np.arange(self.grid.bounds[-1]), self.starts)
-        self.files = slot_files(run, dataset, annotations, key)
+        self.files = slot_files(run, dataset, annotations, key if self_labelling else (key, "annotations only"))
         self.files.fill(distributed, self._compute)
         self.arrays = CachedArrays(self.files)
 
@@ -195,4 +195,4 @@ def _chunks(episode: Episode, camera: str, rows: range, size: int) -> Iterator[t
     stream = episode.sample(camera, rows)
     for start in range(0, len(rows), CHUNK_FRAMES):
         chunk = np.array(rows[start : start + CHUNK_FRAMES])
-        yield chunk, resize_each(itertools.islice(stream, len(chunk)), size) / 255
+        yield chunk, resize_frames(itertools.islice(stream, len(chunk)), size) / 255

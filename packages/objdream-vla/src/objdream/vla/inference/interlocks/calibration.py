@@ -28,8 +28,8 @@ def calibrate(
     """Returns the interlock limits for the demonstrations whose actions and states are in `rows`.
 
     `pictures` covers some of the episodes. It yields an episode's position in `rows`, and its frames as
-    `cameras.sample` reduces them, uint8 [T, V, GRID, GRID, 3]. `hidden` has an array bool [calls, object slots] for
-    each episode, which is true where the encoder does not see an object in a call.
+    `cameras.subsample_frames` reduces them, uint8 [T, V, GRID, GRID, 3]. `hidden` has an array bool [calls, object
+    slots] for each episode, which is true where the encoder does not see an object in a call.
     """
     checks = StateChecks(spec, None)
     states = rows.split(rows.states)
@@ -59,7 +59,7 @@ def calibrate_on_frames(frames: Sequence[Sequence[np.ndarray]]) -> InterlockLimi
     """Returns camera limits alone, from a few unrelated observations. Each observation has one frame per camera."""
     if not frames:
         return InterlockLimits()
-    grids = np.array([[cameras.sample(view) for view in views] for views in frames])
+    grids = np.array([[cameras.subsample_frames(view) for view in views] for views in frames])
     colours = cameras.colour_bins(grids).swapaxes(0, 1)
     counts = np.array([np.bincount(bins.ravel(), minlength=cameras.COLOURS) for bins in colours])
     return InterlockLimits(cameras=camera_limits([cameras.cell_colours(grids)], counts, np.zeros(len(counts)), 1, 1))
@@ -125,7 +125,7 @@ def _state_limits(spec: PolicySpec, rows: Rows, checks: StateChecks, identical_c
             longest_rest = max(longest_rest, resting)
     sizes = np.linalg.norm(spec.motion.states.nearest(rows.states), axis=1)
     identical = [int((np.arange(len(states)) - _run_starts(states)).max()) for states in rows.split(rows.states)]
-    later = rows.later(spec.replan)
+    later = rows.later_indices(spec.replan)
     moved = rows.states[later] - rows.states
     sent_before = pushes.cumsum(0) - pushes
     excess = excess_motion(sent_before[later] - sent_before, moved)
@@ -137,7 +137,7 @@ def _state_limits(spec: PolicySpec, rows: Rows, checks: StateChecks, identical_c
         travel=np.abs(moved).max(0).tolist(),
         slack=slack.tolist(),
         push=largest_push.tolist(),
-        speed=float(np.quantile(checks.travel(rows.states, rows.states[rows.later(1)]), 0.95)),
+        speed=float(np.quantile(checks.travel(rows.states, rows.states[rows.later_indices(1)]), 0.95)),
         longest_rest=longest_rest,
         longest_identical=max(identical),
         identical_change=identical_change,
@@ -153,7 +153,7 @@ def _grippers(rows: Rows, grippers: list[int]) -> list[tuple[int, int, list[floa
     measured opening as the command would drop the object.
     """
     found = []
-    states = rows.states[rows.later(1)]
+    states = rows.states[rows.later_indices(1)]
     for dimension, agreement in zip(grippers, correlations(rows.actions[:, grippers], states), strict=True):
         if agreement.max() > MIN_GRIPPER_CORRELATION:
             shown = states[:, agreement.argmax()]

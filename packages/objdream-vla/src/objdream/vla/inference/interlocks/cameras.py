@@ -54,11 +54,11 @@ class FrameSummary(NamedTuple):
 
 def summarise(frames: Sequence[np.ndarray]) -> FrameSummary:
     """Reduces one uint8 [H, W, 3] frame of each camera to the pixels and cells that the checks use."""
-    grids = np.array([sample(frame) for frame in frames])
+    grids = np.array([subsample_frames(frame) for frame in frames])
     return FrameSummary(grids, cell_colours(grids))
 
 
-def sample(frames: np.ndarray) -> np.ndarray:
+def subsample_frames(frames: np.ndarray) -> np.ndarray:
     """Returns evenly spaced pixels, uint8 [..., GRID, GRID, 3], of `frames` [..., H, W, 3]."""
     return frames.take(_centres(frames.shape[-3]), axis=-3).take(_centres(frames.shape[-2]), axis=-2)
 

@@ -29,7 +29,7 @@ class Prefix(NamedTuple):
     values: Tensor  # [B, L, kv heads, I, head width]
     layers: Tensor  # [B, L, I, D]: each layer's output
     mask: Tensor  # bool [B, I]: false at padding
-    summary: Tensor  # [B, D]: the mean of the instruction's word embeddings
+    mean_embedding: Tensor  # [B, D]: the mean of the instruction's word embeddings
 
 
 class VisionFeatures(NamedTuple):
@@ -98,12 +98,12 @@ class Backbone(nn.Module):
             x, key, value = layer(x, rope, bias, None, None)
             results.append((key, value, x))
         keys, values, layers = (torch.stack(tensors, dim=1) for tensors in zip(*results, strict=True))
-        return Prefix(keys, values, layers, instruction.mask, self.summary(instruction))
+        return Prefix(keys, values, layers, instruction.mask, self.mean_embedding(instruction))
 
-    def summary(self, text: TokenizedInstruction | Prefix) -> Tensor:
+    def mean_embedding(self, text: TokenizedInstruction | Prefix) -> Tensor:
         """Returns the mean of the instruction's word embeddings [B, D]. No gradient flows through it."""
         if isinstance(text, Prefix):
-            return text.summary
+            return text.mean_embedding
         return masked_mean(self.embed_tokens(text.ids).detach(), text.mask[..., None], 1)
 
     def encode_images(self, images: Tensor, features: Tensor | None = None) -> VisionFeatures:

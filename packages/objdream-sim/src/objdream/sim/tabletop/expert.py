@@ -4,7 +4,7 @@ import numpy as np
 
 from objdream.sim.environment import Attempt, ScriptedExpert
 from objdream.sim.recorder import Demonstration, Robot
-from objdream.sim.tabletop.world import (
+from objdream.sim.tabletop.simulator import (
     ABSOLUTE_ACTION_NAMES,
     ACTION_NAMES,
     CAMERAS,
@@ -20,7 +20,8 @@ from objdream.sim.tabletop.world import (
 GRASP_Z = 0.022
 RELEASE_Z = 0.036
 TRAVEL_Z = 0.085
-OPEN, CLOSE = 0.0, 1.0
+OPEN = 0.0
+CLOSE = 1.0
 NOISE_M = 0.005  # added to each move but not recorded, so that demonstrations show how to correct an error
 CLOSING_STEPS = 2  # the steps that are recorded after a success, to show the hand leaving
 MISS_PROBABILITY = 0.3  # the first grasp is sometimes made to miss, to show how to try again
