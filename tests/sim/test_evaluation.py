@@ -146,7 +146,11 @@ def test_ctrl_c_leaves_a_collection_that_resumes_to_the_same_dataset(tabletop, t
         assert "Traceback" not in process.stderr.read() and process.wait()
     assert done and not (tmp_path / "data").exists()
     objdream(*words, "--episodes", 3)
-    assert open_dataset(tmp_path / "data").fingerprint == open_dataset(tabletop).fingerprint
+    resumed, alone = (
+        [(episode.rows_hash, episode.instruction, *map(episode.fingerprint, episode.cameras)) for episode in dataset]
+        for dataset in map(open_dataset, (tmp_path / "data", tabletop))
+    )
+    assert resumed == alone
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
 
 
