@@ -222,5 +222,5 @@ def test_robomimic_files_give_the_robot_s_state_and_never_the_objects(tmp_path, 
     assert _numbers(episode, dataset.external_camera()) == episode.states[:, 0].tolist() == [0, 1, 2, 3]
     assert (len(dataset.state_names), dataset.state_names[6]) == (9, "robot0_eef_qw")
     assert (dataset.action_names[0], dataset.conventions.gripper) == (first_name, Gripper(open=-1, closed=1))
-    assert "not recorded to its end" in dataset.faults[8]
+    assert "perhaps cut short" in dataset.faults[8]
     assert open_dataset(tmp_path, skip_faulty=True, state="robot0_eef_pos")[0].states.shape == (4, 3)

@@ -44,7 +44,7 @@ class Assessment(Strict):
     measures: dict[str, tuple[float, int]]
     """The highest measure of each kind of failure, and the frame in which it occurs."""
     colours: dict[int, float]
-    """The colour histogram of the track's first mask, which maps a bin's index to the fraction of pixels in it."""
+    """The colour histogram of the track's reference mask, which maps a bin's index to the fraction of pixels in it."""
 
 
 def assess(
@@ -81,11 +81,13 @@ def _pixel_evidence(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Compares the pixels under each mask with earlier frames, in the T frames of `boxes` [T, N, 4].
 
-    Returns the evidence [4, T, N], and the colour histogram of each track's first mask [N, LEVELS ** 3]. The four
+    A track's reference mask is its mask in the latest frame in which it was given a box.
+
+    Returns the evidence [4, T, N], and the colour histogram of each track's reference mask [N, LEVELS ** 3]. The four
     rows of the evidence are:
 
-    - foreign: the fraction of the mask in colours that the first mask did not have.
-    - scenery: the fraction of the mask that lies outside the first mask, on pixels that have not changed since.
+    - foreign: the fraction of the mask in colours that the reference mask did not have.
+    - scenery: the fraction of the mask that lies outside the reference mask, on pixels that have not changed since.
     - stayed: where a mask has just vanished, how similar the colours in its last place still are.
     - replaced: the fraction of the mask whose pixels have changed since the mask came to rest.
     """

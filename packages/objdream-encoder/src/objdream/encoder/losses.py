@@ -50,7 +50,10 @@ def visibility_loss(logits: Tensor, targets: Targets) -> Tensor:
 
 
 def consistency_loss(geometry: Tensor, moments: Tensor, targets: Targets) -> Tensor:
-    """Returns the L1 distance between the predicted geometry and `moments`, the geometry of the predicted mask."""
+    """Returns the L1 loss between the predicted geometry and `moments`, the geometry of the predicted mask.
+
+    It is averaged over the slots that `targets` labels, and a hidden object counts as zero.
+    """
     return _where_visible(_sum_parts((geometry - moments).abs()), targets)
 
 

@@ -30,7 +30,10 @@ class Targets(NamedTuple):
 
 
 def resized_masks(annotation: Annotation, frames: np.ndarray, size: int, device: torch.device) -> Tensor:
-    """Returns the masks of `frames` as [len(frames), objects, size, size] in 0..1, resized like the images."""
+    """Returns the masks of `frames` as [len(frames), objects, size, size] in 0..1, resized like the images.
+
+    If no track is trusted in any of these frames, the masks are all zero.
+    """
     if not annotation.trusted[frames].any():
         return torch.zeros(len(frames), len(annotation.objects), size, size, device=device)
     masks = torch.from_numpy(annotation.masks_at(frames)).to(device, torch.uint8) * 255
@@ -69,7 +72,7 @@ def draw_windows(newest: np.ndarray, window: int, horizon: int, rng: np.random.G
     """Draws windows of frame indices [B, T] that end at `newest` [B], oldest first.
 
     An index is negative where a short window has no frame. A policy sees one frame each time that it replans, so the
-    stride between frames is drawn from 1 to `horizon`.
+    spacing of the frames is drawn from 1 to `horizon`.
     """
     ages = np.arange(window)[::-1]
     frames = newest[:, None] - rng.integers(1, horizon + 1, (len(newest), 1)) * ages

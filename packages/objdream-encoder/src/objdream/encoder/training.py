@@ -26,7 +26,7 @@ from objdream.encoder.samples import EncoderBatch, WindowSampler, encoder_frame_
 # These constants estimate memory without loading the frozen models.
 TYPICAL_WIDTHS = FrozenWidths(backbone=[96, 192, 384], text=768, reference=768)
 BACKBONE_FEATURES = 96 + 192 // 4 + 384 // 16  # for each cell of the finest stage
-SAVED_WIDTHS = 6  # The encoder keeps so many slot widths of each such cell for the backward pass.
+SAVED_WIDTHS = 6  # The encoder keeps this many slot widths of each such cell for the backward pass.
 
 
 def encoder_losses(

@@ -123,7 +123,7 @@ class BenchmarkEnv(ABC):
         """Runs one action [A], and returns whether the task has succeeded."""
 
     def has_ended(self) -> bool:
-        """Returns whether the last step ended the episode, so that the environment may not be stepped again."""
+        """Returns whether the last step ended the episode, so that the environment must not be stepped again."""
         return False
 
     def run(self, actions: np.ndarray) -> ChunkResult:

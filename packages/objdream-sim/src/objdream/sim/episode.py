@@ -145,7 +145,7 @@ class _ControlLoop:
         self.refusal: str | None = None
 
     def run(self, max_steps: int) -> None:
-        """Runs until the task succeeds, the environment ends, the policy holds or refuses, or the steps run out."""
+        """Runs until success, the end of the episode or its steps, an interlock, or a refusal of the instruction."""
         while self.steps < max_steps and not (self.success or self.ended or self.status.interlock):
             try:
                 actions = self._next_actions()

@@ -26,7 +26,7 @@ def inspect(options: Options, paths: tuple[Path, ...], sheet: Path | None) -> Re
       objdream inspect my_dataset
       objdream inspect libero_object/ --sheet sheet.jpg
       objdream inspect run/policy.safetensors
-      objdream inspect run run/history/1
+      objdream inspect ./run ./run/history/1
     """
     from objdream.core.commands.descriptions import describe
 

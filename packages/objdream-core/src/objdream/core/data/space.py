@@ -186,7 +186,8 @@ def _units(values: np.ndarray, names: Sequence[str]) -> dict[int, str]:
     largest = np.quantile(np.abs(values), 0.99, axis=0)
     widest = largest[angles].max(initial=0)
     unit = next((unit for unit, turn in TURNS.items() if widest <= MAX_TURNS * turn), UNKNOWN)
-    # A joint that hardly moves has small values in any unit. If other joints have large values, it may not be radians.
+    # A joint that hardly moves has small values in any unit. If other joints have large values, it might not be
+    # radians.
     others = largest[[index for index in plain if index not in angles and index not in lengths]]
     is_doubtful = unit == "rad" and others.size and np.median(others) > MAX_TURNS * TURNS["rad"]
     units = {} if is_doubtful else dict.fromkeys(angles, unit)

@@ -211,11 +211,11 @@ class Run:
         return self.latest.is_next or any(path.exists() for path in paths)
 
     def artifact(self, stage: int) -> Path:
-        """Returns the path of the stage's trained weights. The file may not exist."""
+        """Returns the path of the stage's trained weights. The file might not exist."""
         return self.results / f"{STAGE_KINDS[stage]}.safetensors"
 
     def checkpoint(self, stage: int) -> Path:
-        """Returns the path of the checkpoint from which the stage resumes. The file may not exist."""
+        """Returns the path of the checkpoint from which the stage resumes. The file might not exist."""
         return self.results / CHECKPOINTS / f"stage{stage}.safetensors"
 
     def headers(self) -> dict[int, Header]:

@@ -59,7 +59,7 @@ class WeightAverage(torch.optim.Optimizer):
 
     @torch.no_grad()
     def update(self, steps: int) -> None:
-        """Moves the average toward the present weights, which have been trained for so many `steps`."""
+        """Moves the average toward the present weights, after training step number `steps`."""
         averages = [self.state[weight]["exp_avg"] for weight in self.weights]
         torch._foreach_lerp_(averages, self.weights, min(1, 1 / (AVERAGED_FRACTION * steps)))
 
@@ -115,7 +115,7 @@ def make_optimisers(
     """Returns AdamW and Muon.
 
     Muon gets the `matrices` of the groups that are not marked `pretrained`. AdamW gets all other weights, and keeps its
-    state in so many `bits`.
+    state in 8 or 32 `bits`.
     """
     suitable = set(matrices)
     for_muon = []

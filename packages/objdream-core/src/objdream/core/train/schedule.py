@@ -15,8 +15,8 @@ from objdream.core.train.journal import StageStart
 SAMPLES_PER_PROCESS = 16  # the default batch size
 FINE_TUNING_RATE = 0.5  # the factor on the learning rates when a stage fine-tunes its earlier weights
 FINAL_RATE_FRACTION = 0.01  # of the peak, as in StarVLA's recipe
-ALWAYS_CACHED_FRAMES = 512  # caching so few takes only seconds
-FEWEST_FRAMES_PER_EPISODE = 8  # the stride leaves at least so many frames of a typical episode
+ALWAYS_CACHED_FRAMES = 512  # Caching this many takes only seconds.
+FEWEST_FRAMES_PER_EPISODE = 8  # `frame_stride` leaves at least this many frames of a typical episode.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Schedule:
     def plan(
         cls, config: Config, number: int, earlier: Config | None, start: StageStart, frames: int, world_size: int
     ) -> Self:
-        """Plans stage `number` for a training set of so many `frames`.
+        """Plans stage `number` for a training set that has `frames` frames.
 
         An unset batch size is taken from `earlier`, the settings of the checkpoint or result that is continued.
         """

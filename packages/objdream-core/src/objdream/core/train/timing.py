@@ -187,7 +187,7 @@ class TimeBudget:
 
 
 def _fit_caching(stage: Stage, speed: StageSpeed, seconds: float) -> None:
-    """Sets the smallest stride with which caching takes at most so many `seconds`, or else the largest stride."""
+    """Sets the smallest `frame_stride` with which caching takes at most `seconds`, or else the largest one."""
     for stride in stage.strides:
         stage.set(f"stage{stage.number}.frame_stride", stride)
         if estimate_time(stage, speed).caching_s <= seconds:

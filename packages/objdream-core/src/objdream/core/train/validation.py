@@ -10,8 +10,8 @@ from objdream.core.train.stage import Stage
 from objdream.core.train.state import TrainState, mean_losses
 
 VALIDATIONS = 20  # evenly spaced over a stage
-# A long stage on little data is at its best early on, so it is also validated whenever its step count has grown so
-# much.
+# A long stage on little data is at its best early on, so it is also validated whenever its step count has grown by
+# this factor.
 VALIDATION_GROWTH = 1.3
 EARLY_VALIDATIONS = 4  # about how many that adds
 STEPS_BETWEEN_VALIDATIONS = 200  # at the least
@@ -27,7 +27,7 @@ def validation_batches(stage: Stage) -> int:
 
 
 def expected_validations(steps: int) -> int:
-    """Returns about how often a stage of so many steps is validated before its last step."""
+    """Returns about how often a stage of `steps` steps is validated before its last step."""
     return min(steps // STEPS_BETWEEN_VALIDATIONS, VALIDATIONS + EARLY_VALIDATIONS)
 
 

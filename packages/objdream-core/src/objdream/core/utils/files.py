@@ -53,13 +53,7 @@ def new_folder(folder: Path, last: str) -> Iterator[Path]:
     scratch = target.with_name(f".{target.name}.partial")
     partial = scratch / "unfinished"
     scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(scratch / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise ObjDreamError(
-            f"another process is writing {folder}: wait, or name another folder", ErrorCode.BUSY
-        ) from None
-    with lock:
+    with _acquire_lock(scratch, f"another process is writing {folder}: wait, or name another folder"):
         try:
             remove(partial)
             yield partial
@@ -114,14 +108,15 @@ def write_text(path: Path, text: str) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Holds the lock of `folder` during the block. If another process holds it, an error is raised at once."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise ObjDreamError(
-            f"another process is writing {folder}: wait, or choose another --run", ErrorCode.BUSY
-        ) from None
-    with lock:
+    with _acquire_lock(folder, f"another process is writing {folder}: wait, or choose another --run"):
         yield
+
+
+def _acquire_lock(folder: Path, busy_message: str) -> Any:
+    try:
+        return FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ObjDreamError(busy_message, ErrorCode.BUSY) from None
 
 
 def remove(path: Path) -> None:

@@ -83,7 +83,7 @@ class Server:
             return connection.respond(HTTPStatus.OK, "OK\n")
         # Any web page can make a browser connect to loopback. A browser always sends the Origin header.
         if "Origin" in request.headers:
-            return connection.respond(HTTPStatus.FORBIDDEN, "web pages may not connect\n")
+            return connection.respond(HTTPStatus.FORBIDDEN, "web pages must not connect\n")
         authorisation = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
         if self.api_key and not hmac.compare_digest(authorisation, f"Api-Key {self.api_key}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong\n")

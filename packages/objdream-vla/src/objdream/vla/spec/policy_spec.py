@@ -234,7 +234,7 @@ class PolicySpec(Strict):
         return self.states.normalise(state.clip(self.states.minimum, self.states.maximum))
 
     def model_state(self, state: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        """Returns the model's input [..., `model_state_width`], from the state now and at the last call [..., S]."""
+        """Returns the model's state input [..., `model_state_width`], from the present and previous states [..., S]."""
         state = self.motion.states.nearest(state)
         previous = self.motion.states.nearest(previous, state)
         now = self.normalise_state(state)

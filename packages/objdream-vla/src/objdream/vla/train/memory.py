@@ -53,7 +53,7 @@ class _Sizes:
         self.cache += choose_augmentations(config, dataset) * augmented
 
     def flow(self, draws: int) -> float:
-        """Returns the bytes of the context and of the expert's activations, for so many noise `draws`."""
+        """Returns the bytes of the context and of the expert's activations, with `draws` draws of noise."""
         return self.context + activation_bytes(self.model.expert, draws * self.spec.horizon, self.dtype)
 
 

@@ -27,7 +27,7 @@ from objdream.vla.train.displacement import Displacer
 from objdream.vla.train.slot_cache import SlotCache, augmented_files, cached_rows, episode_rng, fixed_augmentation
 
 VIEW_CACHE = "views"
-NEW_EPISODE_WEIGHT = 3  # In fine-tuning, a new episode is drawn so many times as often as an old one.
+NEW_EPISODE_WEIGHT = 3  # In fine-tuning, a new episode is drawn this many times as often as an old one.
 CHUNK_FRAMES = 16
 FINISHED_S = 0.2  # In these last seconds of a demonstration, its task counts as finished.
 
@@ -234,7 +234,7 @@ class Sampler:
         return chunks, action_mask.cpu().numpy() & (disturbed.cumsum(1) == disturbed)
 
     def ahead(self, frame: np.ndarray, steps: Sequence[int]) -> tuple[np.ndarray, Tensor]:
-        """Returns the frames [B, steps] so many `steps` later, skipping pauses, and a mask of those in the episode."""
+        """Returns the frames [B, steps] that follow by each of `steps`, skipping pauses, and which are in the episode."""
         ahead = np.searchsorted(self.timeline, frame)[:, None] + np.array(steps)
         last = self.ends[self.episode_of[frame], None] - 1
         return self.timeline[np.minimum(ahead, last)], torch.from_numpy(ahead <= last).to(self.device)

@@ -56,7 +56,8 @@ def read_arrays(group: Any, keys: Sequence[str], path: Path, index: int) -> np.n
         name = f"{group.name}/{key}".lstrip("/")
         if not isinstance(array, h5py.Dataset):
             raise ObjDreamError(
-                f"{path} lacks {name}, so episode {index} was not recorded to its end", ErrorCode.DAMAGED_FILE
+                f"{path} lacks {name} for episode {index}: the recording was perhaps cut short, or uses other names",
+                ErrorCode.DAMAGED_FILE,
             )
         if array.dtype.kind not in "fiub" or array.ndim not in (1, 2) or not array.size:
             raise ObjDreamError(

@@ -27,7 +27,7 @@ ODD_RATIO = 3.0
 BGR_RATIO = 25.0
 SUDDEN_RATIO = 1.5
 MARGIN = 1.3  # a limit is this multiple of the largest value in the demonstrations
-MIN_TRAVEL = 0.03  # a motion under this fraction of a joint's range may not show in a frame
+MIN_TRAVEL = 0.03  # a motion under this fraction of a joint's range might not show in a frame
 
 # Maps each fault's description to its reason and to the axes of [H, W, 3] that it reverses.
 WIRING_FAULTS: dict[str, tuple[Reason, tuple[int, ...]]] = {

@@ -54,7 +54,7 @@ class InterlockMonitor:
         self._start_episode()
 
     def _start_episode(self) -> None:
-        self.commands = CommandTracker(stride=self.validator.spec.replan)
+        self.commands = CommandTracker(executed_steps=self.validator.spec.replan)
         self.states = StateTracker(self.validator.states)
         self.cameras = CameraTracker(self.validator.cameras, self.validator.states)
         self.gripper = GripperTracker()

@@ -35,7 +35,7 @@ class Transition(NamedTuple):
     state: np.ndarray  # [S]: the state in the second call
     actions: np.ndarray  # [K, A]: the commands, of which the robot may have run only the first few
     min_steps: int  # the fewest actions that the robot can have run
-    stride: int  # how many actions the robot probably ran
+    executed_steps: int  # how many actions the robot probably ran
     expected: np.ndarray  # [1 + K, S]: the result of `StateChecks.expected_changes`
 
 
@@ -140,7 +140,7 @@ class StateChecks:
 
         If the robot `may_jump` to the start of a new episode, a single uncommanded motion is too little for a fault.
         """
-        moved, state, actions, min_steps, stride, expected = transition
+        moved, state, actions, min_steps, executed_steps, expected = transition
         has_moved = self.has_moved(response.rest_position, state)
         uncommanded = 0
         if self.has_movements:
@@ -148,7 +148,7 @@ class StateChecks:
         # Only a change of the target counts as a command, because a joint may sag below a steady target.
         early = expected[: 1 + max(min_steps, self.spec.replan)]
         target_sizes = (early.max(0) - early.min(0)) / self.largest_state_steps
-        movement = actions[:stride].sum(0) * self.is_movement
+        movement = actions[:executed_steps].sum(0) * self.is_movement
         movement_sizes = np.abs(movement) / self.largest_action_steps
         command = max(response.command + movement_sizes.max(), target_sizes.max())
         waited = min_steps if command > MIN_COMMAND and (movement_sizes.any() or target_sizes.any()) else 0

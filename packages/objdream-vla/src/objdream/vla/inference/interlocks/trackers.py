@@ -25,7 +25,7 @@ MAX_OPPOSED_DISTANCE = 0.03  # how far the gripper may be seen to move one way w
 class CommandTracker:
     """A record of the actions that the robot was given, and an estimate of how many of them it ran."""
 
-    stride: int
+    executed_steps: int
     """How many actions of a chunk the caller was last seen to run before calling again."""
     chunk: np.ndarray | None = None
     """The chunk [H, A] that the last call returned."""
@@ -33,19 +33,19 @@ class CommandTracker:
     """The last action [A] that the robot ran, as far as that is known."""
 
     def update_last_action(self, sent: np.ndarray | None) -> None:
-        """Takes the last action from `sent` [k, A]. If the caller gave none, estimates it from the stride."""
+        """Takes the last action from `sent` [k, A]. If the caller gave none, estimates it from `executed_steps`."""
         if sent is not None and len(sent):
             self.last_action = sent[-1]
         elif sent is None and self.chunk is not None:
-            self.last_action = self.chunk[self.stride - 1]
+            self.last_action = self.chunk[self.executed_steps - 1]
 
     def update_stride(self, errors: np.ndarray) -> None:
-        """Picks the stride that best explains the state, and prefers the previous stride if several explain it.
+        """Picks the number of executed steps that best explains the state, and prefers the previous number.
 
         `errors` [K] has the distance between the state and the result of running 1 to K actions.
         """
-        change_of_stride = np.abs(np.arange(1, len(errors) + 1) - self.stride)
-        self.stride = 1 + int((change_of_stride + 10 * errors).argmin())
+        change_of_count = np.abs(np.arange(1, len(errors) + 1) - self.executed_steps)
+        self.executed_steps = 1 + int((change_of_count + 10 * errors).argmin())
 
 
 @dataclass
@@ -94,8 +94,8 @@ class StateTracker:
             return True
 
         self.elapsed_steps = checks.steps_taken(before, now) if sent is None else len(sent)
-        stride = commands.stride if sent is None else len(sent)
-        transition = Transition(moved, now, actions, self.elapsed_steps, stride, expected)
+        executed_steps = commands.executed_steps if sent is None else len(sent)
+        transition = Transition(moved, now, actions, self.elapsed_steps, executed_steps, expected)
         self.response = checks.update_response(self.response, transition, spans_episodes)
         self.latched_fault = self.latched_fault or jump or checks.check_direction(self.response)
         if sent is None and has_moved and not self.latched_fault:

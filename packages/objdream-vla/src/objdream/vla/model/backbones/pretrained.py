@@ -78,7 +78,7 @@ class Tokenizer:
         """Raises an error if the tokenizer has more tokens than the VLM's embedding table."""
         if len(self._tokenizer) > architecture["text_config"].get("vocab_size", math.inf):
             raise ObjDreamError(
-                f"{self.config.model} has more tokens than vlm.architecture: "
+                f"the tokenizer of {self.config.model} has more tokens than vlm.architecture allows: "
                 "to use that model's own weights, start from the small or paper preset",
                 ErrorCode.INVALID_SETTING,
             )
