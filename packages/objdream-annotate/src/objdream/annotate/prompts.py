@@ -75,7 +75,10 @@ class BoxesFile(Strict):
 def read_boxes(path: Path) -> BoxesFile:
     """Reads a boxes file and validates its structure."""
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise ObjDreamError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, which is too large for a boxes file")
+        raise ObjDreamError(
+            f"{path} is over {MAX_FILE_BYTES >> 20} MB, which is too large for a boxes file: "
+            "check that you named the right file"
+        )
     try:
         values = json.loads(path.read_bytes(), object_pairs_hook=_reject_repeated_keys)
     except (ValueError, RecursionError) as error:
@@ -110,7 +113,10 @@ def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> 
         for prompt in prompts:
             where = f"{path}: episode {index}, {prompt.phrase!r}"
             if prompt.frame > last:
-                raise ObjDreamError(f"{where}: frame {prompt.frame} is past the episode's last frame, {last}")
+                raise ObjDreamError(
+                    f"{where}: frame {prompt.frame} is past the episode's last frame, {last}: "
+                    "count frames from 0 within the episode"
+                )
             if prompt.box and not box_fits(prompt.box, size):
                 raise ObjDreamError(
                     f"{where}: {list(prompt.box)} is not [x0, y0, x1, y1] in pixels of a {size[1]} x {size[0]} frame"

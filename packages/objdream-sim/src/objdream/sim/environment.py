@@ -201,5 +201,6 @@ def require_widths(policy: Mapping[str, Any], action_width: int, state_width: in
     if (policy["action_width"], policy["state_width"]) != (action_width, state_width):
         raise ObjDreamError(
             f"the policy was not trained on {benchmark}: its actions have {policy['action_width']} numbers and its "
-            f"states have {policy['state_width']}, but they must have {action_width} and {state_width}"
+            f"states have {policy['state_width']}, but they must have {action_width} and {state_width}: "
+            "evaluate a policy that was trained on data from this benchmark"
         )

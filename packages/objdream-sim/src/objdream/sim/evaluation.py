@@ -43,7 +43,9 @@ def evaluate(
     if settings.delay is None:
         settings = replace(settings, replan=settings.replan or description["replan"])
     if (settings.replan or 0) > description["horizon"]:
-        raise ObjDreamError(f"--replan is {settings.replan}, but a chunk has only {description['horizon']} actions")
+        raise ObjDreamError(
+            f"--replan is {settings.replan}, but a chunk has only {description['horizon']} actions: lower --replan"
+        )
     stored_settings = settings.to_json() | selection.env_options()
 
     def run_case(env: Any, case: Case, previous_seed: int | None, video_path: Path) -> Outcome:

@@ -128,7 +128,10 @@ class GymnasiumBenchmark(BenchmarkEnv):
         success = self.read_success(self._observation, info)
         value = np.asarray(success)
         if value.size != 1 or value.item() not in (True, False):
-            raise ObjDreamError(f"the environment's success must be true or false, but it is {value.tolist()!r:.80}")
+            raise ObjDreamError(
+                f"the environment's success must be true or false, but it is {value.tolist()!r:.80}: "
+                "override read_success() in a subclass of GymnasiumBenchmark to convert it"
+            )
         return bool(value.item())
 
     def has_ended(self) -> bool:

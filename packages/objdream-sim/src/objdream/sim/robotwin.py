@@ -43,7 +43,9 @@ class RoboTwin(BenchmarkEnv):
         require_widths(policy, 14, 14, "RoboTwin's aloha-agilex")
         if not Path(selection.folder, "envs/_base_task.py").is_file():
             raise ObjDreamError(
-                f"{selection.folder} is not RoboTwin's checkout: it has no envs/_base_task.py", ErrorCode.NOT_FOUND
+                f"{selection.folder} is not RoboTwin's checkout: it has no envs/_base_task.py: "
+                "give --robotwin the checkout's top folder",
+                ErrorCode.NOT_FOUND,
             )
         os.chdir(selection.folder)  # RoboTwin opens files by relative paths
         sys.path[:0] = [selection.folder, f"{selection.folder}/scripts", f"{selection.folder}/description/utils"]

@@ -71,6 +71,7 @@ def finite_float32(values: np.ndarray, path: Path, name: str, episode: int) -> n
     if not np.isfinite(values).all():
         row = np.isfinite(values).all(1).argmin()
         raise ObjDreamError(
-            f"{path}: {name} is NaN or infinite in episode {episode}, row {row}", ErrorCode.INVALID_DATASET
+            f"{path}: {name} is NaN or infinite in episode {episode}, row {row}: correct that row",
+            ErrorCode.INVALID_DATASET,
         )
     return values

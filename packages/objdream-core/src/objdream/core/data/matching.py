@@ -88,8 +88,8 @@ def _check_units(
             label = Space(names=names).label(index)
             raise ObjDreamError(
                 f"{role} dimension {label} is {ratios[index]:.0f} times as large in {labels[large]} "
-                f"as in {labels[small]}, so their units differ: convert one, or if they do not, give that dimension's "
-                "unit in data.dimensions",
+                f"as in {labels[small]}, so their units probably differ: convert one, or if they do not, "
+                "give that dimension's unit in data.dimensions",
                 ErrorCode.INVALID_DATASET,
             )
 
@@ -104,7 +104,7 @@ def _check_order(first: Sequence[Episode], second: Sequence[Episode], role: Role
     if len(misplaced) > 1 and (elsewhere := int(overlap[misplaced[0]].argmax())) in misplaced:
         raise ObjDreamError(
             f"{role} dimension {misplaced[0]} of {labels[0]} has the values of dimension {elsewhere} of {labels[1]}, "
-            "so their columns are in different orders: give them the same names, or train them apart",
+            "which suggests that their columns are in different orders: give them the same names, or train them apart",
             ErrorCode.INVALID_DATASET,
         )
 

@@ -110,7 +110,9 @@ class ParquetPictures:
             return self._file(value)
         if not isinstance(value, bytes):
             raise ObjDreamError(
-                f"{self.path} {self._failure}: a row has neither a picture nor a path", ErrorCode.INVALID_DATASET
+                f"{self.path} {self._failure}: a row has neither a picture nor a path: "
+                "store a picture or its path in every row",
+                ErrorCode.INVALID_DATASET,
             )
         return value
 
@@ -160,7 +162,8 @@ class Hdf5Pictures:
             if not self._fits(pictures) or (is_raw and (pictures.shape[3], pictures.dtype) != (3, np.uint8)):
                 found = f"{pictures.dtype} {list(pictures.shape)}"
                 raise ObjDreamError(
-                    f"{self.path}: {self.name} is {found}, and not {self.length} RGB pictures",
+                    f"{self.path}: {self.name} is {found}, and not {self.length} RGB pictures: "
+                    "store one encoded picture or one uint8 [H, W, 3] array for each row",
                     ErrorCode.INVALID_DATASET,
                 )
             for first in range(0, len(rows), BATCH_ROWS):

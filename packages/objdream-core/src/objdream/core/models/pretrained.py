@@ -64,7 +64,9 @@ def load_model(kind: Any, source: str, **options: Any) -> Any:
         logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise ObjDreamError(
-            f"{source} is not a complete {kind.__name__}: it lacks the tensor {missing[0]}", ErrorCode.DAMAGED_FILE
+            f"{source} is not a complete {kind.__name__}: it lacks the tensor {missing[0]}: "
+            "name a model of that type, or download this one again",
+            ErrorCode.DAMAGED_FILE,
         )
     return model.eval()
 
@@ -90,12 +92,18 @@ def check_weights(expected: Mapping[str, Tensor], tensors: Mapping[str, Tensor],
     """Raises an error that names the file `source` unless `tensors` have exactly the `expected` names and shapes."""
     for name in sorted(expected.keys() | tensors.keys()):
         if name not in tensors:
-            raise ObjDreamError(f"{source} lacks the tensor {name}", ErrorCode.DAMAGED_FILE)
+            raise ObjDreamError(
+                f"{source} lacks the tensor {name}: use weights that match the model settings", ErrorCode.DAMAGED_FILE
+            )
         if name not in expected:
-            raise ObjDreamError(f"{source} has a tensor that its model does not: {name}", ErrorCode.DAMAGED_FILE)
+            raise ObjDreamError(
+                f"{source} has a tensor that its model does not: {name}. Use weights that match the model settings",
+                ErrorCode.DAMAGED_FILE,
+            )
         if tensors[name].shape != expected[name].shape:
             raise ObjDreamError(
                 f"in {source}, the shape of {name} is {list(tensors[name].shape)}, "
-                f"but the model needs {list(expected[name].shape)}",
+                f"but the model needs {list(expected[name].shape)}: "
+                "use weights that match the model settings",
                 ErrorCode.DAMAGED_FILE,
             )

@@ -106,7 +106,10 @@ def read_header(path: Path, kind: str | None = None) -> Header:
         values = _stored_header(file, path)
     header = validate(Header, migrated(values), str(path), ErrorCode.DAMAGED_FILE)
     if kind and header.kind != kind:
-        raise ObjDreamError(f"{path} holds an artifact of kind {header.kind!r} where {kind!r} is needed")
+        raise ObjDreamError(
+            f"{path} holds an artifact of kind {header.kind!r} where {kind!r} is needed: "
+            "put the right file in its place"
+        )
     return header
 
 
@@ -143,7 +146,9 @@ def _require_hash(path: Path, header: dict[str, Any], tensors: Mapping[str, Any]
 def _stored_header(file: Any, path: Path) -> dict[str, Any]:
     metadata = file.metadata() or {}
     if HEADER_KEY not in metadata:
-        raise ObjDreamError(f"{path} is a safetensors file, but not one that ObjDream wrote")
+        raise ObjDreamError(
+            f"{path} is a safetensors file, but not one that ObjDream wrote: use a file from an ObjDream run"
+        )
     text = metadata[HEADER_KEY]
     try:
         values = dict(json.loads(text))

@@ -35,7 +35,8 @@ def download(source: str | Path, kind: str, **options: Any) -> Path:
     except Exception as error:  # huggingface_hub raises many types of error, from several libraries
         raise ObjDreamError(
             f"could not get {kind} {source}: it is not a local folder, nor could Hugging Face give it "
-            f"({first_line(error)})",
+            f"({first_line(error)}): "
+            "check the name, the network and your Hugging Face login",
             ErrorCode.NOT_FOUND,
         ) from error
 

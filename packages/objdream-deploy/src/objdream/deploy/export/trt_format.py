@@ -64,8 +64,9 @@ class TrtEngine:
         self.context = self.engine and self.engine.create_execution_context()
         if not self.context:
             raise ObjDreamError(
-                f"{path} was built for another GPU or {library} version: run `objdream export --trt` on this "
-                "machine, after `pip install tensorrt` if its GPU is not an RTX 4090",
+                f"{path} cannot be loaded, probably because it was built for another GPU or {library} version: "
+                "run `objdream export --trt` on this machine, "
+                "after `pip install tensorrt` if its GPU is not an RTX 4090",
                 ErrorCode.OUT_OF_DATE,
             )
 
@@ -82,5 +83,7 @@ class TrtEngine:
         with torch.cuda.device(device):
             started = self.context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
         if not started:
-            raise ObjDreamError("TensorRT failed to run the engine, so no actions are returned")
+            raise ObjDreamError(
+                "TensorRT failed to run the engine, so no actions are returned: use the onnx or torch back end"
+            )
         return list(results.values())

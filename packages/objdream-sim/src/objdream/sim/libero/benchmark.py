@@ -41,7 +41,10 @@ class Libero(BenchmarkEnv):
         require_widths(policy, 7, 8, "LIBERO")
         external = policy["external_camera"]
         if len(policy["cameras"]) > 2:
-            raise ObjDreamError(f"the policy has {len(policy['cameras'])} cameras, but LIBERO has only 2")
+            raise ObjDreamError(
+                f"the policy has {len(policy['cameras'])} cameras, but LIBERO has only 2: "
+                "train a policy with at most 2 cameras in data.cameras"
+            )
         self.cameras = {name: AGENT_VIEW if name == external else WRIST_VIEW for name in policy["cameras"]}
         self.action_repeat = round(FPS / policy["fps"]) if policy["fps"] < MISLABELLED_FPS else 1
         self.selection = selection
@@ -57,7 +60,9 @@ class Libero(BenchmarkEnv):
         if "layout" in shifts and suites != [OBJECT_SUITE]:
             raise ObjDreamError(f"--shift layout shuffles the places of one suite: add --suite {OBJECT_SUITE}")
         if trials > TRIALS:
-            raise ObjDreamError(f"--episodes counts for each task, and a task has only {TRIALS} initial states")
+            raise ObjDreamError(
+                f"--episodes counts for each task, and a task has only {TRIALS} initial states: lower --episodes"
+            )
         if self.simulator.suite(suites[0]).n_tasks != TASKS:
             raise ObjDreamError(
                 "the installed `libero` package is LIBERO-Plus: give --python the Python that has LIBERO",

@@ -88,8 +88,8 @@ class InferenceRunner:
         outputs = self._forward_in_batches(inputs, [call.rollout.is_new for call in calls])
         if not all(output.actions.isfinite().all() for output in outputs):
             raise ObjDreamError(
-                "the policy computed NaN or infinite actions, so none are returned: its weights are faulty, so train "
-                "it again or load another policy",
+                "the policy computed NaN or infinite actions, so none are returned: its weights are probably "
+                "faulty, so train it again or load another policy",
                 ErrorCode.NOT_FINITE,
             )
 

@@ -83,14 +83,17 @@ def _require_same_robot(dataset: Dataset, policy: Policy) -> None:
     spec = policy.spec
     if missing := set(spec.cameras) - set(dataset.cameras):
         raise ObjDreamError(
-            f"{dataset.path} has no camera {missing.pop()}, which the policy needs", ErrorCode.INVALID_DATASET
+            f"{dataset.path} has no camera {missing.pop()}, which the policy needs: "
+            "replay a dataset that has the policy's cameras",
+            ErrorCode.INVALID_DATASET,
         )
     validate_images(spec, {camera: dataset[0].frame(camera, 0) for camera in spec.cameras})
     validate_numbers("a state", dataset[0].states[0], (len(spec.states),))
     validate_numbers("an action", dataset[0].actions[0], (len(spec.actions),))
     if abs(dataset.fps / spec.fps - 1) > 0.05:
         raise ObjDreamError(
-            f"{dataset.path} has {dataset.fps:g} steps a second, but the policy was trained at {spec.fps:g}",
+            f"{dataset.path} has {dataset.fps:g} steps a second, but the policy was trained at {spec.fps:g}: "
+            "replay a dataset that was recorded at the policy's rate",
             ErrorCode.INVALID_DATASET,
         )
 

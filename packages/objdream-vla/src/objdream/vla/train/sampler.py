@@ -114,7 +114,9 @@ class Sampler:
         usable = {False: is_usable & ~is_held_out, True: is_usable & is_held_out}
         if not usable[False].any():
             raise ObjDreamError(
-                "the robot never moves in any episode, so there is nothing to learn", ErrorCode.INVALID_DATASET
+                "the robot never moves in any episode, so there is nothing to learn: "
+                "check the dataset's actions and states with `objdream inspect`",
+                ErrorCode.INVALID_DATASET,
             )
         weights = np.array([NEW_EPISODE_WEIGHT if episode.index in new else 1 for episode in dataset])[self.episode_of]
         self.frames = {False: np.repeat(numbers, weights * usable[False]), True: np.flatnonzero(usable[True])}

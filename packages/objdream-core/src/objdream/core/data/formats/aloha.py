@@ -35,7 +35,9 @@ def read(file: Any, path: Path, index: int, config: DataConfig) -> Recording:
     # The recorder creates its arrays first and fills them afterwards, so an interrupted file holds zeros.
     if not (actions.any() and states.any()):
         raise ObjDreamError(
-            f"{path} was not saved to its end, and holds only zeros: record the episode again", ErrorCode.DAMAGED_FILE
+            f"{path} holds only zeros as its actions or states, so it was probably not saved to its end: "
+            "record the episode again",
+            ErrorCode.DAMAGED_FILE,
         )
     stored = file.get("observations/images", {})
     cameras = [name for name in stored if isinstance(stored[name], h5py.Dataset) and "depth" not in name]

@@ -132,7 +132,9 @@ def read_column(rows: pa.Table, name: str, path: Path, episode: int | str) -> np
         values = values.flatten()
     if not (pa.types.is_primitive(values.type) and len(values)):
         raise ObjDreamError(
-            f"{path}: the rows of {name} in episode {episode} are not numbers of one width", ErrorCode.INVALID_DATASET
+            f"{path}: the rows of {name} in episode {episode} are not numbers of one width: "
+            "give every row the same count of numbers",
+            ErrorCode.INVALID_DATASET,
         )
     return values.to_numpy(zero_copy_only=False).reshape(len(rows), -1)
 
@@ -154,5 +156,7 @@ def read_parquet(path: Path, needed: Sequence[str], is_wanted: Callable[[str], b
     with reading(path, "cannot be read as parquet", pa.ArrowException), pq.ParquetFile(path, pre_buffer=False) as file:
         names = file.schema_arrow.names
         if missing := [name for name in needed if name not in names]:
-            raise ObjDreamError(f"{path} has no column {missing[0]!r}", ErrorCode.INVALID_DATASET)
+            raise ObjDreamError(
+                f"{path} has no column {missing[0]!r}: add that column to the file", ErrorCode.INVALID_DATASET
+            )
         return file.read([name for name in names if name in needed or is_wanted(name)], use_threads=False)

@@ -61,13 +61,15 @@ def read_arrays(group: Any, keys: Sequence[str], path: Path, index: int) -> np.n
             )
         if array.dtype.kind not in "fiub" or array.ndim not in (1, 2) or not array.size:
             raise ObjDreamError(
-                f"{path}: {name} is {array.dtype} {list(array.shape)}, and not rows of numbers",
+                f"{path}: {name} is {array.dtype} {list(array.shape)}, and not rows of numbers: "
+                "store it as a numeric array with one row for each step",
                 ErrorCode.INVALID_DATASET,
             )
         pieces.append(finite_float32(array[()].reshape(len(array), -1), path, name, index))
         if len(pieces[-1]) != len(pieces[0]):
             raise ObjDreamError(
-                f"{path}: {name} has {len(pieces[-1])} rows, and {keys[0]} has {len(pieces[0])}",
+                f"{path}: {name} has {len(pieces[-1])} rows, and {keys[0]} has {len(pieces[0])}: "
+                "give both arrays one row for each step",
                 ErrorCode.INVALID_DATASET,
             )
     return np.hstack(pieces)
@@ -77,7 +79,9 @@ def check_lengths(actions: np.ndarray, states: np.ndarray, path: Path, index: in
     """Raises an error unless an episode has as many actions as states, and at least two of each."""
     if len(actions) != len(states) or len(actions) < 2:
         raise ObjDreamError(
-            f"{path}: episode {index} has {len(actions)} actions and {len(states)} states", ErrorCode.INVALID_DATASET
+            f"{path}: episode {index} has {len(actions)} actions and {len(states)} states: "
+            "record one action and one state for each step, and at least two steps",
+            ErrorCode.INVALID_DATASET,
         )
 
 

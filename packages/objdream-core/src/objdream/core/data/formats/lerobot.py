@@ -74,7 +74,11 @@ class _LeRobotReader:
         for index, episode_rows in self._episode_rows():
             copies[index].append(episode_rows)
         if not (copies or self.faults):
-            raise ObjDreamError(f"{self.root / 'data'} holds no episodes", ErrorCode.INVALID_DATASET)
+            raise ObjDreamError(
+                f"{self.root / 'data'} holds no episodes: "
+                "copy or download the dataset's parquet files into that folder",
+                ErrorCode.INVALID_DATASET,
+            )
         if len(copies) < (listed := self.meta.info.total_episodes):
             self.problems.append(f"the metadata lists {listed} episodes and {len(copies)} are on disk")
         rows: dict[int, _EpisodeRows] = {}
@@ -150,7 +154,8 @@ class _LeRobotReader:
     def _episode(self, index: int, file: Path, table: pa.Table) -> Episode:
         if "frame_index" in table.schema.names and (np.diff(_integers(table, "frame_index", file)) != 1).any():
             raise ObjDreamError(
-                f"{file}: episode {index} has rows missing or out of order, so its frames are unknown",
+                f"{file}: episode {index} has rows missing or out of order, so its frames are unknown: "
+                "restore the rows, so that frame_index rises by 1 in each row",
                 ErrorCode.INVALID_DATASET,
             )
         instruction, *others = self._instructions(index, file, table)
@@ -181,7 +186,8 @@ class _LeRobotReader:
         if numbered and (tasks or len(numbered) > 1):
             unknown = min(numbered - tasks.keys())
             raise ObjDreamError(
-                f"{file}: episode {index} uses task {unknown}, which the tasks file lacks", ErrorCode.INVALID_DATASET
+                f"{file}: episode {index} uses task {unknown}, which the tasks file lacks: add that task to the file",
+                ErrorCode.INVALID_DATASET,
             )
         return set(tasks.values()) if len(tasks) == 1 else {""}
 

@@ -82,7 +82,8 @@ class Metadata:
         if not parts or (version := f"v{parts[1]}.{parts[2] or 0}") not in LEROBOT_VERSIONS:
             known = ", ".join(LEROBOT_VERSIONS)
             raise ObjDreamError(
-                f"{self.root / LEROBOT_INFO} is LeRobot {stated}; ObjDream reads {known}: convert the dataset to one of these",
+                f"{self.root / LEROBOT_INFO} is LeRobot {stated}; ObjDream reads {known}: "
+                "convert the dataset to one of these",
                 ErrorCode.INVALID_DATASET,
             )
         return version

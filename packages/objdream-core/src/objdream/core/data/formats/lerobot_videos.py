@@ -95,7 +95,8 @@ class CameraVideos:
                 return None
             info_path = self.meta.root / LEROBOT_INFO
             raise ObjDreamError(
-                f"{info_path}: video_path cannot be filled in ({error!r})", ErrorCode.INVALID_DATASET
+                f"{info_path}: video_path cannot be filled in ({error!r}): correct that template",
+                ErrorCode.INVALID_DATASET,
             ) from None
 
     def _locate_unlisted(self) -> None:
