@@ -236,7 +236,7 @@ class Sampler:
         return chunks, action_mask.cpu().numpy() & (disturbed.cumsum(1) == disturbed)
 
     def ahead(self, frame: np.ndarray, steps: Sequence[int]) -> tuple[np.ndarray, Tensor]:
-        """Returns the frames [B, steps] that follow by each of `steps`, skipping pauses, and which are in the episode."""
+        """Returns the frames [B, steps] that are `steps` later, skipping pauses, and which are in the episode."""
         ahead = np.searchsorted(self.timeline, frame)[:, None] + np.array(steps)
         last = self.ends[self.episode_of[frame], None] - 1
         return self.timeline[np.minimum(ahead, last)], torch.from_numpy(ahead <= last).to(self.device)

@@ -39,7 +39,7 @@ class CommandTracker:
         elif sent is None and self.chunk is not None:
             self.last_action = self.chunk[self.executed_steps - 1]
 
-    def update_stride(self, errors: np.ndarray) -> None:
+    def estimate_executed_steps(self, errors: np.ndarray) -> None:
         """Picks the number of executed steps that best explains the state, and prefers the previous number.
 
         `errors` [K] has the distance between the state and the result of running 1 to K actions.
@@ -99,7 +99,7 @@ class StateTracker:
         self.response = checks.update_response(self.response, transition, spans_episodes)
         self.latched_fault = self.latched_fault or jump or checks.check_direction(self.response)
         if sent is None and has_moved and not self.latched_fault:
-            commands.update_stride((np.abs(expected[1:] - moved) / checks.largest_state_steps).max(1))
+            commands.estimate_executed_steps((np.abs(expected[1:] - moved) / checks.largest_state_steps).max(1))
         commands.update_last_action(sent)
         return False
 
