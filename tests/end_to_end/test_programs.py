@@ -50,7 +50,7 @@ def test_an_ablation_differs_from_the_full_model_only_in_its_switch(run_copy, mo
     row = Run.open(run_copy / "ablations/no-routing")
     assert row.config == full.with_settings({"components.routing": False}).config
     assert row.weights()["encoder"] == full.weights()["encoder"] and row.weights()["policy"] != full.weights()["policy"]
-    (run_copy / "nothing.yaml").write_text("stage2: {steps: 30}")
+    (run_copy / "nothing.yaml").write_text("stage2: {steps: 10}")
     assert "trained with stage2.steps=20" in refusal(*words)
 
 
