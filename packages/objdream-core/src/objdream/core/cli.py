@@ -113,7 +113,7 @@ class Options:
         run = Run.open(self.folder, self.overrides(), preset, create, annotating)
         if run.config.precision in QUANTISED:
             raise ObjDreamError(
-                f"precision {run.config.precision} is only for running a trained policy: leave it unset here",
+                f"precision {run.config.precision} is only for running a trained policy: leave precision unset here",
                 ErrorCode.INVALID_SETTING,
             )
         return run
@@ -158,8 +158,8 @@ class Options:
 def command(name: str, folder: str = "run") -> Callable[[Callable[..., Result]], click.Command]:
     """Returns a decorator that turns a function into the subcommand `name`, with the common options added.
 
-    The function takes `Options` as its first argument and returns the result to print. `folder` is the default of
-    `--run`.
+    The options are `--run`, whose default is `folder`, `--config`, `--set` and `--json`. The function takes `Options`
+    as its first argument and returns the result to print. Anything that the function prints itself goes to stderr.
     """
 
     def decorate(function: Callable[..., Result]) -> click.Command:

@@ -30,7 +30,10 @@ TILE_HEIGHT = 200
 
 
 def describe(paths: Sequence[Path], data: DataConfig, sheet: Path | None = None) -> dict[str, Any]:
-    """Describes the artifact, runs or datasets at `paths`. For datasets, it also saves a contact sheet to `sheet`."""
+    """Describes the artifact, runs or datasets at `paths`.
+
+    For datasets, a contact sheet is also saved to `sheet`, or to a new temporary folder if `sheet` is None.
+    """
     if len(paths) == 1 and paths[0].suffix == ".safetensors":
         return _describe_artifact(paths[0])
     is_run = [(results_folder(path) / RUN_FILE).exists() for path in paths]
@@ -86,13 +89,13 @@ def _describe_dataset(dataset: Dataset, data: DataConfig, sheet: Path | None) ->
 
 
 def _dimensions(space: Space) -> list[str]:
-    """Returns each dimension's name, unit and topology."""
+    """Returns each dimension's index, name and unit, and its period if it is an angle that wraps."""
     wraps = {index: f", wraps after {period:.4g}" for index, period in space.angles}
     return [f"{space.label(index)}: {unit}{wraps.get(index, '')}" for index, unit in enumerate(space.units)]
 
 
 def contact_sheet(dataset: Dataset, problems: list[str]) -> Image.Image:
-    """Returns a grid of sample frames as a policy would see them, with a row for every camera of a few episodes.
+    """Returns a grid of sample frames in upright RGB, with a labelled row for every camera of up to four episodes.
 
     If a frame cannot be read, its row is left out and the error message is appended to `problems`.
     """

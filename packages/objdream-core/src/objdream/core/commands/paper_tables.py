@@ -22,7 +22,7 @@ class Table:
     """One of the paper's result tables, which `objdream reproduce` trains and scores."""
 
     recipe: str | None
-    """The name of the recipe to train with, or None for the defaults of the `tiny` preset."""
+    """The name of the recipe to train with, or None for the tabletop table, which uses the `tiny` preset."""
     data: str
     """A description of the training data, which is shown to the user."""
     rows: Mapping[str, Sequence[str]]

@@ -11,7 +11,7 @@ from objdream.core.cli import PATH, Options, Result, command
 @click.argument("table", type=click.Choice(["libero", "robotwin", "ablations"]))
 @click.argument("datasets", type=PATH, nargs=-1, metavar="[DATASET]...")
 @click.option(
-    "--plan", is_flag=True, help="Only list the data, the cost, the settings that the paper omits, and its scores."
+    "--plan", is_flag=True, help="Only list the data, the cost, the paper's scores and the settings it omits."
 )
 @click.option("--tabletop", is_flag=True, help="Run the ablations on the tabletop, which needs no data and no GPU.")
 @click.option(
@@ -35,12 +35,12 @@ from objdream.core.cli import PATH, Options, Result, command
     help="The --episodes to pass to `objdream eval`, in place of the protocol's number.",
 )
 @click.option(
-    "--python", metavar="PATH", help="The Python of the environment that has LIBERO or RoboTwin, if this one does not."
+    "--python", metavar="PATH", help="The Python interpreter that has LIBERO or RoboTwin, if ObjDream's does not."
 )
 @click.option(
     "--plus-python",
     metavar="PATH",
-    help="The Python of the environment that has LIBERO-Plus. Without it, LIBERO-Plus is skipped.",
+    help="The Python interpreter that has LIBERO-Plus. Without this option, LIBERO-Plus is skipped.",
 )
 @click.option(
     "--robotwin", type=click.Path(True, file_okay=False, path_type=Path), help="The folder of the RoboTwin repository."

@@ -40,7 +40,7 @@ class Reproduction:
                 raise ObjDreamError(f"this table has no row {name!r}: {suggest(name, self.table.rows)}")
 
     def settings(self) -> dict[str, Any]:
-        """Returns the table's recipe, with the user's changes."""
+        """Returns the settings of the table's recipe as a nested dictionary, with `--config` and `--set` applied."""
         name = self.table.recipe
         recipe = read_overrides(PRESET_FOLDER / f"{name}.yaml") if name else {"preset": "tiny"}
         return merge(recipe, self.options.overrides())
@@ -52,7 +52,7 @@ class Reproduction:
         return path
 
     def plan(self) -> dict[str, Any]:
-        """Returns what `--plan` prints: the data, the cost, the settings that the paper omits, and its scores."""
+        """Returns what `--plan` prints: the data, the cost, the paper's scores and the settings it omits."""
         settings = self.settings()
         config = override(preset_config(settings["preset"]), settings)
         rows = list(self.rows or self.table.rows)
@@ -74,7 +74,11 @@ class Reproduction:
         }
 
     def run(self) -> dict[str, Any]:
-        """Prints the plan, trains and scores every selected row, and returns the scores beside the paper's."""
+        """Prints the plan, trains and scores every selected row, and returns the scores beside the paper's.
+
+        Each row's scores are also written to `scores.json` in its folder. LIBERO-Plus needs `plus_python`, and is
+        skipped without it.
+        """
         say("\n".join(result_lines(self.plan())))
         folder = self.options.folder
         is_tabletop = self.table.recipe is None
@@ -138,7 +142,8 @@ class Reproduction:
             fork(Run.open(base), run, with_policy=False)
         if Run.open(run).require(1).hash != Run.open(base).require(1).hash:
             raise ObjDreamError(
-                f"{run} has an older encoder than {base}, so they cannot be compared: move it away",
+                f"{run} has a different encoder from {base}, so they cannot be compared: "
+                f"move or delete {run}, so that the row is trained again",
                 ErrorCode.OUT_OF_DATE,
             )
         switches = [f"--set=components.{component}=false" for component in self.table.rows[name]]
@@ -146,7 +151,10 @@ class Reproduction:
         return run
 
     def _score(self, run: Path, evaluation: Evaluation) -> dict[str, Any]:
-        """Runs `objdream eval` and returns its main results, with the success rate of every suite and shift."""
+        """Runs `objdream eval` and returns its main results.
+
+        If there are more than two suites and shifts in all, the success rate of each is added, except for `none`.
+        """
         python = self.plus_python if evaluation.benchmark == "libero-plus" else self.python
         given = {"--episodes": self.episodes, "--python": python, "--robotwin": self.robotwin}
         words = [word for option, value in given.items() if value for word in (option, value)]

@@ -65,7 +65,10 @@ def all_settings() -> list[Setting]:
 
 
 def find_settings(pattern: str) -> list[Setting]:
-    """Returns the settings whose keys match `pattern`. If there are none, it searches the descriptions."""
+    """Returns the settings whose keys contain `pattern`, or match it as a glob, ignoring case.
+
+    If no key does, the settings whose descriptions contain `pattern` are returned. No match at all raises an error.
+    """
     settings = all_settings()
     wanted = pattern.strip().lower()
     found = [setting for setting in settings if wanted in setting.key or fnmatchcase(setting.key, wanted)]
@@ -111,7 +114,7 @@ def as_markdown(settings: Sequence[Setting]) -> str:
 
 
 def description(model: type[BaseModel], field: str) -> str:
-    """Returns the docstring under a field, in the class that last declares it."""
+    """Returns the docstring under a field, from the most derived class that declares the field, or ""."""
     owner = next(parent for parent in model.__mro__ if field in inspect.get_annotations(parent))
     return _docstrings().get((owner.__name__, field), "")
 

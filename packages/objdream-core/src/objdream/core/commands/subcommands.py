@@ -30,7 +30,8 @@ def objdream(*words: object, processes: int = 1) -> dict[str, Any]:
             raise
     if child.returncode:
         raise ObjDreamError(
-            f"`objdream {arguments[0]}` stopped before it finished: run the same command again to resume",
+            f"`objdream {arguments[0]}` stopped before it finished: "
+            "correct any error that it printed above, and run the same command again to resume",
             ErrorCode.INTERRUPTED,
         )
     json_lines = [line for line in output.splitlines() if line.startswith(b"{")]  # NCCL also prints to stdout

@@ -33,9 +33,9 @@ def train(
     restart: bool,
     discard: bool,
 ) -> Result:
-    """Train the encoder (1), the policy (2), then its expert (3).
+    """Train the encoder (stage 1), the policy (2), then its action expert (3).
 
-    If you run it again, it resumes an interrupted training, fine-tunes the policy on new episodes, or trains again the
+    A second `train` resumes an interrupted training, fine-tunes the policy on new episodes, or trains again the
     stages that a changed setting affects. The present policy stays in use until the new one is finished.
 
     \b

@@ -32,7 +32,10 @@ class VideoSpan:
 
 
 def frames_in_order(frame_times: np.ndarray, span: VideoSpan, rows: int, fps: float) -> range:
-    """Returns the positions of all frames in the span. The first `rows` of them belong to the episode's rows."""
+    """Returns the positions of all frames in the span. The first `rows` of them belong to the episode's rows.
+
+    Raises `UnalignedError` if the span has fewer frames than `rows`.
+    """
     first, last = np.searchsorted(frame_times, np.array([span.start_s, span.end_s]) - 0.5 / fps)
     if last - first < rows:
         raise UnalignedError(f"has {max(0, last - first)} frames from {span.start_s:g} s on, for {rows} rows")
@@ -81,7 +84,7 @@ def _bounds(frame_times: np.ndarray, span: VideoSpan, rows: int, fps: float) -> 
 def _paired(
     frame_times: np.ndarray, row_times: np.ndarray, frame_period: float, row_period: float
 ) -> np.ndarray | None:
-    """Returns each row's frame when the two counts differ, or None if no pairing fits the times."""
+    """Returns the position of each row's frame when frames and rows differ in number, or None if no pairing fits."""
     # Row times may start late because the first rows were trimmed, or only because their clock has another origin.
     if row_times[0] > 0.5 * row_period:
         found = _at_times(frame_times, row_times, frame_period, row_period)
@@ -100,7 +103,7 @@ def _paired(
 def _at_times(
     frame_times: np.ndarray, row_times: np.ndarray, frame_period: float, row_period: float
 ) -> np.ndarray | None:
-    """Returns the frame that was showing at each row's time.
+    """Returns the position of the frame that was showing at each row's time.
 
     Returns None if a row has no recent frame, or if the video goes on for too long after the rows.
     """
@@ -120,5 +123,5 @@ def _cause(frame_times: np.ndarray, row_times: np.ndarray, frame_period: float, 
         return "some rows have no frame near their time: record the episode again"
     fix = "record or copy the episode again"
     if len(row_times) < len(frame_times) <= len(row_times) * (1 + SPARE_FRACTION) + SPARE_FRAMES:
-        fix = "--set data.video_timing=in_order if the spare frames are the last ones"
+        fix = "add --set data.video_timing=in_order if the spare frames are the last ones"
     return f"the video lasts {video_s:.2f} s but the rows last {rows_s:.2f} s: {fix}"

@@ -20,8 +20,9 @@ def has_proportions(size: tuple[int, ...], reference: tuple[int, ...]) -> bool:
 def check_dataset(dataset: Dataset, pictures: bool = True) -> Dataset:
     """Returns the dataset with every episode that cannot be trained on moved to `faults`.
 
-    An unused camera that has a fault is dropped. Every video is opened. With `pictures`, a few frames of each video are
-    also decoded, to find black and frozen cameras.
+    Every video is opened and its first frame is decoded. With `pictures`, a few more frames of each used camera are
+    decoded, to find black and frozen cameras. An unused camera that has a fault is dropped. An error is raised if no
+    episode remains, or if a used camera's aspect ratio differs between episodes.
     """
     used = used_cameras(dataset.cameras, dataset.settings, dataset.external)
     activities: dict[str, dict[Episode, CameraActivity]] = {camera: {} for camera in used}
@@ -67,7 +68,10 @@ def _instruction_fault(episode: Episode) -> str | None:
 
 
 def _without_dead(dataset: Dataset, camera: str, activities: dict[Episode, CameraActivity]) -> Dataset:
-    """Returns the dataset without the episodes in which `camera` is black or frozen."""
+    """Returns the dataset without the episodes in which `camera` is black or frozen.
+
+    If the camera never changes in any episode, all are kept, and a warning is added provided that the robot moves.
+    """
     is_external = camera_has_name(camera, dataset.settings.camera or dataset.external)
     remaining = {episode: activities[episode] for episode in dataset if episode in activities}
     faults, problem = find_dead_episodes(camera, remaining, is_external)

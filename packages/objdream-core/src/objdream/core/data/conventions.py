@@ -21,7 +21,7 @@ def is_libero(robot: str | None) -> bool:
 class Conventions(Strict):
     """A record of how a dataset stores its images and gripper commands.
 
-    It is saved with the policy, so that simulators and servers can apply it.
+    The record is saved with the policy, for evaluation and serving to read.
     """
 
     orientation: Orientation = "upright"
@@ -36,11 +36,14 @@ class Conventions(Strict):
         return to_upright(stored[..., ::-1] if self.bgr else stored, self.orientation)
 
     def picture_changes(self) -> list[tuple[str, object]]:
-        """Returns the changes that are made to stored frames, as (field, value) pairs for use in hashes."""
+        """Returns `orientation` and `bgr` as (field, value) pairs for use in hashes, omitting any default value."""
         return list(self.model_dump(include={"orientation", "bgr"}, exclude_defaults=True).items())
 
     def with_gripper(self, actions: np.ndarray, wanted: Gripper) -> np.ndarray:
-        """Converts the dataset's actions [..., A] for a robot whose gripper opens and closes at the `wanted` values."""
+        """Converts the dataset's actions [..., A] for a robot whose gripper opens and closes at the `wanted` values.
+
+        If the dataset's gripper values are unknown, the actions are returned unchanged.
+        """
         recorded = self.gripper
         if recorded is None:
             return actions

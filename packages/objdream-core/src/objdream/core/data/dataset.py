@@ -24,7 +24,7 @@ def camera_has_name(camera: str, name: str | None) -> bool:
 
 
 def used_cameras(cameras: Sequence[str], config: DataConfig, external: str | None = None) -> list[str]:
-    """Returns the cameras that the policy or the object encoder sees.
+    """Returns the cameras that `data.cameras` names and the external camera, or all if that setting matches none.
 
     A fault in any other camera does not cause an episode to be left out.
     """
@@ -108,7 +108,10 @@ class Episode:
         return {}
 
     def fingerprint(self, camera: str) -> str:
-        """Returns a hash of a camera's frames. Moving the files or renumbering the episode does not change it."""
+        """Returns a hash that identifies a camera's frames. Moving the files or renumbering the episode keeps the hash.
+
+        For pictures that are not stored as video, only the first frame or the first and last frames are hashed.
+        """
         if camera not in self._fingerprints:
             content = self._source(camera).fingerprint()
             self._fingerprints[camera] = digest(len(self), camera, content, self.conventions.picture_changes())
@@ -178,9 +181,9 @@ class Dataset:
         return self.episodes[0].conventions
 
     def may_contain(self, index: int) -> bool:
-        """Returns whether an absent episode may exist but be unreadable.
+        """Returns whether episode `index` could be among those that were left out as faulty.
 
-        An unreadable file that holds several episodes could hold any index.
+        That is so if `faults` lists the index, or lists an unreadable file whose episode indices are unknown.
         """
         return any(key == index or isinstance(key, str) for key in self.faults)
 
@@ -217,13 +220,14 @@ class Dataset:
         return matches[0]
 
     def policy_cameras(self, names: Sequence[str]) -> list[str]:
-        """Returns the cameras that `data.cameras` names, or all of them if it names none."""
+        """Returns the full names of the cameras in `names` (the setting `data.cameras`), or of all if it is empty."""
         return list(dict.fromkeys(map(self.camera, names))) or self.cameras
 
     def external_camera(self, name: str | None = None) -> str:
         """Returns the camera that the object encoder sees.
 
-        That is `name` if given, or else the format's external camera, or else the only camera that is not on a wrist.
+        That is `name` if given, or else the format's external camera, or else the only camera without "wrist",
+        "hand" or "gripper" in its name. If there is not exactly one such camera, an error is raised.
         """
         if name := name or self.external:
             return self.camera(name)

@@ -42,7 +42,10 @@ def sampled_rows(episode: Episode) -> list[int]:
 
 
 def measure_activity(episode: Episode, camera: str) -> CameraActivity | None:
-    """Compares a few frames of one camera in an episode. Returns None if the episode is too short to judge."""
+    """Returns whether a camera was black or still between each consecutive pair of an episode's `sampled_rows`.
+
+    Returns None if the episode is too short to give `SAMPLES` distinct rows.
+    """
     rows = sampled_rows(episode)
     if len(set(rows)) < SAMPLES:
         return None
@@ -57,7 +60,10 @@ def measure_activity(episode: Episode, camera: str) -> CameraActivity | None:
 def find_dead_episodes(
     camera: str, activities: dict[Episode, CameraActivity], is_external: bool
 ) -> tuple[dict[int, str], str | None]:
-    """Returns the reason to leave out each affected episode, and a warning if the camera never changes at all.
+    """Returns the reason to leave out each episode in which the camera is black or frozen, and a warning or None.
+
+    The reasons are keyed by episode index. If the camera never changes in any episode, none is left out, and the
+    warning says so provided that the robot moves.
 
     A still picture is a fault only if comparable episodes show a change at the same stage. The robot may be working out
     of view, and a camera on an idle arm sees nothing move.

@@ -18,7 +18,8 @@ AUGMENTED_FRAMES = 2500  # A dataset with fewer frames than this is cached in se
 def choose_horizon(config: Config, dataset: Dataset) -> int:
     """Returns the action horizon H_a, which is the number of actions in a chunk.
 
-    The default is at most half a typical demonstration, because a longer chunk would be mostly padding.
+    The setting `policy.horizon` decides, or else `policy.horizon_s`. The default is one second, but at most half the
+    median demonstration without its idle rows, because a longer chunk would be mostly padding.
     """
     if config.policy.horizon:
         return config.policy.horizon
@@ -29,7 +30,11 @@ def choose_horizon(config: Config, dataset: Dataset) -> int:
 
 
 def choose_replan(dataset: Dataset, horizon: int) -> int:
-    """Returns how many actions of a chunk to run before the next policy call. A faster robot gets fewer."""
+    """Returns how many actions of a chunk to run before the next policy call.
+
+    That is the number of steps in which the fastest state dimension typically travels a quarter of its range, limited
+    to between 1 and half of `horizon`.
+    """
     motion = Motion.measure(dataset)
     states = motion.rows(dataset).states
     ranges = motion.states.typical_ranges(np.ptp(states, axis=0))
@@ -39,6 +44,9 @@ def choose_replan(dataset: Dataset, horizon: int) -> int:
 
 
 def choose_augmentations(config: Config, dataset: Dataset) -> int:
-    """Returns the number of fixed augmentations for which the frozen models' outputs are cached."""
+    """Returns the number of fixed augmentations for which the frozen models' outputs are cached.
+
+    Unless `stage2.augmentations` gives the number, it is enough to reach 2,500 frames in all, but at most 4.
+    """
     frames = sum(map(len, dataset))
     return config.stage2.augmentations or min(MAX_AUGMENTATIONS, math.ceil(AUGMENTED_FRAMES / frames))

@@ -17,6 +17,7 @@ MAX_NOISE_CORRELATION = 0.2  # Errors from lag or contact correlate far more tha
 def actuation_noise(rows: Rows, gains: Sequence[tuple[int, int, float]], usable: np.ndarray) -> np.ndarray:
     """Returns by how much the robot overshot each movement in `gains`, as float32 [frames, A] in action units.
 
+    `gains` is `Motion.gains`. An undershoot has the opposite sign, and every value that is not measured is zero.
     Only the rows marked in `usable`, bool [frames], are measured. A dimension stays zero unless its errors are white
     noise, as when noise was injected to demonstrate corrections.
     """
@@ -33,7 +34,8 @@ def disturbed_steps(rows: Rows, moving: np.ndarray) -> np.ndarray:
     """Returns a bool mask [frames] of the rows after which the state changed in a way the action does not explain.
 
     A linear model predicts each change from the action and the last two states. Only the rows marked in `moving`, bool
-    [frames], are examined.
+    [frames], are examined. Nothing is marked if there are too few rows to fit the model. A dimension is ignored if the
+    model predicts it poorly, or if its large errors occur in over two thirds of the episodes.
     """
     states = rows.states.astype(np.float64)
     disturbed = np.zeros(len(states), bool)

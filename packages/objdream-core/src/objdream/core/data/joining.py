@@ -14,7 +14,9 @@ RATE_TOLERANCE = 0.01  # Frame rates that differ by at most this fraction count 
 def join_datasets(datasets: Sequence[Dataset]) -> Dataset:
     """Returns one dataset with the episodes of all `datasets`, and only the cameras that every episode has.
 
-    Raises an error if the datasets differ in robot, frame rate, widths, units or gripper convention.
+    Episode e of dataset n gets the index `n * DATASET_STRIDE + e`, and named columns are put in the first dataset's
+    order. Raises an error if the datasets differ in robot, frame rate, action or state width, units or gripper
+    convention, or if no camera is in every episode.
     """
     first = datasets[0]
     for dataset in datasets:
@@ -48,7 +50,7 @@ def join_datasets(datasets: Sequence[Dataset]) -> Dataset:
 
 
 def _check_alike(first: Dataset, other: Dataset) -> None:
-    """Raises an error unless both datasets are of the same robot at the same rate, as one policy needs."""
+    """Raises an error unless both datasets have the same robot, rate, action and state widths and gripper values."""
     widths = {(episode.actions.shape[1], episode.states.shape[1]) for episode in (first[0], *other)}
     where = f"the episodes of {first.path}" if other is first else f"{first.path} and {other.path}"
     if len(widths) > 1:
@@ -58,17 +60,18 @@ def _check_alike(first: Dataset, other: Dataset) -> None:
         )
     if abs(other.fps / first.fps - 1) > RATE_TOLERANCE:
         raise ObjDreamError(
-            f"{where} have different frame rates, {first.fps:g} and {other.fps:g}: train them apart, or "
-            "--set data.fps if one is mislabelled",
+            f"{where} have different frame rates, {first.fps:g} and {other.fps:g}: train a separate policy on each, "
+            "or add --set data.fps=HZ if one is mislabelled",
             ErrorCode.INVALID_DATASET,
         )
     if first.robot and other.robot and first.robot.casefold() != other.robot.casefold():
         raise ObjDreamError(
-            f"{where} are of different robots, {first.robot} and {other.robot}: train them apart, or "
-            "--set data.robot=NAME if they are the same robot",
+            f"{where} are of different robots, {first.robot} and {other.robot}: train a separate policy on each, "
+            "or add --set data.robot=NAME if they are the same robot",
             ErrorCode.INVALID_DATASET,
         )
     if first.conventions.gripper != other.conventions.gripper:
         raise ObjDreamError(
-            f"{where} open and close the gripper with different values: train them apart", ErrorCode.INVALID_DATASET
+            f"{where} open and close the gripper with different values: train a separate policy on each",
+            ErrorCode.INVALID_DATASET,
         )

@@ -106,7 +106,10 @@ def _correlation_with_change(rows: Rows) -> np.ndarray:
 
 
 def measure_gains(rows: Rows, movements: list[int]) -> list[tuple[int, int, float]]:
-    """Returns (action index, state index, gain) for each of `movements` that a state follows within one step."""
+    """Returns (action index, state index, gain) for each of `movements` that a state follows within one step.
+
+    `movements` lists action dimensions. The gain is the state's change in one step for each unit of the action.
+    """
     changes = rows.state_changes()
     gains = []
     for index in movements:
@@ -175,7 +178,7 @@ class _MotionEvidence:
         return "delta" if is_delta else "gripper"
 
     def kind(self, index: int) -> Kind:
-        """Returns the kind of a dimension about which nothing else is known."""
+        """Infers a dimension's kind from the motion. The result is "unknown" if the motion does not show the kind."""
         levels = self.levels[index]
         is_discrete = len(levels) <= MAX_DISCRETE_LEVELS
         is_followed = index in self.followed
@@ -195,7 +198,11 @@ class _MotionEvidence:
         return "target" if self.with_next_state[index] > FOLLOWING_CORRELATION and not is_discrete else "unknown"
 
     def is_switch(self, index: int) -> bool:
-        """Returns whether a dimension has two values that look like a gripper's open and closed commands."""
+        """Returns whether a dimension has exactly two values, which could be a gripper's open and closed commands.
+
+        They could if they are one of `SWITCH_VALUES`, if neither is zero, or if this is the last dimension and some
+        episode starts or ends with a value other than zero.
+        """
         levels = self.levels[index]
         if len(levels) != 2:
             return False
@@ -207,7 +214,7 @@ class _MotionEvidence:
         return bool(self.levels[index][0] < 0 < self.levels[index][-1])
 
     def _state_jumps(self, index: int) -> bool:
-        """Returns whether the state that follows this action changes faster than a position could."""
+        """Returns whether the state that follows this action ever moves over a quarter of its range in one step."""
         joint = self.followed[index]
         largest_change = np.abs(self.rows.state_changes()[:, joint]).max(initial=0)
         return bool(largest_change > ABRUPT_FRACTION * np.ptp(self.rows.states[:, joint]) > 0)

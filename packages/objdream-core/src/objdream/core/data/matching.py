@@ -26,7 +26,7 @@ ROLES: tuple[Role, ...] = ("state", "action")
 def match_columns(first: Dataset, other: Dataset) -> Dataset:
     """Returns `other` with its named columns in the order that `first` has.
 
-    Raises an error if the units differ, or if the orders differ and the names do not show how.
+    Raises an error if the values suggest different units, or if the orders differ and the names do not show how.
     """
     for role in ROLES:
         wanted = list(getattr(first, f"{role}_names"))
@@ -41,7 +41,7 @@ def match_columns(first: Dataset, other: Dataset) -> Dataset:
         elif not is_matched and moved:
             raise ObjDreamError(
                 f"{first.path} and {other.path} have {role} dimension {min(moved)} in different places, and "
-                "their dimensions do not have the same names: train them apart",
+                "their dimensions do not have the same names: train a separate policy on each",
                 ErrorCode.INVALID_DATASET,
             )
         labels = str(first.path), str(other.path)
@@ -52,7 +52,7 @@ def match_columns(first: Dataset, other: Dataset) -> Dataset:
 
 
 def check_sessions(dataset: Dataset) -> None:
-    """Raises an error if a dataset was merged from recording sessions whose states are in different units."""
+    """Raises an error if some episodes' states are so much larger than others' that their units probably differ."""
     moving = [episode for episode in dataset if len(episode) > 1 and np.ptp(episode.states, axis=0).any()]
     if len(moving) < 2 or moving[0].states.shape[1] < 3:
         return
@@ -88,14 +88,14 @@ def _check_units(
             label = Space(names=names).label(index)
             raise ObjDreamError(
                 f"{role} dimension {label} is {ratios[index]:.0f} times as large in {labels[large]} "
-                f"as in {labels[small]}, so their units probably differ: convert one, or if they do not, "
-                "give that dimension's unit in data.dimensions",
+                f"as in {labels[small]}, so their units probably differ: convert both to one unit or, if the units are "
+                "the same, give that dimension's unit in data.dimensions",
                 ErrorCode.INVALID_DATASET,
             )
 
 
 def _check_order(first: Sequence[Episode], second: Sequence[Episode], role: Role, labels: tuple[str, str]) -> None:
-    """Raises an error if unnamed columns seem to be in different orders, because they have each other's ranges."""
+    """Raises an error if columns seem to be in different orders, because they have each other's ranges of values."""
     low, high = np.quantile(_values(first, role), [0.01, 0.99], 0)
     other_low, other_high = np.quantile(_values(second, role), [0.01, 0.99], 0)
     shared = np.minimum(high[:, None], other_high) - np.maximum(low[:, None], other_low)
@@ -104,7 +104,8 @@ def _check_order(first: Sequence[Episode], second: Sequence[Episode], role: Role
     if len(misplaced) > 1 and (elsewhere := int(overlap[misplaced[0]].argmax())) in misplaced:
         raise ObjDreamError(
             f"{role} dimension {misplaced[0]} of {labels[0]} has the values of dimension {elsewhere} of {labels[1]}, "
-            "which suggests that their columns are in different orders: give them the same names, or train them apart",
+            "which suggests that their columns are in different orders: give them the same names in both datasets, "
+            "or train a separate policy on each",
             ErrorCode.INVALID_DATASET,
         )
 

@@ -19,7 +19,7 @@ MOVEMENTS = ("delta", "velocity")
 
 
 class Motion(Strict):
-    """A description of a robot: what each action and state dimension means, and how far each moved.
+    """A description of a robot: what each action and state dimension means, and how actions changed.
 
     It is measured from the demonstrations and saved with the policy. Training, the interlocks and the driver all read
     it. A "target" is a position that a joint should reach. A "movement" is a delta or a velocity.
@@ -28,11 +28,14 @@ class Motion(Strict):
     kinds: list[Kind]
     """The kind of each action dimension."""
     largest_change: list[float]
-    """The largest recorded change of each action dimension from one step to the next."""
+    """The largest recorded change of each action dimension from one step to the next.
+
+    For a delta or a velocity, an episode's first action counts as a change from zero.
+    """
     leads: list[tuple[int, int, float, float]]
-    """For each action that a joint follows: its index, the state's index, and the range of action minus state."""
+    """For each action that a joint follows: action index, state index, and the least and greatest action - state."""
     gains: list[tuple[int, int, float]] = Field(default_factory=list)
-    """For each movement that the state reflects: its index, the state's index, and the state's change per unit."""
+    """For each movement that the state reflects: action index, state index, and state change per unit of action."""
     copies: list[int] = Field(default_factory=list)
     """The action dimensions that were recorded as copies of the state. Each is learnt from the next row."""
     actions: Space = Space()
@@ -98,7 +101,11 @@ class Motion(Strict):
         return rows
 
     def near(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """Returns `actions` [..., K, A] unwrapped, with each angle on the same turn as in `state` [..., S]."""
+        """Returns `actions` [..., K, A] with angles unwrapped and sign flips removed.
+
+        An angle that a joint follows starts on the same turn as that joint in `state` [..., S], apart from any whole
+        turns that separated them in the recordings. Other rotations start nearest to `self.actions.centre`.
+        """
         if not self.actions.rotations:
             return actions
         anchors = np.tile(self.actions.centre, (*state.shape[:-1], 1))

@@ -9,7 +9,7 @@ from objdream.core.data.rows import find_glitches
 
 
 def motion_problems(dataset: Dataset, pause_s: float) -> list[str]:
-    """Returns warnings about a dataset's actions and states. Each says how training handles the problem."""
+    """Returns warnings about a dataset's actions and states. Each also says what the consequence is."""
     motion = Motion.measure(dataset)
     return [*_idle_problems(dataset, pause_s), *_dimension_problems(dataset, motion)]
 

@@ -22,7 +22,8 @@ def open_dataset(*sources: str | Path, skip_faulty: bool = False, **settings: An
 
     The format may be LeRobot, HDF5 or one that a plug-in adds. The keyword `settings` are those of the `data` section.
     An episode that cannot be read raises `ObjDreamError` with the code `INVALID_DATASET`. With `skip_faulty`, that
-    episode is left out and listed in `Dataset.faults` instead.
+    episode is left out and listed in `Dataset.faults` instead, unless no episode remains. Frames are read on demand, so
+    a damaged video may raise an error only later.
     """
     if not sources:
         raise ObjDreamError("name at least one dataset")

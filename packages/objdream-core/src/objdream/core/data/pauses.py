@@ -28,7 +28,8 @@ def jitter(values: np.ndarray, space: Space) -> np.ndarray:
 def idle_frames(dataset: Dataset, pause_s: float, motion: Motion | None = None) -> list[np.ndarray]:
     """Returns a bool mask [T] for each episode of the initial wait, and of later pauses longer than `pause_s`.
 
-    Training skips these rows. A policy that learnt them would wait too, and it has no clock to tell it when to stop.
+    The initial wait counts if it lasts at least 0.3 s and 3 rows. A standstill after the last motion does not count.
+    Training skips these rows, because a policy that learnt them would wait too, with no clock to end the wait.
     """
     motion = motion or Motion.measure(dataset)
     rows = motion.rows(dataset)

@@ -22,7 +22,7 @@ class Phrase(Strict):
 
 
 def canonical(text: str) -> str:
-    """Normalises text for comparison: lower case, single spaces and no closing punctuation."""
+    """Normalises text for comparison: lower case, single spaces, and no "." or "!" at either end."""
     return " ".join(text.casefold().split()).strip(" .!")
 
 
@@ -75,7 +75,7 @@ def slot_indices(objects: Sequence[Phrase], slots: int) -> list[int]:
     for role, available in slots_by_role.items():
         texts = [phrase.text for phrase in objects if phrase.role == role]
         if len(texts) > len(available):
-            fix = "name fewer" + (", or train with more encoder.slots" if role == "object" else "")
+            fix = "name fewer phrases" + (", or train with a larger encoder.slots" if role == "object" else "")
             raise ObjDreamError(
                 f"there are {len(texts)} {role} phrases for {len(available)} slots ({', '.join(texts)}): {fix}"
             )
@@ -106,10 +106,10 @@ class PhraseBook(Strict):
         return cls(grippers=grippers, entries=entries)
 
     def most_common_phrases(self, instruction: str) -> list[str] | None:
-        """Returns the most common phrases of a training instruction.
+        """Returns the object phrases that most training episodes with this instruction have.
 
-        A training instruction in which phrases were replaced by other training phrases gives those other phrases. Any
-        other instruction gives None.
+        A new instruction is also understood if it is a training instruction with other training phrases filled in.
+        After training on "lift the cup" and "push the box", "lift the box" gives ["box"]. Any other gives None.
         """
         text = canonical(instruction)
         if text in self.entries:
@@ -131,10 +131,10 @@ class PhraseBook(Strict):
         return pattern, {tuple(pattern.split(text)[::2]) for text in literal}
 
     def unambiguous_phrases(self, instruction: str) -> list[str] | None:
-        """Returns an instruction's most common phrases if they hold for any scene, and otherwise None.
+        """Returns the result of `most_common_phrases`, or None if the phrases depend on the scene.
 
-        The result is None for an unknown instruction. It is also None if a phrase has a "left" or "right" that the
-        instruction lacks, because that side came from a training scene.
+        They depend on the scene if any training phrase of this instruction has a "left" or "right" that the
+        instruction lacks.
         """
         entries = self.entries.get(canonical(instruction), [])
         sides = {split_side(phrase)[0] for phrases in entries for phrase in phrases} - {""}

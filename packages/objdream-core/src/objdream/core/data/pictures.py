@@ -73,7 +73,7 @@ class ParquetPictures:
     def check(self) -> None:
         """Checks that the files named by the cells exist.
 
-        Embedded images need no check, because a truncated parquet file does not open.
+        The check stops at the first cell that holds an image's bytes, because a truncated parquet file does not open.
         """
         for cell in self._cells():
             if not isinstance(self._content(cell), Path):
@@ -131,12 +131,13 @@ class ParquetPictures:
             found = next((file for file in inside if file.is_file()), None)
         if not inside:
             raise ObjDreamError(
-                f"{self.path} names the picture {name}, which is outside the dataset: embed it",
+                f"{self.path} names the picture {name}, which is outside the dataset: copy the picture into the "
+                "dataset's folder and store its relative path, or store its bytes in the row",
                 ErrorCode.INVALID_DATASET,
             )
         if not found:
             raise ObjDreamError(
-                f"{self.path} names the picture {inside[-1]}, which is missing: copy the pictures too",
+                f"{self.path} names the picture {inside[-1]}, which is missing: copy the picture files with the rows",
                 ErrorCode.NOT_FOUND,
             )
         return found
@@ -151,7 +152,7 @@ class Hdf5Pictures:
     length: int
     """The number of rows in the episode."""
     stored: int
-    """The number of rows in the file. It exceeds `length` if the last row has no action."""
+    """The number of rows that the file stores for the episode. It exceeds `length` if the last has no action."""
 
     def pick(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         import h5py

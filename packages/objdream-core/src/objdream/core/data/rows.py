@@ -67,7 +67,11 @@ def _clip_glitches(values: np.ndarray) -> np.ndarray:
 
 
 def find_glitches(values: np.ndarray) -> np.ndarray:
-    """Returns a bool mask [frames, D] of the values that are glitches."""
+    """Returns a bool mask [frames, D] of the values that lie over ten times the usual range's width outside it.
+
+    Nothing is marked in a dimension in which such values last for more than two rows, or occur in more than two rows
+    and more than 0.1% of the rows. The usual range is about the 1st to the 99th percentile.
+    """
     low, high = _usual(values)
     is_far = (np.maximum(values - high, low - values) > GLITCH_SPREADS * (high - low)) & (high > low)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(is_far, ((0, GLITCH_ROWS), (0, 0))), GLITCH_ROWS + 1, 0)

@@ -139,8 +139,9 @@ class Space(Strict):
         return path[..., 1:, :].astype(values.dtype)
 
     def typical_ranges(self, ranges: np.ndarray) -> np.ndarray:
-        """Returns `ranges` [D], with each raised to at least the typical range of dimensions in the same unit.
+        """Returns `ranges` [D], with each raised to at least the median non-zero range of dimensions in the same unit.
 
+        A unit in `MIN_RANGES` also has that minimum. For any other unit, the median is taken over all dimensions.
         The range of an unused joint would otherwise be only the size of its noise.
         """
         units = np.array(self.units or [UNKNOWN] * len(ranges))

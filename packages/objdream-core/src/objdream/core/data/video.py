@@ -213,7 +213,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 @contextmanager
 def video_writer(path: Path, fps: float, size: tuple[int, int]) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that appends a uint8 [H, W, 3] frame to an H.264 file, in a form that browsers play."""
+    """Yields a function that appends a uint8 [H, W, 3] frame to an H.264 file, in a form that browsers play.
+
+    `size` is the video's (height, width). An odd side is rounded up to an even one.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", "mp4") as container:
         options = {"crf": "14", "g": "10", "preset": "veryfast"}

@@ -14,8 +14,8 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 def resize(frames: Tensor, size: int) -> Tensor:
     """Resizes uint8 frames [B, H, W, C] to uint8 [B, C, size, size].
 
-    The frames are stretched, and not cropped or padded. Nothing is lost, and a point stays at the same fraction of the
-    height and the width.
+    The frames are stretched, and not cropped or padded. The whole view is kept, and a point stays at the same fraction
+    of the height and the width.
     """
     frames = frames.permute(0, 3, 1, 2)
     if frames.shape[-2:] == (size, size):
@@ -26,7 +26,10 @@ def resize(frames: Tensor, size: int) -> Tensor:
 
 
 def resize_frames(frames: Iterable[np.ndarray], size: int) -> Tensor:
-    """Resizes frames [H, W, 3] one at a time as they are decoded, so that a full-size video is never in memory."""
+    """Resizes frames [H, W, 3] one at a time as they are decoded, so that a full-size video is never in memory.
+
+    Returns uint8 [T, 3, size, size].
+    """
     return torch.cat([resize(torch.from_numpy(frame)[None], size) for frame in frames])
 
 

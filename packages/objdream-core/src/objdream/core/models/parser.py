@@ -45,7 +45,7 @@ class PhraseParser:
         """Returns the object phrases in the order of mention. `frame` is the scene's first image, uint8 [H, W, 3]."""
         if not instruction.strip():
             raise ObjDreamError(
-                "the instruction is blank, so there are no objects to find: give the phrases",
+                "the instruction is blank, so there are no objects to find: give the phrases that name the objects",
                 ErrorCode.INVALID_INSTRUCTION,
             )
         for token in self.processor.tokenizer.get_added_vocab():  # an instruction is text, never markup
@@ -81,20 +81,24 @@ def _chat_messages(instruction: str, with_image: bool) -> list[dict[str, Any]]:
 
 
 def read_reply(reply: str, instruction: str) -> list[str]:
-    """Returns the distinct phrases in the parser's JSON reply, without articles and in the order of mention."""
+    """Returns the distinct phrases in the parser's JSON reply, without articles and in the order of mention.
+
+    The phrases are in lower case. An error is raised if the reply is not a list of strings, or has no usable phrase.
+    """
     try:
         listed = json.loads(reply[: reply.find("]") + 1])
     except ValueError:
         listed = None
     if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
         raise ObjDreamError(
-            f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): give the phrases",
+            f"the parser's reply to {instruction!r} is no list ({reply!r:.80}): give the phrases that name the objects",
             ErrorCode.INVALID_INSTRUCTION,
         )
     phrases = [re.sub(r"^(the|an?) ", "", canonical(item)) for item in listed]
     phrases = [phrase for phrase in dict.fromkeys(phrases) if 0 < len(phrase) <= MAX_PHRASE_CHARS]
     if not phrases:
         raise ObjDreamError(
-            f"the parser found no object in {instruction!r}: give the phrases", ErrorCode.INVALID_INSTRUCTION
+            f"the parser found no object in {instruction!r}: give the phrases that name the objects",
+            ErrorCode.INVALID_INSTRUCTION,
         )
     return [phrases[index] for index in mention_order(phrases, instruction)]

@@ -37,13 +37,13 @@ def locate_model(source: str, weights: bool = True) -> Path:
 
 
 def pin_revision(source: str) -> str:
-    """Returns a name for the model that always means the same weights: `repo@commit`, or an absolute folder."""
+    """Returns `repo@commit` for a Hugging Face model, after downloading its config, or a folder's absolute path."""
     folder = locate_model(source, weights=False)
     return str(folder) if Path(source).expanduser().is_dir() else f"{source.partition('@')[0]}@{folder.name}"
 
 
 def load_model(kind: Any, source: str, **options: Any) -> Any:
-    """Loads a model of the transformers class `kind`, in evaluation mode.
+    """Loads a model of the transformers class `kind`, in evaluation mode, downloading the model if necessary.
 
     A weight that the checkpoint lacks is an error. transformers itself would silently give it random values.
     """

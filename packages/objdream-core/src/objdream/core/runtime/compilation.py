@@ -24,8 +24,10 @@ Second = TypeVar("Second")
 
 
 def is_compiled(config: Config) -> bool:
-    """Returns whether to use `torch.compile`. Unless the setting `compile` decides, it is used on a GPU and for
-    int8."""
+    """Returns whether to use `torch.compile`.
+
+    The setting `compile` decides. If that is unset, the result is true on a GPU, and for the precision int8.
+    """
     if config.compile is not None:
         return config.compile
     return pick_device(config).type == "cuda" or config.precision == "int8"  # int8 is slow without fused kernels
@@ -40,6 +42,8 @@ def compile_submodules(model: nn.Module, *module_types: type[nn.Module]) -> None
     """Compiles, in place, every submodule of `model` that is an instance of one of `module_types`.
 
     Layers of the same type reuse one compiled function, so a deep model compiles as quickly as a shallow one.
+    Unless the user has chosen a cache folder, this also points torch's compilation cache for the whole process at
+    `objdream/compiled` in `$XDG_CACHE_HOME` or `~/.cache`.
     """
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 

@@ -30,7 +30,11 @@ def pick_device(config: Config) -> torch.device:
 
 
 def pick_dtype(config: Config) -> torch.dtype:
-    """Returns the dtype of the weights and activations that are not quantised."""
+    """Returns the dtype of the weights and activations that are not quantised.
+
+    If the setting `precision` is `auto` or a quantised one, that is bfloat16 on a device that supports it natively,
+    and float32 on any other.
+    """
     if config.precision not in ("auto", *QUANTISED):
         return getattr(torch, config.precision)
     # Emulated bfloat16 is about ten times slower than float32.
@@ -53,5 +57,5 @@ def divide_cpu_threads(workers: int) -> Iterator[None]:
 
 
 def autocast(config: Config) -> torch.autocast:
-    """Returns a context in which float32 weights compute in bfloat16. It does nothing if the precision is float32."""
+    """Returns a context in which float32 weights compute in bfloat16, if `pick_dtype` gives bfloat16."""
     return torch.autocast(pick_device(config).type, torch.bfloat16, enabled=pick_dtype(config) == torch.bfloat16)

@@ -17,7 +17,7 @@ from objdream.core.errors import ErrorCode, ObjDreamError
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a temporary path at which to write a file or folder. If the block succeeds, that replaces `path`.
+    """Yields a temporary path at which to write a file or folder. On success, the result replaces `path`.
 
     An existing folder at `path` is deleted with all its contents. For a folder that the user names, use `new_folder`.
     """
@@ -106,7 +106,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Holds the lock of `folder` during the block. If another process holds it, an error is raised at once."""
+    """Creates `folder` if necessary, and locks it during the block. A lock that is taken raises an error at once."""
     folder.mkdir(parents=True, exist_ok=True)
     with _acquire_lock(folder, f"another process is writing {folder}: wait, or choose another --run"):
         yield

@@ -14,8 +14,8 @@ LEROBOT_VERSIONS = ("v2.0", "v2.1", "v3.0")
 def is_hub_id(source: str | Path) -> bool:
     """Returns whether `source` is a Hugging Face id, of the form `owner/name` or `owner/name@revision`.
 
-    If a local folder is named `owner`, then `source` is taken to be a path, so that a mistyped path is not sent
-    anywhere.
+    If the working directory has a file or folder named `owner`, then `source` is taken to be a path, so that a
+    mistyped path is not sent anywhere.
     """
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", str(source))) and not Path(Path(source).parts[0]).exists()
 
@@ -23,7 +23,8 @@ def is_hub_id(source: str | Path) -> bool:
 def download(source: str | Path, kind: str, **options: Any) -> Path:
     """Downloads `owner/name` or `owner/name@revision` into the Hugging Face cache, and returns its folder.
 
-    `kind` is `dataset` or `model`. The `options` are passed to `snapshot_download`.
+    `kind` is `dataset` or `model`. The `options` are passed to `snapshot_download`. A dataset with no revision is
+    downloaded at its newest LeRobot format tag, or else at `main`.
     """
     from huggingface_hub import snapshot_download
 

@@ -23,7 +23,10 @@ def write_page(path: Path, template: Path, **values: Any) -> None:
 
 
 def format_number(value: float) -> str:
-    """Formats a number with three significant digits. Only a number below 0.00001 in size gets an exponent."""
+    """Formats a number with up to three significant digits.
+
+    A magnitude below 0.00001 gets two digits and an exponent. NaN and infinity give "not a number".
+    """
     if not math.isfinite(value):
         return "not a number"
     if 0 < abs(value) < 1e-5:

@@ -17,7 +17,7 @@ _console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, only the 
 
 
 def format_duration(seconds: float) -> str:
-    """Returns a rounded duration in words, such as `2.5 hours`."""
+    """Returns a rounded duration in words, such as `2.5 hours`. The shortest result is `2 seconds`."""
     for unit, length in ("days", 86400), ("hours", 3600), ("minutes", 60):
         if seconds >= 2 * length:
             return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
@@ -25,7 +25,7 @@ def format_duration(seconds: float) -> str:
 
 
 def say(message: str) -> None:
-    """Prints a message for the user on stderr."""
+    """Prints a message for the user on stderr. Nothing is printed inside `silence`, or on a rank other than 0."""
     _console.print(message)
 
 

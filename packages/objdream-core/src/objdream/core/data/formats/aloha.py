@@ -61,13 +61,15 @@ def read(file: Any, path: Path, index: int, config: DataConfig) -> Recording:
         recording.fps = stated[0]
     elif not config.fps:
         recording.problems = [
-            f"the files give no rate, so ALOHA's {FPS} Hz is assumed: --set data.fps if that is wrong"
+            f"the files give no rate, so ALOHA's {FPS} Hz is assumed: add --set data.fps=HZ if that is wrong"
         ]
     return recording
 
 
 def with_grippers(dataset: Dataset) -> Dataset:
-    """Adds ALOHA's gripper convention if the gripper actions run from about 0 to 1.
+    """Returns the dataset with the gripper convention "1 is open, 0 is closed", or unchanged if that does not fit.
+
+    It fits if the robot has ALOHA's 14 joints and the gripper actions run from about 0 to 1.
 
     Other arms use the same file layout with grippers in metres or radians.
     """

@@ -32,7 +32,7 @@ class Feature(BaseModel):
         return any(str(value).lower() in ("true", "1") for value in self.details("is_depth_map"))
 
     def details(self, name: str) -> list[Any]:
-        """Returns the values of a camera property such as `fps`. Recording tools store these in different places."""
+        """Returns every value of a camera property such as `fps` in `info` and `video_info`. Tools use either."""
         tables = [table for table in (self.info, self.video_info) if isinstance(table, dict)]
         return [value for table in tables for key, value in table.items() if key.rpartition(".")[2] == name]
 
@@ -126,7 +126,7 @@ def read_matrix(rows: pa.Table, parts: Sequence[ColumnSlice], path: Path, episod
 
 
 def read_column(rows: pa.Table, name: str, path: Path, episode: int | str) -> np.ndarray:
-    """Reads a column of numbers, or of lists of numbers, as an array [T, D]."""
+    """Reads a column of numbers, or of lists of numbers, as an array [T, D]. `path` and `episode` are for errors."""
     values = rows[name].combine_chunks()
     while pa.types.is_nested(values.type) and hasattr(values, "value_lengths") and _is_even(values):
         values = values.flatten()

@@ -90,7 +90,7 @@ def _join_recordings(
         if recording.fps != first.fps and not config.fps:
             raise ObjDreamError(
                 f"{first_path} and {path} have different frame rates, {first.fps:g} and {recording.fps:g}: train "
-                "them apart, or --set data.fps if one is mislabelled",
+                "a separate policy on each, or add --set data.fps=HZ if one is mislabelled",
                 ErrorCode.INVALID_DATASET,
             )
         if (recording.action_names, recording.state_names) != (first.action_names, first.state_names):
@@ -100,15 +100,16 @@ def _join_recordings(
             )
         if recording.robot != first.robot and not config.robot:
             raise ObjDreamError(
-                f"{first_path} and {path} are of different robots, {first.robot} and {recording.robot}: train them "
-                "apart, or --set data.robot=NAME if they are the same robot",
+                f"{first_path} and {path} are of different robots, {first.robot} and {recording.robot}: train a "
+                "separate policy on each, or add --set data.robot=NAME if they are the same robot",
                 ErrorCode.INVALID_DATASET,
             )
     doubts = _settle_orientations(recordings)
     episodes = [episode for recording in recordings.values() for episode in recording.episodes]
     if len({episode.index for episode in episodes}) < len(episodes):
         raise ObjDreamError(
-            f"a task in {root} has over {TASK_STRIDE} episodes: name each task as a dataset of its own",
+            f"two episodes in {root} get the same index, as happens if a task has over {TASK_STRIDE} episodes or two "
+            "files have the same number: name each task as a separate dataset, or renumber the files",
             ErrorCode.INVALID_DATASET,
         )
     return Dataset(
@@ -127,9 +128,10 @@ def _join_recordings(
 
 
 def _settle_orientations(recordings: dict[Path, Recording]) -> list[str]:
-    """Gives each file of unknown orientation the one that the other files in its folder agree on.
+    """Gives each file of unknown orientation the one that the regenerated LIBERO files in its folder agree on.
 
-    Returns a doubt if any file's orientation is still unknown.
+    The recordings are changed in place. The result is empty, or is one message that asks for `data.orientation` if
+    any file's orientation is still unknown.
     """
     doubts = []
     for path, recording in recordings.items():
@@ -149,7 +151,10 @@ def _settle_orientations(recordings: dict[Path, Recording]) -> list[str]:
 
 
 def _with_needed_cameras(dataset: Dataset, config: DataConfig) -> Dataset:
-    """Leaves out the episodes that lack a requested camera, so that the camera itself is kept."""
+    """Leaves out the episodes that lack the external camera, a camera in `data.cameras`, or all cameras.
+
+    Otherwise `join_datasets` would drop that camera from every episode.
+    """
     cameras = {camera for episode in dataset for camera in episode.sources}
     names = [*config.cameras, config.camera or dataset.external]
     needed = {camera for camera in cameras if any(camera_has_name(camera, name) for name in names)}

@@ -31,7 +31,7 @@ class Recording:
     """Whether this is a regenerated LIBERO file, whose orientation must be inferred from its images."""
 
     def add_demos(self, data: Any, path: Path, base: int, read: Callable[[Any, int], Episode]) -> None:
-        """Reads each `demo_<n>` group as episode `base + n`. A group that fails is a fault, and the others are kept."""
+        """Reads each `demo_<n>` group as episode `base + n`. A group that cannot be read is listed in `faults`."""
         for number, demo in demo_groups(data).items():
             try:
                 self.episodes.append(read(demo, base + number))

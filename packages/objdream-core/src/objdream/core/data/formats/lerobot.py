@@ -119,7 +119,10 @@ class _LeRobotReader:
                     yield int(indices[start]), _EpisodeRows(file, table.slice(start, end - start))
 
     def _read_file(self, file: Path) -> tuple[pa.Table, np.ndarray] | None:
-        """Returns a file's rows and each row's episode index, or None if the file is empty or unreadable."""
+        """Returns a file's rows and each row's episode index, or None if the file is empty or unreadable.
+
+        An unreadable file is also recorded in `faults`.
+        """
         number = file.stem.removeprefix("episode_")
         needed = [part.column for part in (*self.action, *self.state)]
         if not number.isdecimal():
@@ -136,7 +139,10 @@ class _LeRobotReader:
             return None
 
     def _current(self, index: int, copies: Sequence[_EpisodeRows]) -> _EpisodeRows:
-        """Chooses the current copy of an episode that is in several files. The Hub keeps files of earlier versions."""
+        """Chooses the current copy of an episode that is in several files. The Hub keeps files of earlier versions.
+
+        If the copies differ, the episodes table must name the file and length of one, or else an error is raised.
+        """
         if all(copy.table.equals(copies[0].table) for copy in copies[1:]):
             return copies[0]
         entry = self.meta.entries.get(index, [{}])[0]
@@ -147,7 +153,7 @@ class _LeRobotReader:
                 if copy.file == named and len(copy.table) == entry.get("length"):
                     return copy
         raise ObjDreamError(
-            f"episode {index} has rows in both {copies[0].file} and {copies[1].file}: remove one",
+            f"episode {index} has rows in both {copies[0].file} and {copies[1].file}: remove the outdated rows",
             ErrorCode.INVALID_DATASET,
         )
 
@@ -172,6 +178,7 @@ class _LeRobotReader:
         """Returns the distinct instructions of an episode.
 
         They come from the rows' task numbers or task column, or else the episodes table, or else the only task.
+        If none of these gives an instruction, the result holds only the empty string.
         """
         tasks = self.meta.tasks
         numbered = set(_integers(table, self.task, file).tolist()) if self.task in table.schema.names else set()
@@ -186,7 +193,7 @@ class _LeRobotReader:
         if numbered and (tasks or len(numbered) > 1):
             unknown = min(numbered - tasks.keys())
             raise ObjDreamError(
-                f"{file}: episode {index} uses task {unknown}, which the tasks file lacks: add that task to the file",
+                f"{file}: episode {index} uses task {unknown}, which the tasks file lacks: add that task there",
                 ErrorCode.INVALID_DATASET,
             )
         return set(tasks.values()) if len(tasks) == 1 else {""}

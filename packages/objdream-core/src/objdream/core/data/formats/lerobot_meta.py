@@ -69,7 +69,8 @@ class Metadata:
     def entry(self, index: int, length: int) -> dict[str, Any]:
         """Returns the first entry of the episodes table that fits an episode's index and length.
 
-        An episode can have several entries, because the Hub keeps old tables. The stale entries come later.
+        If no entry has that length, the episode's first entry is returned, or {} if it has none. An episode can have
+        several entries, because the Hub keeps old tables. The stale entries come later.
         """
         entries = self.entries.get(index, [{}])
         return next((entry for entry in entries if entry.get("length") in (length, None)), entries[0])
@@ -106,7 +107,7 @@ class Metadata:
         if fps := self.info.fps or config.fps or video_fps:
             return fps
         raise ObjDreamError(
-            f"{self.root / LEROBOT_INFO} gives no fps: --set data.fps to the rate of its rows",
+            f"{self.root / LEROBOT_INFO} gives no fps: add --set data.fps=HZ with the number of rows per second",
             ErrorCode.INVALID_DATASET,
         )
 

@@ -144,7 +144,10 @@ class CameraVideos:
         return VideoClip(path, times, self.meta.fps, self.config, span, is_disputed)
 
     def _resolve_shared_files(self) -> None:
-        """Adds each clip's neighbours in its file to its span, and makes faults of clips that claim the same frames."""
+        """Adds each clip's neighbours in its file to its span, and makes faults of clips that claim the same frames.
+
+        With `data.video_timing=in_order`, such clips are kept, and only a warning is added.
+        """
         by_file = defaultdict(list)
         for index, clip in sorted(self.clips.items(), key=lambda item: item[1].span.start_s):
             by_file[clip.path].append(index)

@@ -25,7 +25,10 @@ def matches(file: Any) -> bool:
 
 
 def read(file: Any, path: Path, base: int, config: DataConfig) -> Recording:
-    """Reads an open file. Demonstration n becomes episode `base + n`."""
+    """Reads an open file. Demonstration n becomes episode `base + n`.
+
+    In an original file, each observation is paired with the next row's action, so an episode has one row fewer.
+    """
     data = file["data"]
     is_original = "problem_info" in data.attrs
     is_simulated = is_libero(config.robot or LIBERO)
@@ -59,7 +62,10 @@ def read(file: Any, path: Path, base: int, config: DataConfig) -> Recording:
 
 
 def _instruction(data: Any, path: Path) -> str:
-    """Returns the instruction from the file's name, as LIBERO's evaluation does. The stored one often differs."""
+    """Returns the instruction from the file's name, as LIBERO's evaluation does.
+
+    The instruction stored in the file often differs, and is used only if the name does not end in `_demo`.
+    """
     if not path.stem.endswith("_demo") and (problem := read_string(data, "problem_info")):  # The file was renamed.
         return "".join(json.loads(problem)["language_instruction"]).strip('"')
     return re.sub(r"^.*SCENE\d+_|_demo$", "", path.stem).replace("_", " ")

@@ -49,9 +49,9 @@ def with_libero_conventions(dataset: Dataset, config: DataConfig) -> Dataset:
 
 
 def _has_libero_values(dataset: Dataset) -> bool:
-    """Returns whether the values are the simulator's.
+    """Returns whether the dataset has LIBERO's mirrored fingers, downward hand and actions scaled to [-1, 1].
 
-    A real Franka can have LIBERO's widths and cameras, but not its mirrored fingers and scaled actions.
+    A real Franka can have LIBERO's cameras and action and state widths, but not these values.
     """
     states = np.concatenate([episode.states for episode in dataset])
     left, right = states[:, 6:].T

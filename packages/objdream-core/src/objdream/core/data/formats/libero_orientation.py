@@ -31,7 +31,10 @@ _BY_FLIPS: dict[tuple[bool, ...], Orientation] = {
 
 
 def infer_orientation(episodes: Sequence[Episode], camera: str) -> Orientation | None:
-    """Returns the orientation of the stored images, or None unless they clearly follow the hand on both axes."""
+    """Returns the orientation of the stored images, or None if that is unclear.
+
+    It is clear only if the position of the changing pixels correlates strongly with the hand's on both image axes.
+    """
     chosen = np.unique(np.linspace(0, len(episodes) - 1, EPISODES, dtype=int))
     moments = np.concatenate([_moments(episodes[position], camera) for position in chosen])
     if len(moments) < MIN_MOMENTS:
@@ -50,8 +53,8 @@ def orientation_doubt(path: Path, assumed: Orientation) -> str:
     """Returns the message that asks the user to set `data.orientation`."""
     return (
         f"{path} is LIBERO, whose copies are stored either {assumed} or mirrored, and its pictures do not show which: "
-        f"see whether `objdream inspect` shows them upright, with labels that read forwards, then --set "
-        f"data.orientation={assumed} if so and data.orientation=mirrored if not"
+        f"see whether `objdream inspect` shows them upright, with labels that read forwards, then add --set "
+        f"data.orientation={assumed} if so, or --set data.orientation=mirrored if not"
     )
 
 

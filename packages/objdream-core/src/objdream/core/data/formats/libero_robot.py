@@ -8,5 +8,5 @@ STATE_NAMES = ("x", "y", "z", "rx", "ry", "rz", "gripper_left_finger", "gripper_
 
 
 def robot_name(robot: str | None) -> str | None:
-    """Returns "LIBERO" for any name of that simulator's robot, and any other robot's name unchanged."""
+    """Returns "LIBERO" for a name that contains "libero" in any case, and any other name unchanged."""
     return LIBERO if is_libero(robot) else robot

@@ -67,7 +67,7 @@ def _load_format(name: str) -> DatasetFormat:
 
 
 def _check_episodes(dataset: Dataset) -> None:
-    """Raises an error if a reader breaks a rule that all later code relies on."""
+    """Raises an error unless the episodes' indices increase, and their actions and states are float32 [T, D]."""
     reader = f"the {dataset.format} reader of {dataset.path}"
     if any(first.index >= second.index for first, second in pairwise(dataset)):
         raise ObjDreamError(f"{reader} must return episodes in increasing order of index", ErrorCode.INVALID_DATASET)

@@ -58,7 +58,7 @@ def read(file: Any, path: Path, base: int, config: DataConfig) -> Recording:
     recording.state_names = [name for key in state_keys for name in _state_names(key, first["obs"][key])]
     if not (options.get("control_freq") or config.fps):
         recording.problems = [
-            f"the files give no rate, so robosuite's {FPS} Hz is assumed: --set data.fps if that is wrong"
+            f"the files give no rate, so robosuite's {FPS} Hz is assumed: add --set data.fps=HZ if that is wrong"
         ]
     recording.add_demos(data, path, base, read_episode)
     if recording.episodes and action_keys in (["actions"], ["actions_abs"]):

@@ -66,7 +66,8 @@ def _read_current_layout(file: Any, path: Path, index: int) -> Recording:
     sides = [side for side in ("left_", "right_", "") if f"state/{side}arm_joint_states" in file]
     if not sides:
         raise ObjDreamError(
-            f"{path} holds no joints: collect it with them, or convert it to LeRobot", ErrorCode.INVALID_DATASET
+            f"{path} holds no joints: collect the dataset again with joint states, or convert it to LeRobot",
+            ErrorCode.INVALID_DATASET,
         )
     keys = [f"{side}{part}_joint_states" for side in sides for part in ("arm", "ee")]
     states = read_arrays(file["state"], keys, path, index)
@@ -104,7 +105,7 @@ def _conventions(file: Any, path: Path, sources: Mapping[str, Hdf5Pictures], nam
     swapped = {array.ndim < 4 and RGB_MARK not in bytes(array[0]) for array in arrays if len(array)}
     if len(swapped) > 1:
         raise ObjDreamError(
-            f"the cameras of {path} store their colours in different orders: collect it again",
+            f"the cameras of {path} store their colours in different orders: collect the episode again",
             ErrorCode.INVALID_DATASET,
         )
     grippers = [position for position, name in enumerate(names) if name.endswith("gripper")]
@@ -113,7 +114,10 @@ def _conventions(file: Any, path: Path, sources: Mapping[str, Hdf5Pictures], nam
 
 
 def _instruction(file: Any, path: Path) -> str:
-    """Returns the first of the episode's instructions that are meant for training."""
+    """Returns the first of the episode's instructions that are meant for training, or "" if there is none.
+
+    They are the `seen` list of the episode's JSON file or, without that file, the instructions in the HDF5 file.
+    """
     for folder in ("instructions", "instruction"):
         if (wordings := path.parent.parent / folder / f"{path.stem}.json").exists():
             return next(
