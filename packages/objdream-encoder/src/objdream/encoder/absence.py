@@ -29,7 +29,7 @@ FILL_SCALES = (2, 4, 8, 16)  # An erased region takes its colours from these dis
 
 
 def absent_phrases(embed: Callable[[Sequence[str]], Tensor], known: Sequence[str]) -> Tensor:
-    """Returns embeddings [K, E] of everyday things that are unlike all the `known` phrases.
+    """Returns embeddings [K, E] of the `EVERYDAY_THINGS`, without the fifth that is most like the `known` phrases.
 
     Each thing is embedded twice: alone, and with the modifiers of a known phrase. The second form teaches that a red
     cube is not a "red apple".
@@ -74,7 +74,7 @@ def erase(images: Tensor, masks: Tensor, track: int, rng: np.random.Generator) -
 
 
 def _surroundings(images: Tensor, usable: Tensor) -> Tensor:
-    """Returns for each pixel the mean colour of the nearest pixels that are `usable` [T, 1, S, S]."""
+    """Returns for each pixel a mean colour of the `usable` [T, 1, S, S] pixels, in which near ones weigh most."""
     size = images.shape[-1]
     weighted = torch.cat([images * usable, usable], dim=1)
     total = weighted.mean((2, 3), keepdim=True)

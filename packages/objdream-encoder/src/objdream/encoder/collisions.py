@@ -6,7 +6,10 @@ from objdream.core.data.phrases import canonical
 
 
 def find_collision(tokens: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:
-    """Returns two different texts that have the same token ids, or None. `tokens` maps each text to its ids."""
+    """Returns two different texts that have the same token ids, or None. `tokens` maps each text to its ids.
+
+    Texts count as the same if their canonical forms differ only in spaces.
+    """
     text_by_ids: dict[tuple[int, ...], str] = {}
     for text, ids in tokens.items():
         first = text_by_ids.setdefault(tuple(ids), text)

@@ -111,12 +111,16 @@ class PhraseEmbedder:
             first, second = collision
             raise ObjDreamError(
                 f"the phrases {first!r} and {second!r} get the same tokens, because the vocabulary of {self.source} "
-                f"cannot tell them apart: reword them in English, or train with --set encoder.text={MULTILINGUAL}",
+                f"cannot tell them apart: reword the phrases in English, "
+                f"or train with --set encoder.text={MULTILINGUAL}",
                 ErrorCode.INVALID_INSTRUCTION,
             )
 
     def queries(self, episodes: Sequence[Sequence[Phrase]]) -> Queries:
-        """Returns the encoder's queries, with one batch row for each list of phrases in `episodes`."""
+        """Returns the encoder's queries, with one batch row for each list of phrases in `episodes`.
+
+        It is an error if two different phrases get the same tokens.
+        """
         self.require_distinct(episodes)
         embedded = {text: self.embed(text) for text in _object_texts(episodes)}
         text = torch.zeros(len(episodes), self.slots, self.width)

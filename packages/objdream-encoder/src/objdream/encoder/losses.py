@@ -16,7 +16,7 @@ AUXILIARY_WEIGHT = 0.1  # The weight of the consistency and attribute terms with
 
 
 def mask_loss(logits: Tensor, targets: Targets) -> Tensor:
-    """Returns L_mask, the sum of binary cross-entropy and Dice loss, for mask logits [..., N, M, M]."""
+    """Returns L_mask for mask logits [..., N, M, M]: binary cross-entropy plus Dice loss, over the labelled slots."""
     logits = logits.float().flatten(-2)
     masks = targets.masks.flatten(-2)
     entropy = F.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean(-1)
@@ -26,7 +26,10 @@ def mask_loss(logits: Tensor, targets: Targets) -> Tensor:
 
 
 def geometry_loss(geometry: Tensor, targets: Targets) -> Tensor:
-    """Returns the L1 loss on the centre, box and area in `geometry` [..., N, 7]."""
+    """Returns the L1 loss on the centre, box and area in `geometry` [..., N, 7].
+
+    It is averaged over the slots that `targets` labels, and a hidden object counts as zero.
+    """
     error = (geometry.float() - targets.geometry).abs()
     return _where_visible(_sum_parts(error), targets)
 
@@ -44,7 +47,7 @@ def _sum_parts(error: Tensor) -> Tensor:
 
 
 def visibility_loss(logits: Tensor, targets: Targets) -> Tensor:
-    """Returns L_vis, the binary cross-entropy of the visibility logits [..., N]."""
+    """Returns L_vis, the mean binary cross-entropy of the visibility logits [..., N] over the labelled slots."""
     entropy = F.binary_cross_entropy_with_logits(logits.float(), targets.visible.float(), reduction="none")
     return masked_mean(entropy, targets.labelled)
 
@@ -58,9 +61,9 @@ def consistency_loss(geometry: Tensor, moments: Tensor, targets: Targets) -> Ten
 
 
 def attribute_loss(predicted: Tensor, reference: Tensor, targets: Targets) -> Tensor:
-    """Returns the cosine distance between each slot's DINOv2 reference [..., N, width] and the prediction of it.
+    """Returns the cosine distance between each slot's DINOv2 `reference` [..., N, width] and the `predicted` one.
 
-    A slot whose reference is zero adds nothing.
+    It is averaged over the labelled slots. A hidden object, or a slot whose reference is zero, counts as zero.
     """
     distance = 1 - F.cosine_similarity(predicted.float(), reference, dim=-1)
     return _where_visible(distance * reference.any(-1), targets)

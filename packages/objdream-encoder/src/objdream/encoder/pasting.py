@@ -12,7 +12,10 @@ from objdream.core.data.phrases import canonical, split_side
 
 
 def are_distinct(first: str, second: str) -> bool:
-    """Returns whether two phrases certainly name different things. "Left cup", "red cup" and "cup" might not."""
+    """Returns whether each phrase has a word that the other lacks, ignoring a side such as "left".
+
+    "Red cup" and "blue cup" are distinct. "Red cup" and "cup" are not, since they might name the same object.
+    """
     first_words = set(split_side(canonical(first))[1].split())
     second_words = set(split_side(canonical(second))[1].split())
     return not (first_words <= second_words or second_words <= first_words)

@@ -79,7 +79,7 @@ def masked_lengths(dataset: Dataset, annotations: Mapping[int, Annotation], stri
 
 
 def encoder_frame_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation], camera: str) -> CacheFiles:
-    """Returns the cache files that hold the decoded frames for stage 1."""
+    """Returns the file paths of stage 1's cache of decoded frames. Nothing is computed or written."""
     stride = run.config.stage1.frame_stride or 1
     lengths = masked_lengths(dataset, annotations, stride)
     return frame_files(run, FRAME_CACHE, lengths, [camera], run.config.encoder.image_size, stride)[0]
@@ -157,7 +157,10 @@ class WindowSampler:
     def batch(
         self, step: int, size: int, rng: np.random.Generator, rows: np.ndarray, held_out: bool = False
     ) -> EncoderBatch:
-        """Returns the given `rows` of this step's batch, which has `size` rows across all processes."""
+        """Returns the given `rows` of this step's batch, which has `size` rows across all processes.
+
+        With `held_out`, the windows come from the held-out episodes, and are never reused.
+        """
         if held_out:
             return self._collate(self._make_windows([[2, step, row] for row in rows], held_out))
         # Steps count from `reuse` - 1 here, so that every row already has a window in the first step.
@@ -300,7 +303,10 @@ class WindowSampler:
 
     @torch.no_grad()
     def _reference(self, episode: int) -> np.ndarray:
-        """Returns the visual references d_i [1, N, width], pooled over the annotated first-frame masks (Appendix A)."""
+        """Returns the visual references d_i [1, N, width], pooled over the annotated first-frame masks (Appendix A).
+
+        A slot that has no trusted, visible mask in the first frame gets zeros.
+        """
         slots = self.config.encoder.slots
         annotation, image, masks = self._read(episode, np.zeros(1, int))
         trusted = torch.from_numpy(annotation.trusted[:1]).to(self.device)

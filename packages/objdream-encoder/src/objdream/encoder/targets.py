@@ -71,8 +71,8 @@ def mask_targets(masks: Tensor, labelled: np.ndarray, slots: list[int], count: i
 def draw_windows(newest: np.ndarray, window: int, horizon: int, rng: np.random.Generator) -> np.ndarray:
     """Draws windows of frame indices [B, T] that end at `newest` [B], oldest first.
 
-    An index is negative where a short window has no frame. A policy sees one frame each time that it replans, so the
-    spacing of the frames is drawn from 1 to `horizon`.
+    An index is negative where a short window has no frame. Each window's frames are evenly spaced, by a random number
+    of steps from 1 to `horizon`, because at inference the encoder gets one frame for each policy call.
     """
     ages = np.arange(window)[::-1]
     frames = newest[:, None] - rng.integers(1, horizon + 1, (len(newest), 1)) * ages

@@ -60,7 +60,7 @@ def encoder_losses(
 
 
 class EncoderStage(Stage):
-    """Stage 1, which trains the object encoder's own layers on the annotated masks."""
+    """Stage 1, which trains the object encoder on the annotated masks. Its pretrained models stay frozen."""
 
     number = 1
     has_costly_batches = True
@@ -87,7 +87,7 @@ class EncoderStage(Stage):
         return MemoryFootprint(trained, FROZEN_PARAMETERS * itemsize, sample, sample, 4 * trained, cache)
 
     def fixed_plan(self) -> dict[str, Any]:
-        """Keeps the batch in one piece, because the contrastive loss compares all its samples."""
+        """Rules out micro-batches, because the contrastive loss compares all samples, and activation checkpointing."""
         return {"micro_batch": self.schedule.batch_size, "checkpointing": False}
 
     def memory_advice(self) -> str:

@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def default_preset() -> str:
-    """Returns the name of the largest preset that this machine can train."""
+    """Returns `tiny` without a CUDA GPU, `paper` if the first GPU has about 24 GB or more, and otherwise `small`."""
     if not find_spec("torch"):
         return "tiny"
     import torch

@@ -93,7 +93,8 @@ def differences(trained: Config, wanted: Config, stage: int) -> dict[str, tuple[
 def as_trained(wanted: Config, results: Mapping[int, Config]) -> Config:
     """Returns `wanted`, with every setting that a finished stage depends on put back to its trained value.
 
-    `results` maps the number of each finished stage to the settings that it was trained with.
+    `results` maps the number of each finished stage to the settings that it was trained with. An unset setting that the
+    stage chose for itself, such as `batch_size`, stays unset.
     """
     config = wanted
     for stage, trained in sorted(results.items()):

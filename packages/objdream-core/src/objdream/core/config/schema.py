@@ -100,7 +100,8 @@ class DataConfig(Strict):
     """The `data` settings, which say how datasets are read."""
 
     camera: str | None = None
-    """The external view, in which objects are annotated and encoded. If unset, it is found by its name."""
+    """The external view, in which objects are annotated and encoded. If unset, it is the format's external camera, or
+    else the only camera that is not named as a wrist camera."""
     cameras: Names = ()
     """The views that the policy sees, which must include the external one. If empty, it sees all of them."""
     action: Names = ()
@@ -126,20 +127,20 @@ class DataConfig(Strict):
     """The action dimensions that are deltas (movements from the current position), counted from 0. All others are then
     targets, grippers or, if their names say so, velocities. If unset, each dimension's kind is measured."""
     dimensions: tuple[DimensionSetting, ...] = ()
-    """Each entry gives the kind, unit or topology of some dimensions, where the measured one is wrong or unknown, as in
-    `[{action: [0, 1], kind: delta, unit: m}]`."""
+    """Each entry gives the kind, unit or period of some dimensions, or marks them as a quaternion, where the
+    measurement is wrong or missing, as in `[{action: [0, 1], kind: delta, unit: m}]`."""
     instruction: str | None = None
     """The instruction to use for episodes whose recorded instruction is blank or a placeholder."""
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
     """The control rate in steps a second, where the files give none or a wrong one. Nothing is resampled."""
     robot: str | None = None
-    """The robot's name, in place of the one in the files. It lets datasets that name one robot differently be trained
-    on together. `LIBERO` means that simulator's robot."""
+    """The robot's name, in place of the one in the files. With it, you can train on several datasets that give the
+    same robot different names. `LIBERO` means that simulator's robot."""
     pause_s: Positive = 1.0
     """Training skips any pause that lasts more than this many seconds, because a policy cannot time a wait."""
     cache_gb: NonNegative = 50
-    """The size limit, in gigabytes, for each of the two frame caches. A cache holds exact pixels if they fit, and JPEGs
-    otherwise."""
+    """The most gigabytes of exact pixels in each of the two frame caches. A cache that would be larger holds JPEGs
+    instead, which can still exceed this size."""
 
 
 class AnnotateConfig(Strict):
@@ -337,24 +338,26 @@ class RegulariseConfig(Strict):
     gripper: Fraction = 0.05
     """The probability that the grippers' slots are marked as hidden, as they are when outside the picture."""
     displacement: Fraction = 0.4
-    """The probability that an empty gripper is moved off its path, with actions that bring it back."""
+    """The probability that an empty gripper is moved off its path, with actions that bring it back. It has an effect
+    only with relative actions and one gripper, whose position in the picture follows from the state."""
     feature_noise: NonNegative = 0.5
-    """The standard deviation of noise on appearance and on frozen image features, relative to their size."""
+    """The standard deviation of noise on appearance and on frozen image features, relative to the root mean square
+    of those features."""
     geometry_noise: Fraction = 0.003
     """The standard deviation of noise on each object's position and size, as a fraction of the picture."""
     state_noise: NonNegative = 0.06
     """The standard deviation of noise on the normalised state, whose usual range is from -1 to 1."""
     camera: Annotated[float, Field(ge=0, le=0.5)] | None = None
     """The largest zoom, rotation and shift applied to all objects' geometry together, as if the camera had moved. If
-    unset, it is 0.05 where a gripper is usually in view, and otherwise 0."""
+    unset, it is 0.05 where a gripper is visible in over 80% of its annotated frames, and otherwise 0."""
 
 
 class TrainingConfig(Strict):
     """The `training` settings, which apply to all three stages."""
 
     start_from: str | None = None
-    """A trained run whose weights this one starts from, which `train --from` sets. Its robot may have other action and
-    state sizes."""
+    """A trained run whose weights this one starts from, which `train --from` sets. Its robot can have other numbers of
+    action and state dimensions."""
     held_out: Annotated[float, Field(ge=0, le=0.5)] | None = None
     """The fraction of episodes that is kept for validation, up to 50 episodes. If unset, it is a tenth, and at least
     one episode where there are five or more."""
@@ -566,7 +569,7 @@ class Config(Strict):
 
 
 def policy_models(config: Config) -> list[str]:
-    """Returns the settings that name the pretrained models which a policy needs."""
+    """Returns the dotted keys of the settings that name the pretrained models which a policy needs."""
     if config.components.object_interface:
         return ["vlm.model", *FROZEN_MODELS]
     return ["vlm.model", "encoder.backbone"] if config.vlm.image_tower == "sam2" else ["vlm.model"]

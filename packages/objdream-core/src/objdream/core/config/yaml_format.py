@@ -152,4 +152,6 @@ def _leaves(node: Node, path: KeyPath) -> Iterator[tuple[KeyPath, Node]]:
 def _given_twice(key: KeyPath, first: Node, second: Node) -> ObjDreamError:
     lines = first.start_mark.line + 1, second.start_mark.line + 1
     where = f", on lines {lines[0]} and {lines[1]}" if lines[0] != lines[1] else ""
-    return ObjDreamError(f"{'.'.join(key)!r} is given twice{where}: keep one", ErrorCode.INVALID_SETTING)
+    return ObjDreamError(
+        f"{'.'.join(key)!r} is given twice{where}: keep one of the two entries", ErrorCode.INVALID_SETTING
+    )

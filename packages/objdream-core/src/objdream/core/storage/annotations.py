@@ -122,7 +122,9 @@ class Annotation:
         tensors = read_tensors(path)
         if set(tensors) != set(_TENSORS):
             raise ObjDreamError(
-                f"{path} holds {sorted(tensors)} in place of {sorted(_TENSORS)}: annotate again", ErrorCode.DAMAGED_FILE
+                f"{path} holds {sorted(tensors)} in place of {sorted(_TENSORS)}: "
+                "delete this file and run `objdream annotate` again",
+                ErrorCode.DAMAGED_FILE,
             )
         objects = [Phrase(**fields) for fields in info["objects"]]
         return cls(objects, info["camera"], tuple(info["size"]), **tensors)
@@ -144,7 +146,7 @@ class Annotations(Mapping[int, Annotation]):
         return replace(Annotation.load(self.paths[episode]), flagged=self.status.flagged(episode))
 
     def require_current(self, episode: "Episode", camera: str) -> Header:
-        """Returns the header of an episode's annotation, after checking that it was made from the current video."""
+        """Returns the header of an episode's annotation. It is an error if none was made from the current video."""
         path = self.paths.get(episode.index)
         header = read_header(path) if path else None
         if header is None or header.parents["episode"] != episode.fingerprint(camera):

@@ -179,7 +179,7 @@ def _checksum(text: str) -> str:
 
 def _damaged(path: Path, why: str) -> ObjDreamError:
     return ObjDreamError(
-        f"{path} is damaged, since {why}: copy it again from where it was made", ErrorCode.DAMAGED_FILE
+        f"{path} is damaged, since {why}: copy it again from the run in which it was made", ErrorCode.DAMAGED_FILE
     )
 
 

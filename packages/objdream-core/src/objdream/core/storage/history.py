@@ -49,7 +49,10 @@ def begin_next(run: Run) -> Run:
 
 
 def discard_next(run: Run) -> Run:
-    """Deletes the unfinished new policy and forgets the pending settings. Returns the run without them."""
+    """Deletes the unfinished new policy, and removes the pending settings from `run.json`. Returns the updated run.
+
+    Pending `data` settings are kept, and the current policy's logs are restored.
+    """
     run = _without_pending(run.present)
     run.save()
     if (run.folder / NEXT).is_dir():
@@ -61,7 +64,8 @@ def discard_next(run: Run) -> Run:
 def promote_next(run: Run) -> Path | None:
     """Makes the newly trained policy the run's current one. `run` must be the view that `begin_next` returned.
 
-    It returns the history folder in which the replaced policy is kept, or None if there was no policy before.
+    It returns the history folder in which the replaced policy is kept, or None if there was no policy before. The
+    checkpoints of all other policies in the history are deleted.
     """
     present = run.present
     kept = None
@@ -99,7 +103,7 @@ def roll_back(run: Run, number: int | None) -> tuple[int, int]:
     present = max(same, default=max(earlier, default=0) + 1)
     number = number or max((index for index in earlier if index < present and index not in same), default=None)
     if number not in earlier or number is None:
-        listed = f"name one of {', '.join(map(str, earlier))}" if earlier else "its history is empty"
+        listed = f"choose one of the numbers {', '.join(map(str, earlier))}" if earlier else "its history is empty"
         raise ObjDreamError(f"{run.folder} has no such earlier policy: {listed}", ErrorCode.NOT_FOUND)
     chosen = earlier[number]
     chosen.require(2)
@@ -141,8 +145,10 @@ def fork(run: Run, folder: Path, with_policy: bool = True) -> Run:
 
 
 def _keep_in_history(run: Run, number: int) -> Path:
-    """Copies the current policy, with its annotations, logs and settings, to `history/<number>`. Returns that
-    folder."""
+    """Copies the current policy, with its annotations, logs and settings, to `history/<number>`.
+
+    It returns that folder.
+    """
     folder = run.folder / HISTORY / str(number)
     with atomic(folder) as partial:
         clone(run.folder, partial, (*TRAINED, *DERIVED, *ANNOTATED))

@@ -36,13 +36,15 @@ LEAST_LINKED_BYTES = 1 << 20
 
 
 def results_folder(run: Path) -> Path:
-    """Returns the folder that holds the run's present policy and its `RUN_FILE`."""
+    """Returns the folder that holds the run's present policy: `INCOMING` if that has a `RUN_FILE`, or else `run`."""
     return run / INCOMING if (run / INCOMING / RUN_FILE).is_file() else run
 
 
 def clone(source: Path, target: Path, names: Iterable[str]) -> None:
-    """Copies the named files and folders from `source` to `target`, skipping absent ones. Large files are
-    hard-linked."""
+    """Copies the named files and folders from `source` to `target`, skipping absent ones and hidden files in folders.
+
+    Cache files and large files are hard-linked where possible. JSON files and logs are always copied.
+    """
     target.mkdir(parents=True, exist_ok=True)
     for name in names:
         if (source / name).is_dir():

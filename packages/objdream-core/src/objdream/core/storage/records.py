@@ -117,9 +117,11 @@ class EpisodeRecord(Document):
         return {name: entry for name, entry in self.episodes.items() if not entry.held_out}
 
     def split(self, fraction: float | None, earlier: Collection["EpisodeRecord"] = ()) -> Self:
-        """Returns a copy of the record with `fraction` of the episodes held out. None selects the default fraction.
+        """Returns a copy of the record with about `fraction` of the episodes held out.
 
         An episode that is in an `earlier` record stays a training or a held-out episode. Only new episodes are divided.
+        Their count is rounded down, and the fraction is lowered if it would give over `MOST_HELD_OUT` of all episodes.
+        None means a tenth, and at least one episode if there are five or more and several are new.
         """
         known, held = self._earlier_split(earlier)
         new = {name: entry for name, entry in self.episodes.items() if name not in known}
@@ -155,7 +157,7 @@ class EpisodeRecord(Document):
         return known, held
 
     def changes_since(self, earlier: "EpisodeRecord") -> Changes:
-        """Returns the changes in the training episodes since `earlier` that matter to the policy."""
+        """Returns the training episodes that were added, changed or lost since `earlier`, for stages 2 and 3."""
         now = self.trained
         before = earlier.trained
         pairs = [(entry, before[name]) for name, entry in now.items() if name in before]

@@ -41,8 +41,7 @@ class RunFile(Document):
     """The dotted keys of the settings that the user chose. They keep their values when the preset changes."""
 
     def located_datasets(self, folder: Path) -> list[Path]:
-        """Returns every dataset's path: the path relative to `folder` if that exists, or else the stored absolute
-        path."""
+        """Returns every dataset's path: relative to `folder` if that exists, or else the stored absolute path."""
         nearby = [Path(os.path.normpath(folder.resolve() / path)) for path in self.datasets_from_run]
         return [
             relative if relative.exists() else stored
@@ -95,7 +94,7 @@ class Run:
                 say(f"Using preset {run.config.preset}, the largest that fits this machine. `train` chooses again.")
         else:
             raise ObjDreamError(
-                f"{folder} is not a run folder: name one with --run, or start with `objdream annotate`",
+                f"{folder} is not a run folder: add --run FOLDER, or start with `objdream annotate DATASET`",
                 ErrorCode.NOT_FOUND,
             )
         return run.with_choices(overrides | ({"preset": preset} if preset else {}))
@@ -141,7 +140,9 @@ class Run:
         if len(set(paths)) < len(paths):
             raise ObjDreamError("a dataset is named twice: name every dataset only once")
         if any(self.folder.resolve().is_relative_to(path) for path in paths):
-            raise ObjDreamError(f"the run folder {self.folder} is inside the dataset: choose another with --run")
+            raise ObjDreamError(
+                f"the run folder {self.folder} is inside the dataset: add --run with a folder outside it"
+            )
         return replace(self, datasets=paths)
 
     def open_dataset(self) -> "Dataset":
@@ -183,8 +184,7 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Holds the run folder's lock during the block. It first completes any interrupted replacement of the
-        policy."""
+        """Holds the run folder's lock during the block, after completing any interrupted replacement of the policy."""
         with locked(self.folder):
             finish_takeover(self.folder)
             yield
@@ -201,7 +201,7 @@ class Run:
 
     @property
     def latest(self) -> Self:
-        """A view of the run whose results are those of the unfinished new policy if there is one, as training needs."""
+        """A view of the run whose results are those of the unfinished new policy, or else of the current one."""
         return replace(self, is_next=(self.folder / NEXT).is_dir())
 
     @property
@@ -221,7 +221,8 @@ class Run:
     def headers(self) -> dict[int, Header]:
         """Returns the header of every finished stage, by stage number.
 
-        A damaged artifact is left out, so that training can replace it.
+        An artifact whose header cannot be read is left out, so that training can replace it. The tensors are not
+        checked.
         """
         found = {}
         for stage in STAGE_KINDS:
@@ -242,14 +243,14 @@ class Run:
         )
 
     def require(self, stage: int) -> Header:
-        """Returns the header of a stage's artifact, which must exist and be up to date."""
+        """Returns the header of a stage's artifact. It is an error if the artifact is missing or stale (`is_stale`)."""
         fix = f"run `objdream train --stage {stage}`"
         if not self.artifact(stage).exists():
             raise ObjDreamError(f"stage {stage} has not been trained in {self.folder}: {fix}", ErrorCode.NOT_TRAINED)
         header = read_header(self.artifact(stage), STAGE_KINDS[stage])
         if self.is_stale(header):
             raise ObjDreamError(
-                f"{self.artifact(stage)} is stale, since an earlier stage was trained again: {fix}",
+                f"{self.artifact(stage)} is stale, since an earlier stage was trained again or removed: {fix}",
                 ErrorCode.OUT_OF_DATE,
             )
         return header

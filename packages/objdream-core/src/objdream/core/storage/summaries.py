@@ -49,9 +49,9 @@ def summarise_run(run: Run) -> dict[str, Any]:
 
 
 def compare_runs(runs: Sequence[Run]) -> dict[str, Any]:
-    """Compares the runs' settings, data, training and scores. Every entry is a list with one value for each run.
+    """Compares the runs' settings, data, training and scores, as lists with one value for each run.
 
-    Only the settings that differ are included.
+    Only the settings that differ are included. `notes` is a list of warnings about the comparison.
     """
     settings = _side_by_side([flatten(run.as_trained().config) for run in runs])
     records = list(map(_episode_record, runs))

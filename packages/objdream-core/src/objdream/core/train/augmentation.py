@@ -48,15 +48,16 @@ class Augmentation(NamedTuple):
         )
 
     def warp(self, pictures: Tensor) -> Tensor:
-        """Applies only the crop to float [B, C, H, W]. It serves for masks, which must follow their image."""
+        """Applies only the crop, zoom and shift to float [B, C, H, W], so that masks stay aligned with images."""
         crop = self.crop.to(pictures.device).expand(len(pictures), 2, 3)
         grid = F.affine_grid(crop, list(pictures.shape), align_corners=False)
         return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
 
     def apply(self, images: Tensor, seeds: np.ndarray) -> Tensor:
-        """Augments float [B, 3, H, W] in 0..1.
+        """Returns augmented copies of float `images` [B, 3, H, W] in 0..1.
 
-        The images are divided evenly among the `seeds`, which give the noise.
+        The images are divided into equal groups, one for each of the `seeds`. A seed determines its group's pixel
+        noise.
         """
         brightness, contrast, saturation = self.colour.to(images.device).T[..., None, None, None]
         images = self.warp(images) * (brightness * self.tint.to(images.device)[..., None, None])

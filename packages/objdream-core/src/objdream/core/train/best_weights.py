@@ -17,7 +17,11 @@ class BestWeights:
     """The file with a stage's best weights so far. It stores its own step, and so is independent of the checkpoint."""
 
     def __init__(self, stage: Stage, begun: float, changes: int) -> None:
-        """Opens the file, unless it is from another training (`begun`) or from before the latest of its `changes`."""
+        """Reads the step and the error of the stored weights, if they belong to this training.
+
+        `begun` is the training's start time, and `changes` counts the changes of settings or episodes made during it. A
+        file that stores other values for these two is ignored.
+        """
         self.stage = stage
         self.training = {"begun": begun, "changes": changes}
         self.path = best_path(stage.run, stage.number)

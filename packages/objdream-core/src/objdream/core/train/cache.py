@@ -42,7 +42,10 @@ class FrameGrid:
 
 
 class CacheFiles:
-    """The files of one cache. Every episode has its own files, so interrupted caching can resume."""
+    """The paths of one cache's files, which `fill` writes.
+
+    Every episode has separate files, so interrupted caching can resume.
+    """
 
     def __init__(
         self, run: Run, name: str, keys: Mapping[Episode, Sequence[object]], frames: Mapping[Episode, int]
@@ -55,7 +58,7 @@ class CacheFiles:
         self.seconds_per_frame = 0.0
 
     def missing(self) -> list[Episode]:
-        """Returns the episodes that lack a file. Of several that have the same files, it returns only one."""
+        """Returns the episodes that have a missing or incomplete file. Of episodes that share files, it returns one."""
         distinct = {tuple(paths): episode for episode, paths in self.paths.items()}
         return [episode for paths, episode in distinct.items() if not all(map(_is_whole, paths))]
 
@@ -68,9 +71,10 @@ class CacheFiles:
         compute: Callable[[Episode], Sequence[Mapping[str, np.ndarray]]],
         threads: int = 1,
     ) -> None:
-        """Computes the missing files, shared among the processes, and then removes the files of other keys.
+        """Computes the missing files, and then deletes every file in the cache's folder that this object does not name.
 
-        `compute` takes an episode, and returns the arrays for each of its files.
+        `compute` takes an episode, and returns the arrays for each of its files. The episodes are divided among the
+        processes, so every process must call this.
         """
         episodes = list(self.paths)
         missing = set(self.missing()) if distributed.is_main else set()
@@ -115,7 +119,10 @@ class CachedArrays:
         self._arrays = lru_cache(MAPPED_FILES)(self._map)
 
     def read(self, field: str, episodes: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Returns [B, ...]: for each of B samples, `rows[b]` of the file `keys[b]` of the episode `episodes[b]`."""
+        """Returns the array `field` for B samples, as [B, ...].
+
+        Sample b is `rows[b]` of file number `keys[b]` of the episode at position `episodes[b]`.
+        """
         samples = zip(episodes.tolist(), keys.tolist(), rows, strict=True)
         return np.stack([self._arrays(episode, key)[field][row] for episode, key, row in samples])
 

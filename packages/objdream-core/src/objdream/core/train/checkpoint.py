@@ -22,7 +22,10 @@ QUANTISED_PARTS = ("codes", "scale", "qmap")
 
 
 def gather_tensors(tensors: Mapping[str, Tensor], distributed: DistributedContext) -> dict[str, Tensor]:
-    """Returns the tensors unsharded and on the CPU in the main process, and none in the others. All must call this."""
+    """Returns the tensors unsharded and on the CPU in the main process, and an empty dictionary in the others.
+
+    Every process must call this.
+    """
     gathered = {}
     for name, tensor in tensors.items():
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

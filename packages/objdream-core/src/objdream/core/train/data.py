@@ -33,11 +33,16 @@ class TrainingData:
 
     @classmethod
     def load(cls, run: Run, origin: Run | None = None) -> Self:
-        """Loads and checks the run's data. Episodes that the run, or the `origin` of its weights, held out stay so."""
+        """Loads and checks the run's episodes and annotations, and chooses the held-out episodes.
+
+        Faulty and excluded episodes are left out. Unless `training.held_out` has changed, an episode stays held out if
+        this run, or the run `origin` that gives the starting weights, held it out. A run of an older format is upgraded
+        on disk.
+        """
         status = load_annotations(run.folder).status
         if not status.quality.finished:
             raise ObjDreamError(
-                f"the annotation of {run.folder} was interrupted: run `objdream annotate` to finish it",
+                f"the annotation of {run.folder} was interrupted: run `objdream annotate` again to finish it",
                 ErrorCode.INTERRUPTED,
             )
         dataset = run.open_dataset()
@@ -64,7 +69,12 @@ class TrainingData:
         return self.dataset.without(self.record.held_out)
 
     def excerpt(self, episodes: int, frames: int, with_masks: bool) -> Self:
-        """Returns the first `frames` of a few episodes. They serve only for timing, as their actions do not match."""
+        """Returns up to `episodes` training episodes, cut to about `frames` frames each, for timing a stage.
+
+        With `with_masks`, only episodes that have masks are chosen, and `frames` counts from the first trusted mask.
+        The actions and states are spread over the whole episode and do not match the images, so never train a real
+        model on the result.
+        """
         entries = [entry for entry in self.record.trained.values() if entry.objects or not with_masks]
         chosen = {entries[n * len(entries) // (episodes + 1)].index for n in range(1, episodes + 1) if entries}
         clips = []

@@ -88,7 +88,7 @@ class StageDecision:
 class Decider:
     """Makes the `StageDecision`s of one command.
 
-    In its methods, `upstream` is the decision to train the stage before.
+    In its methods, `upstream` is the decision for the previous stage if that stage will be trained, and otherwise None.
     """
 
     def __init__(self, run: Run, record: EpisodeRecord, request: TrainRequest) -> None:
@@ -105,7 +105,11 @@ class Decider:
             self.restart_hash = digest(options, values, record.name)
 
     def decide(self) -> dict[int, StageDecision]:
-        """Returns a decision for each requested stage, and for each later stage that those put out of date."""
+        """Returns a decision for each requested stage, and for each later stage that those put out of date.
+
+        It raises an error if a stage before the requested ones is untrained or out of date, or if an unfinished stage
+        cannot resume.
+        """
         stages = self.request.stages
         has_encoder = self.run.config.components.object_interface
         decisions: dict[int, StageDecision] = {}
@@ -181,10 +185,11 @@ class Decider:
         return replace(decision, start=decision.start.model_copy(update={"training": start and start.training}))
 
     def _needs_fine_tuning(self, number: int, result: Header, changes: Changes) -> bool:
-        """Says whether a finished stage must learn from the changed episodes.
+        """Says whether a finished stage must be fine-tuned on the added and changed episodes.
 
-        A new encoder makes all of stage 2's cache useless, so stage 1 ignores a few more masks of objects that it
-        knows.
+        Stage 2, and stage 1 when it is requested alone, is fine-tuned for any such episode. Otherwise stage 1 is
+        fine-tuned only if masks were corrected, an object is new, or over half of the episodes with masks are new, and
+        never while stage 2 is unfinished. The reason is that a new encoder invalidates stage 2's cache of slots.
         """
         if number > 1 or list(self.request.stages) == [1]:
             return bool(changes.added or changes.changed)
@@ -255,7 +260,7 @@ class Decider:
         return StageDecision("resume", message if notes else "", start, checkpoint, origin, notes)
 
     def _start_over(self, number: int, reason: str = "") -> StageDecision:
-        """Begins the stage from initial weights, or from those of `training.start_from`."""
+        """Returns a decision to begin the stage from initial weights, or from those of `training.start_from`."""
         message = reason and f"Stage {number} is trained again from the start, since {reason}."
         folder = self.run.config.training.start_from
         if number == 3 or not folder:
@@ -269,7 +274,8 @@ class Decider:
             parents = {"starting weights": _weights_hash(origin, number)}
         else:
             raise ObjDreamError(
-                f"stage {number} starts from the run {folder}, which is gone: name its new place with --from",
+                f"stage {number} starts from the run {folder}, which is gone: "
+                "name its new place by adding --from FOLDER",
                 ErrorCode.NOT_FOUND,
             )
         return StageDecision(
@@ -279,7 +285,7 @@ class Decider:
     def _fine_tune(
         self, number: int, origin: Run, reason: str, fraction: float, added: Sequence[EpisodeEntry] = ()
     ) -> StageDecision:
-        """Begins the stage from its result in `origin`, for that `fraction` of a full training."""
+        """Returns a decision to begin the stage from its result in `origin`, for `fraction` of a full training."""
         header = origin.require(number)
         state = TrainState.from_header(header)
         indices = {entry.index for entry in added}
@@ -296,7 +302,7 @@ class Decider:
         )
 
     def _recorded_start(self, number: int, header: Header) -> StageStart:
-        """Returns how a stage was started. If the journal has been deleted, the stage's header tells enough."""
+        """Returns how a stage was started. If the journal lacks the stage, only its origin is rebuilt from `header`."""
         if number in self.journal.starts:
             return self.journal.starts[number]
         if number < 3 and self.run.config.training.start_from:
@@ -367,7 +373,7 @@ class Decider:
         return changes if self.run.config.components.object_interface else changes._replace(changed=[])
 
     def _has_other_origin(self, number: int, header: Header) -> bool:
-        """Says whether the run that `--from` names has been trained again since the stage started from it."""
+        """Says whether the run that `--from` names has been trained again since this stage took its weights."""
         origin = self.request.origin
         if not origin or self.is_from_itself or number == 3 or number not in self.request.stages:
             return False
@@ -387,7 +393,10 @@ class Decider:
 
 
 def _can_change_midway(key: str, number: int) -> bool:
-    """Says whether a stage can resume with another value of a setting, as it can with another learning rate."""
+    """Says whether a stage can resume with another value of a setting.
+
+    That is true of the settings in the stage's section, such as `stage2`, except `lora_rank` and `optimiser`.
+    """
     return key.startswith(f"stage{number}.") and last_name(key) not in ("lora_rank", "optimiser")
 
 

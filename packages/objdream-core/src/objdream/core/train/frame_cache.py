@@ -21,7 +21,10 @@ JPEG_FRACTION = 0.2  # of the uncompressed size. Camera pictures take no more th
 
 
 def cached_bytes(frames: int, views: int, size: int, budget_gb: float) -> tuple[int, bool]:
-    """Returns the bytes that the frames take on disk, and whether they are stored as JPEG to fit `budget_gb`."""
+    """Estimates the bytes that cached frames take on disk, and says whether they are stored as JPEG.
+
+    JPEG is used if the exact pixels would exceed `budget_gb`. The JPEG files can still exceed it.
+    """
     exact = frames * views * 3 * size**2
     return (round(JPEG_FRACTION * exact), True) if exact > 1e9 * budget_gb else (exact, False)
 
@@ -29,7 +32,7 @@ def cached_bytes(frames: int, views: int, size: int, budget_gb: float) -> tuple[
 def frame_files(
     run: Run, name: str, lengths: Mapping[Episode, int], cameras: Sequence[str], size: int, stride: int
 ) -> tuple[CacheFiles, bool]:
-    """Returns the files of a `FrameStore`, and whether they hold JPEG."""
+    """Returns the file paths of a `FrameStore`, and whether the files hold JPEG. Nothing is computed or written."""
     frames = {episode: -(-length // stride) for episode, length in lengths.items()}
     _, is_jpeg = cached_bytes(sum(frames.values()), len(cameras), size, run.config.data.cache_gb)
     keys = {
@@ -42,8 +45,8 @@ def frame_files(
 class FrameStore:
     """A cache of resized frames, up to a given length of each episode. Frame numbers run across episodes.
 
-    One file holds an episode's pictures and their offsets. Files are read and not mapped,
-    so that memory does not grow with the amount of video.
+    The constructor decodes and writes any missing files. One file holds an episode's pictures and their offsets. Files
+    are read and not mapped, so that memory does not grow with the amount of video.
     """
 
     def __init__(
@@ -88,7 +91,7 @@ class FrameStore:
         return {"offsets": np.array(offsets, np.int64), "pictures": np.frombuffer(content.getbuffer(), np.uint8)}
 
     def __getitem__(self, frames: np.ndarray) -> torch.Tensor:
-        """Returns uint8 [len(frames), views, 3, size, size]. The frames must be cached ones."""
+        """Returns uint8 [len(frames), views, 3, size, size]. An uncached frame gives the last cached one before it."""
         views = len(self.cameras)
         pictures = np.empty((len(frames), views, self.size, self.size, 3), np.uint8)
 

@@ -79,5 +79,8 @@ class Journal(Document):
 
 
 def starting_weights(run: Run, stage: int) -> Run:
-    """Returns the run's copy of the weights that a stage started from. With LoRA, checkpoints do not contain them."""
+    """Returns a `Run` for the folder that holds a copy of the stage's starting weights. The folder might not exist.
+
+    The copy is needed because a LoRA checkpoint does not contain the frozen weights.
+    """
     return Run(run.results / CHECKPOINTS / f"start{stage}", run.config)

@@ -67,7 +67,10 @@ class Trainer:
             load_checkpoint(stage.run.checkpoint(stage.number), stage.model, self.checkpointed)
 
     def progress(self, steps_ahead: float = 0) -> float:
-        """Returns the fraction of the stage that is done, or that will be done in `steps_ahead` more steps."""
+        """Returns the fraction of the stage that is done, or that will be done in `steps_ahead` more steps.
+
+        It is a fraction of the time limit if there is one, and otherwise of the steps. It can exceed 1.
+        """
         state = self.state
         if self.time_limit_s:
             return state.seconds * (1 + steps_ahead / max(1, state.steps)) / self.time_limit_s
@@ -130,7 +133,10 @@ class Trainer:
 
     @contextmanager
     def batches(self) -> Iterator[Any]:
-        """Yields an iterator over the batches of the steps to come. Where that is faster, a thread makes them ahead."""
+        """Yields an endless iterator over the batches of the steps to come.
+
+        A thread makes them ahead on a GPU, and on a CPU with several threads if making a batch runs a frozen model.
+        """
         on_cpu = self.stage.device.type == "cpu"
         # On a CPU, a second thread helps only if making a batch costs about as much as a step.
         uses_thread = not on_cpu or (self.stage.has_costly_batches and self.threads > 1)
@@ -142,7 +148,7 @@ class Trainer:
                 yield batches
 
     def step(self, micro_batches: list[Any]) -> dict[str, float]:
-        """Takes one optimiser step, and returns its losses."""
+        """Takes one optimiser step, and returns its losses. The caller must increase `state.steps`."""
         factor = self.stage.schedule.rate_factor(self.progress(steps_ahead=0.5))
         for group, peak in zip(self.groups, self.peak_rates, strict=True):
             group["lr"] = group["lr"].fill_(peak * factor) if isinstance(group["lr"], Tensor) else peak * factor
@@ -165,7 +171,7 @@ class Trainer:
             self.validator.validate(self.progress(), logger)
 
     def _agree(self, elapsed_s: float, saving_s: float, stop: bool) -> list[float]:
-        """Gives every process the main process's two times, and whether any process was asked to stop."""
+        """Returns the main process's `elapsed_s` and `saving_s`, and how many processes were asked to stop."""
         times = [elapsed_s, saving_s] if self.distributed.is_main else [0, 0]
         return self.distributed.sum(torch.tensor([*times, stop], dtype=torch.float64)).tolist()
 

@@ -15,7 +15,7 @@ SAVED_PER_FEATURE = 1.5  # values kept for the backward pass, for each input and
 
 
 class MemoryFootprint(NamedTuple):
-    """The sizes of what a stage holds in memory and writes to disk."""
+    """A stage's number of trainable parameters, and the bytes that it needs in memory and on disk."""
 
     trained: int  # the number of trainable parameters
     frozen_bytes: float
@@ -34,7 +34,7 @@ class MemoryPlan(NamedTuple):
     optimiser_bits: int = 32
 
     def memory(self, footprint: MemoryFootprint, processes: int, dtype: torch.dtype, averaging: bool) -> float:
-        """Returns the bytes needed on each device.
+        """Estimates the bytes needed on each device.
 
         `averaging` says whether a running average of the weights is kept.
         """
@@ -63,7 +63,10 @@ def activation_bytes(module: nn.Module, tokens: int, dtype: torch.dtype) -> floa
 
 
 def device_memory(device: torch.device) -> float:
-    """Returns the bytes that one training process can use. Processes on a CPU share the machine's memory."""
+    """Returns the bytes that one training process can use, based on the total memory and not on what is free now.
+
+    Processes on a CPU get equal parts of the machine's memory.
+    """
     if device.type == "cuda":
         return USABLE_FRACTION * torch.cuda.get_device_properties(device).total_memory
     return USABLE_FRACTION * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -12,10 +12,12 @@ from objdream.core.train.stage import Stage
 
 
 def plan_memory(stage: Stage) -> MemoryPlan:
-    """Returns the fastest plan that fits. If none does, the error names a setting with which one would."""
+    """Returns the fastest plan that fits the device's memory, or raises an error that suggests other settings."""
     if stage.config.training.sharding and stage.config.training.optimiser_bits == 8:
         raise ObjDreamError(
-            "training.sharding cannot be combined with training.optimiser_bits=8: unset one", ErrorCode.INVALID_SETTING
+            "training.sharding cannot be combined with training.optimiser_bits=8: "
+            "add --set training.sharding=false or --set training.optimiser_bits=32",
+            ErrorCode.INVALID_SETTING,
         )
     if plan := fastest_plan(stage, stage.footprint()):
         return plan
@@ -27,9 +29,9 @@ def plan_memory(stage: Stage) -> MemoryPlan:
 
 
 def fastest_plan(stage: Stage, footprint: MemoryFootprint, ignore_settings: bool = False) -> MemoryPlan | None:
-    """Returns the fastest plan with which `footprint` fits, or None.
+    """Returns the fastest plan with which `footprint` fits the device's memory, or None.
 
-    It obeys the user's settings unless told not to.
+    The plan keeps any memory setting that the user gave, such as `micro_batch`, unless `ignore_settings` is true.
     """
     processes = stage.distributed.world_size
     fixed = ({} if ignore_settings else _users_choices(stage)) | stage.fixed_plan()
@@ -48,7 +50,7 @@ def explain_out_of_memory(stage: Stage) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         setting = f"stage{stage.number}.{'micro_batch' if stage.number > 1 else 'batch_size'}"
         raise ObjDreamError(
-            "the GPU is out of memory: stop other programs that use it, "
+            "the GPU is out of memory: stop other programs that use the GPU, "
             f"or set {setting} below {plan_memory(stage).micro_batch}",
             ErrorCode.OUT_OF_RESOURCES,
         ) from error

@@ -30,7 +30,10 @@ class Objective:
         return self.stage.sample(step, rng, self.micro_batch_rows, validating)
 
     def losses(self, micro_batches: list[Any], progress: float) -> dict[str, Tensor]:
-        """Returns the loss terms of the whole batch, and their `total`. If gradients are on, it accumulates them."""
+        """Returns the loss terms of the whole batch, and their `total`. Every process must call this.
+
+        If gradients are enabled, it also runs the backward pass, which adds to the parameters' gradients.
+        """
         counted = [self.stage.counts(batch) for batch in micro_batches]
         counts = torch.stack([torch.stack(list(by_term.values())) for by_term in counted]).float()
         weights = counts / self.distributed.sum(counts.sum(0)).clamp(min=1)
@@ -58,11 +61,11 @@ class Objective:
         return total / count
 
     def require_finite(self, values: dict[str, Tensor], step: int) -> dict[str, float]:
-        """Returns the `values` as numbers, and stops the training if any is NaN or infinite."""
+        """Returns the `values` as floats, or raises an error if any is NaN or infinite."""
         numbers = torch.stack(list(values.values())).tolist()
         if not all(map(math.isfinite, numbers)):
             raise ObjDreamError(
-                f"the loss is not finite at step {step}: lower stage{self.stage.number}.learning_rate",
+                f"the loss is not finite at step {step}: try a lower stage{self.stage.number}.learning_rate",
                 ErrorCode.NOT_FINITE,
             )
         return dict(zip(values, numbers, strict=True))

@@ -100,7 +100,7 @@ def laid_out_like(target: Tensor, whole: Tensor) -> Tensor:
 
 
 def linear_weights(model: nn.Module) -> list[Tensor]:
-    """Returns the weights that suit Muon: those of the linear layers that are not narrow."""
+    """Returns the weights that suit Muon: those of linear layers with at least `NARROWEST_MATRIX` rows and columns."""
     layers = (module for module in model.modules() if isinstance(module, nn.Linear))
     return [layer.weight for layer in layers if min(layer.weight.shape) >= NARROWEST_MATRIX]
 

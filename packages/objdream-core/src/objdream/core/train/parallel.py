@@ -59,8 +59,8 @@ class ParallelModel:
             self.forward = self.accelerator.prepare_model(self.forward.to(stage.device))
 
     def accumulating(self, more: bool) -> AbstractContextManager[Any]:
-        """Stops DDP from sharing gradients while `more` micro-batches follow.
+        """Returns a context in which DDP does not synchronise gradients, if `more` micro-batches follow.
 
-        FSDP always shares them, to save memory.
+        FSDP always synchronises them, to save memory.
         """
         return self.accelerator.no_sync(self.forward) if more and not self.is_sharded else nullcontext()

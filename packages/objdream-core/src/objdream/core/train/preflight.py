@@ -13,7 +13,10 @@ from objdream.core.utils.progress import say
 
 
 def check_inputs(stages: Sequence[Stage]) -> None:
-    """Checks the loggers, the videos and the memory, and prints how each stage will run."""
+    """Checks that the loggers are installed, the videos are readable and each stage fits in memory.
+
+    It also prints each stage's length, batch size, memory plan and chosen defaults.
+    """
     first = stages[0]
     require_loggers(first.config)
     for index, fault in check_dataset(first.dataset, pictures=False).faults.items():

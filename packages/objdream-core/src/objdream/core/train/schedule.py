@@ -49,7 +49,7 @@ class Schedule:
         if batch_size % world_size:
             raise ObjDreamError(
                 f"{world_size} processes cannot share stage{number}.batch_size={batch_size} evenly: "
-                f"set it to a multiple of {world_size}",
+                f"choose a batch size that is a multiple of {world_size}",
                 ErrorCode.INVALID_SETTING,
             )
         full_steps = settings.steps or default_steps(settings, frames, batch_size)
@@ -71,19 +71,25 @@ class Schedule:
     def stride(self, strides: Sequence[int], frames: int, samples_per_frame: float) -> int:
         """Returns the smallest of `strides` at which the stage draws `samples_per_frame` for every cached frame.
 
-        A stage with a time limit gets the smallest, which `TimeBudget` raises once the speed of caching is known.
+        A stride that leaves at most `ALWAYS_CACHED_FRAMES` frames is accepted too. If none qualifies, the largest is
+        returned. A stage with a time limit gets the smallest, which `TimeBudget` raises once the speed of caching is
+        known.
         """
         usable_frames = max(ALWAYS_CACHED_FRAMES, self.full_steps * self.batch_size / samples_per_frame)
         return next((stride for stride in strides if self.hours or frames / stride <= usable_frames), strides[-1])
 
 
 def default_steps(settings: StageConfig, frames: int, batch_size: int) -> int:
-    """Returns the number of steps for `settings.epochs` passes over the frames, within the stage's limits."""
+    """Returns the steps for `settings.epochs` passes over the frames, kept between `least_steps` and `most_steps`."""
     return min(settings.most_steps, max(settings.least_steps, round(settings.epochs * frames / batch_size)))
 
 
 def allowed_strides(dataset: Dataset, earlier_stride: int | None) -> list[int]:
-    """Returns the powers of two that can be a stage's `frame_stride`, smallest first."""
+    """Returns the powers of two that can be a stage's `frame_stride`, smallest first.
+
+    A stride above 1 must leave `FEWEST_FRAMES_PER_EPISODE` frames of the median episode, and cannot exceed
+    `earlier_stride`.
+    """
     largest = max(1, int(np.median([len(episode) for episode in dataset])) // FEWEST_FRAMES_PER_EPISODE)
     if earlier_stride:  # Those frames are cached already, so a larger stride would save nothing.
         largest = min(largest, earlier_stride)

@@ -47,7 +47,11 @@ class TrainingSession:
         self.budget = TimeBudget(self._seconds_left(), request.made)
 
     def train(self) -> dict[str, dict[str, Any]]:
-        """Trains the requested stages that need it, and returns the final `TrainState` of every requested stage."""
+        """Trains the requested stages that need it, and makes the result the run's policy.
+
+        It returns a dictionary for each requested stage, under a key such as `stage2`. That has the fields of the final
+        `TrainState`, `estimated_seconds`, and the path of the `artifact`.
+        """
         distributed = self.distributed
         classes = {number: load_plugin("stages", str(number)) for number in self.requested}
         stages = []
@@ -76,7 +80,7 @@ class TrainingSession:
         return {f"stage{number}": self._result(number, estimates.get(number)) for number in self.requested}
 
     def _seconds_left(self) -> float:
-        """Returns what earlier commands have left of the hours of this training's stages."""
+        """Returns the seconds that remain of the stages' time limits, after the time that earlier commands spent."""
         seconds = sum(3600 * hours - spent_s for hours, spent_s in finished_times(self.requested) if hours)
         for number, decision in self.requested.items():
             hours = getattr(self.run.config, f"stage{number}").hours
@@ -85,7 +89,7 @@ class TrainingSession:
         return seconds
 
     def _check(self, stages: list[Stage]) -> dict[int, TimeEstimate]:
-        """Refuses a training that cannot be done on this machine, and otherwise says how long it will take."""
+        """Refuses a training that cannot be done on this machine. Prints and returns any time estimates."""
         check_inputs(stages)
         estimates = self._estimate(stages) if is_worth_timing(stages) else {}
         check_disk(stages)
@@ -172,7 +176,10 @@ class TrainingSession:
         save_artifact(self.run.artifact(number), header, stage.final_weights(weights))
 
     def _install(self) -> None:
-        """Makes the new results the run's present ones, unless they are only an encoder that would leave no policy."""
+        """Makes the new results the run's present ones.
+
+        If only stage 1 was requested and the run has a policy, the run keeps that policy and its encoder.
+        """
         run = self.run
         can_take_over = self.request.stages[-1] > 1 or not run.present.artifact(2).exists()
         if run.is_next and not can_take_over:

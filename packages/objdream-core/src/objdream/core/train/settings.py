@@ -20,7 +20,7 @@ HORIZONS = ("policy.horizon", "policy.horizon_s")  # These depend on the robot, 
 
 
 def with_machines_preset(run: Run) -> Run:
-    """Switches to the largest preset that fits this machine, unless the user chose one or training has begun."""
+    """Returns the run with this machine's default preset, unless the user chose a preset or training has begun."""
     if "preset" in run.given or run.has_begun:
         return run
     preset = default_preset()
@@ -30,7 +30,11 @@ def with_machines_preset(run: Run) -> Run:
 
 
 def with_model_of(run: Run, origin: Run) -> Run:
-    """Copies the settings that define `origin`'s model, since its weights would mean something else under others."""
+    """Returns the run with the preset and the model settings of `origin`, whose weights need those settings.
+
+    The horizon, and any setting that the user gave, is not copied. The differences are printed. It is an error if the
+    user chose another preset.
+    """
     theirs = flatten(origin.as_trained().config)
     if "preset" in run.given and theirs["preset"] != run.config.preset:
         raise ObjDreamError(
@@ -52,7 +56,7 @@ def with_model_of(run: Run, origin: Run) -> Run:
 
 
 def with_pinned_models(run: Run, stages: Sequence[int]) -> Run:
-    """Pins each pretrained model that the stages use to its present revision on the Hugging Face Hub."""
+    """Returns the run with each pretrained model that the stages use pinned to a revision on the Hugging Face Hub."""
     keys = list(FROZEN_MODELS) if 1 in stages else []
     if stages[-1] > 1 or run.latest.artifact(2).exists():
         keys += policy_models(run.config)
@@ -60,16 +64,17 @@ def with_pinned_models(run: Run, stages: Sequence[int]) -> Run:
 
 
 def with_hours(run: Run, stages: Sequence[int], hours: float) -> Run:
-    """Divides the `hours` among the `stages`, in the proportions of `TIME_FRACTIONS`."""
+    """Returns the run with `hours` divided among the `stages` as in `TIME_FRACTIONS`, and with their `steps` unset."""
     total = sum(TIME_FRACTIONS[number] for number in stages)
     divided = {number: float(f"{hours * TIME_FRACTIONS[number] / total:.6g}") for number in stages}
     return run.with_choices({f"stage{number}": {"hours": divided[number], "steps": None} for number in stages})
 
 
 def with_lengths_of_kept(run: Run, decisions: Mapping[int, StageDecision], hours: float | None) -> Run:
-    """Resets the length of each kept stage to the one that it was trained for.
+    """Returns the run with each kept stage's length reset to the length that it was trained for.
 
-    The other stages get the rest of `hours`.
+    If `hours` is given, the stages that will train also get the hours that finished stages of this training have not
+    been allotted.
     """
     for number, decision in decisions.items():
         if decision.header and not decision.trains:

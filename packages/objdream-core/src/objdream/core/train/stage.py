@@ -101,7 +101,10 @@ class Stage(ABC):
         """Chooses values for unset settings. `earlier` has the values of the checkpoint or result that is continued."""
 
     def choose_stride(self, earlier: Config | None, frames: int) -> None:
-        """Sets `frame_stride` if it is unset, so that the stage caches no more of its `frames` than it can use."""
+        """Sets `frame_stride` if it is unset, so that the stage caches no more frames than it will train on.
+
+        `frames` is the number of frames that a stride of 1 would cache.
+        """
         section = f"stage{self.number}"
         settings = getattr(self.config, section)
         if not settings.frame_stride:
@@ -122,18 +125,18 @@ class Stage(ABC):
 
     @abstractmethod
     def cache_files(self) -> list[CacheFiles]:
-        """Returns the caches that `prepare` will fill."""
+        """Returns the file paths of the main caches that `prepare` will fill. Nothing is computed or written."""
 
     @abstractmethod
     def footprint(self) -> MemoryFootprint:
-        """Estimates the sizes of the stage's weights, activations and files."""
+        """Estimates the number of trainable parameters, and the bytes of the weights, activations and files."""
 
     def fixed_plan(self) -> dict[str, Any]:
         """Returns the fields of `MemoryPlan` for which this stage supports only one value."""
         return {}
 
     def memory_advice(self) -> str | None:
-        """Returns a change of settings, particular to this stage, with which it would fit into memory."""
+        """Returns a change of this stage's settings that would save memory, as text for an error, or None."""
         return None
 
     def describe_choices(self) -> list[str]:
@@ -148,10 +151,11 @@ class Stage(ABC):
 
     @abstractmethod
     def sample(self, step: int, rng: np.random.Generator, rows: Sequence[np.ndarray], validating: bool) -> list[Any]:
-        """Returns the micro-batches of one step. `rows` gives the positions of each one's samples in the whole batch.
+        """Returns the micro-batches of one step.
 
-        All randomness must come from `rng` and `step`. When `validating`, the samples are not regularised, and come
-        from the held-out episodes if there are any.
+        `rows` has an array for each micro-batch, with the positions of its samples in the whole batch. All randomness
+        must come from `rng` and `step`. When `validating`, the samples are not regularised, and come from the held-out
+        episodes if there are any.
         """
 
     @abstractmethod
@@ -167,7 +171,7 @@ class Stage(ABC):
         return None
 
     def preview(self, batch: Any) -> np.ndarray | None:
-        """Draws the model's predictions for the logs, as uint8 [H, W, 3]."""
+        """Draws the model's predictions for the logs, as uint8 [H, W, 3]. It returns None if there is nothing to draw."""
         return None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -176,7 +180,7 @@ class Stage(ABC):
     # What the stage stores.
 
     def parents(self) -> dict[str, str]:
-        """Returns the hash of everything that the result is made from, apart from the settings."""
+        """Returns the hash of each input of the result apart from the settings, by the input's name."""
         return {"episodes": self.data.record.name} | self.decision.start.parents
 
     def final_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:

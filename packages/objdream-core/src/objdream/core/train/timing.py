@@ -51,7 +51,11 @@ class TimeEstimate(NamedTuple):
 
 
 def is_worth_timing(stages: Sequence[Stage]) -> bool:
-    """Says whether the stages have a time limit, or enough work left for an estimate to be useful."""
+    """Says whether to time the stages before training.
+
+    That is so if one has a time limit, over `SHORT_STEPS` steps remain in all, or a cache lacks over `SHORT_FRAMES`
+    frames.
+    """
     if any(stage.schedule.hours for stage in stages):
         return True
     steps = sum(stage.schedule.steps - stage.decision.train_state().steps for stage in stages)
@@ -60,7 +64,7 @@ def is_worth_timing(stages: Sequence[Stage]) -> bool:
 
 
 def speed_key(stage: Stage) -> str:
-    """Returns a hash of everything that a stage's speed depends on."""
+    """Returns a hash of the stage's number and settings, and of the host, device, and thread and process counts."""
     machine = platform.node(), str(stage.device), torch.get_num_threads(), stage.distributed.world_size
     return digest(stage.number, stage.config.model_dump(mode="json"), machine)
 
@@ -68,7 +72,7 @@ def speed_key(stage: Stage) -> str:
 def rehearse(stage: Stage, folder: Path) -> StageSpeed:
     """Times a stage with its real models on a small excerpt of its data.
 
-    The excerpt is cached in `folder` meanwhile.
+    The excerpt is cached in `folder`, which is deleted both before and afterwards.
     """
     distributed = stage.distributed
     if distributed.is_main:
@@ -101,7 +105,7 @@ def rehearse(stage: Stage, folder: Path) -> StageSpeed:
 
 
 def _time_steps(trainer: Trainer, batches: Any, count: int) -> float:
-    """Takes `count` steps, and returns the seconds that one took in the main process."""
+    """Takes `count` steps, and returns the mean seconds for a step in the main process."""
     started = time.monotonic()
     for _ in range(count):
         trainer.step(next(batches))
@@ -128,11 +132,11 @@ class TimeBudget:
         """The hours and the estimate of each stage that has not begun its steps yet, by its number."""
 
     def plan(self, stages: Sequence[Stage], speeds: Sequence[StageSpeed]) -> list[TimeEstimate]:
-        """Returns every stage's estimate.
+        """Returns every stage's time estimate, and divides the time among the stages that have a time limit.
 
-        It raises a stage's `frame_stride` if caching would take too much of its time.
-
-        If the limit is too short even then, it raises an error.
+        If caching would take over half of a stage's time, and the user did not set `frame_stride`, the stride is
+        increased. If under a tenth of the time is then left for steps, this is an error, unless a stage is being
+        resumed.
         """
         distributed = stages[0].distributed
         elapsed_s = distributed.gather(time.time() - self.charged_until)[0]
@@ -154,7 +158,7 @@ class TimeBudget:
         if steps_s < LEAST_FRACTION_FOR_STEPS * self.left_s and not is_resumed:
             raise ObjDreamError(
                 f"the time is too short, since loading and caching alone take about {format_duration(overhead_s)}: "
-                f"give --hours {2 * overhead_s / 3600:.2g} or more",
+                f"use --hours {2 * overhead_s / 3600:.2g} or more",
                 ErrorCode.INVALID_SETTING,
             )
         return [
@@ -163,7 +167,7 @@ class TimeBudget:
         ]
 
     def charge(self, stage: Stage) -> float:
-        """Charges `stage` with the time since the last call, and returns that time."""
+        """Returns the seconds since the last call, and deducts them from the budget if `stage` has a time limit."""
         now = stage.distributed.gather(time.time())[0]
         elapsed_s = now - self.charged_until
         self.charged_until = now
@@ -172,7 +176,11 @@ class TimeBudget:
         return elapsed_s
 
     def time_limit_s(self, stage: Stage, state: TrainState) -> float | None:
-        """Returns the time for all the steps of a stage that has just been prepared, or None if it has no limit."""
+        """Returns the seconds for all the steps of a stage that has just been prepared, or None if it has no limit.
+
+        Call it only once for each stage. The result is at least a tenth of the stage's hours, even if that overruns the
+        budget.
+        """
         if stage.number not in self.waiting:
             return None
         hours, estimate = self.waiting.pop(stage.number)

@@ -41,7 +41,12 @@ class Validator:
         self.last_step = state.steps
 
     def is_due(self, progress_before: float, progress: float) -> bool:
-        """Says whether to validate after the step that took the stage from `progress_before` to `progress`."""
+        """Says whether to validate after the step that took the stage from `progress_before` to `progress`.
+
+        The last step is always validated. Any other must be at least `STEPS_BETWEEN_VALIDATIONS` steps after the last
+        validation. It must also pass one of `VALIDATIONS` evenly spaced marks, or the step count must have grown by the
+        factor `VALIDATION_GROWTH` since that validation.
+        """
         passed_mark = int(progress * VALIDATIONS) > int(progress_before * VALIDATIONS)
         has_grown = self.state.steps >= VALIDATION_GROWTH * self.last_step
         has_waited = self.state.steps - self.last_step >= STEPS_BETWEEN_VALIDATIONS
@@ -49,9 +54,10 @@ class Validator:
 
     @torch.no_grad()
     def validate(self, progress: float, logger: TrainingLogger | None) -> None:
-        """Measures the model's present weights.
+        """Measures the held-out losses and action error, logs them with a preview, and stores them in the `TrainState`.
 
-        Without held-out episodes, it only logs a preview of training samples.
+        It saves the weights if their action error is the lowest so far. Without held-out episodes, it only logs a
+        preview of training samples.
         """
         objective = self.objective
         stage = objective.stage

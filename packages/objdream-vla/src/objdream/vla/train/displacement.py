@@ -23,9 +23,10 @@ UNEXPLAINED = 0.1  # A linear map of the state may leave this fraction of the gr
 
 
 def fit_place(states: np.ndarray, centres: np.ndarray) -> np.ndarray | None:
-    """Fits an affine map [S + 1, 2] from `states` [T, S] to a gripper's `centres` [T, 2].
+    """Fits an affine map [S + 1, 2] from `states` [T, S] to a gripper's `centres` [T, 2] in the picture.
 
-    Returns None if it fits badly.
+    It returns None if T is under 10 (S + 1), or if the map leaves `UNEXPLAINED` or more of either coordinate's
+    variance.
     """
     inputs = np.column_stack([states, np.ones(len(states))])
     if len(inputs) < 10 * inputs.shape[1]:
@@ -45,9 +46,10 @@ class Displacer(NamedTuple):
 
     @classmethod
     def measure(cls, spec: PolicySpec, dataset: Dataset, annotations: Mapping[int, Annotation]) -> Self | None:
-        """Measures the maps.
+        """Measures how actions change the state, and how the state moves the gripper in the picture.
 
-        Returns None unless the robot has one gripper, whose place in the picture follows from the state.
+        It returns None unless the policy has relative actions that move the state, and the robot has one gripper, whose
+        position in the picture `fit_place` can predict from the state.
         """
         if spec.relative is None or not spec.motion.grippers or spec.phrases.grippers != 1:
             return None
@@ -70,7 +72,10 @@ class Displacer(NamedTuple):
         return cls(spec, to_state, np.linalg.pinv(to_state), weights[:-1], resting)
 
     def is_resting(self, actions: np.ndarray) -> np.ndarray:
-        """Returns bool [...]: whether each of `actions` [..., A] leaves the gripper as an episode starts with it."""
+        """Returns bool [...]: whether the gripper command in `actions` [..., A] is near its usual first command.
+
+        Such a gripper is assumed to hold nothing. The tolerance is the fraction `RESTING` of the command's range.
+        """
         grippers = self.spec.motion.grippers
         spans = np.subtract(self.spec.actions.maximum, self.spec.actions.minimum)[grippers]
         return (np.abs(actions[..., grippers] - self.resting) <= RESTING * spans).all(-1)

@@ -21,7 +21,10 @@ _ROBOT_SIZED = re.compile(
 
 
 def add_lora(model: ObjDream, rank: int, dtype: torch.dtype) -> None:
-    """Adds LoRA to every linear layer of the VLM's repeated layers. The VLM is frozen, and converted to `dtype`."""
+    """Adds LoRA, in place, to every linear layer of the VLM's repeated layers, except in a frozen image tower.
+
+    The VLM's pretrained weights are frozen, and converted to `dtype`.
+    """
     from peft import LoraConfig, inject_adapter_in_model
 
     vision = model.backbone.vision
@@ -38,9 +41,9 @@ def add_lora(model: ObjDream, rank: int, dtype: torch.dtype) -> None:
 
 
 def merge_lora(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Merges LoRA into a state dict's base weights.
+    """Returns a state dict in which LoRA is merged into the base weights, under the names that they had without it.
 
-    It takes tensors, since a sharded model cannot be merged in place.
+    It works on a state dict, because a sharded model cannot be merged in place.
     """
     merged = {}
     for name, weight in weights.items():
@@ -53,7 +56,11 @@ def merge_lora(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def start_from(model: ObjDream, origin: Run) -> None:
-    """Loads `origin`'s weights into the model, except in layers whose shape differs because the robot does."""
+    """Loads the trained policy of `origin` into `model`.
+
+    A layer whose shape differs, because of the action or state dimensions or the horizon, keeps its initial weights.
+    Those layers are listed in a message.
+    """
     _, _, trained = load_trained(origin)
     weights = trained.state_dict()
     initial = model.state_dict()

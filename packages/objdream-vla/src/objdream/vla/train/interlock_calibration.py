@@ -17,7 +17,7 @@ FRAMES_AT_ONCE = 64
 
 
 def calibrate_on(sampler: Sampler) -> InterlockLimits:
-    """Measures the limits within which the sampler's demonstrations stay."""
+    """Measures the interlocks' limits on the sampler's demonstrations, including the held-out ones."""
     frames = sampler.rows.split(np.arange(len(sampler.states)))
     stride = sampler.grid.stride
     # Frames that are not cached must be decoded, so a larger stride examines fewer episodes.
@@ -53,7 +53,7 @@ def _grids(sampler: Sampler, position: int, frames: np.ndarray) -> np.ndarray:
 
 
 def _objects(sampler: Sampler, position: int, frames: np.ndarray) -> ObjectInputs:
-    """Returns what the encoder would see in a rollout whose calls are at an episode's `frames`."""
+    """Returns the policy's object inputs for calls at `frames` of one episode, with the calls `replan` steps apart."""
     assert sampler.slots is not None
     windows = sampler.usual_windows(frames)
     windows[windows < frames[0]] = -1

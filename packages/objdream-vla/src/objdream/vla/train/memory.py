@@ -64,7 +64,7 @@ def _count(module: nn.Module) -> int:
 def joint_footprint(
     config: Config, spec: PolicySpec, text: TokenizedInstruction, dataset: Dataset, dtype: torch.dtype, lora_rank: int
 ) -> MemoryFootprint:
-    """Estimates the footprint of stage 2. A `lora_rank` of 0 means that the VLM is trained in full."""
+    """Estimates the memory and disk of stage 2. A `lora_rank` of 0 means that the VLM is trained in full."""
     sizes = _Sizes(config, spec, text, dataset, dtype)
     trained = sizes.all
     frozen = 0
@@ -81,7 +81,7 @@ def joint_footprint(
 def expert_footprint(
     config: Config, spec: PolicySpec, text: TokenizedInstruction, dataset: Dataset, dtype: torch.dtype
 ) -> MemoryFootprint:
-    """Estimates the footprint of stage 3."""
+    """Estimates the memory and disk of stage 3."""
     sizes = _Sizes(config, spec, text, dataset, dtype)
     frozen = (sizes.all - sizes.expert) * dtype.itemsize
     sample = sizes.flow(config.stage3.noise_draws)

@@ -80,7 +80,7 @@ class PolicyStage(Stage):
 
     @property
     def tower_key(self) -> object:
-        """A cache key for a frozen image tower's weights, if they came from another run."""
+        """The hash of the starting weights, if a frozen image tower came from another run, and otherwise None."""
         return self.decision.start.parents.get("starting weights") if self.config.vlm.image_tower == "frozen" else None
 
     def for_rehearsal(self, folder: Path) -> Self:
@@ -109,7 +109,10 @@ class PolicyStage(Stage):
             self.perception = perception.requires_grad_(False).eval().place(self.device, self.dtype)
 
     def new_policy(self, dtype: torch.dtype = torch.float32) -> ObjDream:
-        """Returns an untrained policy: its VLM is pretrained, and its other weights are random."""
+        """Returns an untrained policy, and sets the identity width in `self.spec`.
+
+        The VLM is pretrained unless `vlm.architecture` is set. The other weights are random, from the run's seed.
+        """
         width = self.perception.encoder.identity_width if self.perception else 0
         self.spec = self.spec.model_copy(update={"identity_width": width})
         torch.manual_seed(self.config.seed)

@@ -1,6 +1,6 @@
 """Dropout and noise on a policy's inputs, so that it learns the task from few demonstrations and not each one by heart.
 
-Nothing is hidden from every sample, and nothing is hidden at inference. Axes: B batch, N slots.
+Each input is hidden from only a random part of the samples, and never at inference. Axes: B batch, N slots.
 """
 
 from typing import NamedTuple, Self
@@ -134,7 +134,10 @@ def _noise(like: Tensor, rngs: list[np.random.Generator]) -> Tensor:
 
 
 def moved_geometry(geometry: Tensor, camera: Tensor) -> Tensor:
-    """Returns geometry [B, K, 7] as a camera would see it that has moved by the affine maps `camera` [B, 2, 3]."""
+    """Returns `geometry` [B, K, 7] transformed by the affine maps `camera` [B, 2, 3] about the picture's centre.
+
+    The boxes are moved and scaled, but not rotated.
+    """
     matrix = camera[..., :2]
     scale = matrix.norm(dim=2)[:, None]
     centres = geometry[..., CENTRE]

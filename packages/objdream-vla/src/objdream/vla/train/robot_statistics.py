@@ -30,7 +30,8 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
         relative = RelativeActions.measure(rows, horizon, motion)
     if config.policy.relative_actions and relative is None:
         raise ObjDreamError(
-            "policy.relative_actions is on, but no action is a joint's target or a delta: unset it",
+            "policy.relative_actions is on, but no action is a joint's target or a delta: "
+            "add --set policy.relative_actions=null",
             ErrorCode.INVALID_SETTING,
         )
     chunks, _, action_mask = sample_chunks(rows, horizon, motion)
@@ -59,9 +60,11 @@ def measure_robot(config: Config, dataset: Dataset, horizon: int) -> dict[str, A
 
 
 def choose_camera_move(config: Config, dataset: Dataset, annotations: Mapping[int, Annotation]) -> float:
-    """Returns how far training may shift all objects' geometry together, as a moved camera would.
+    """Returns how far training can zoom, turn and shift all objects' geometry together, to simulate a moved camera.
 
-    After such a shift, only a visible gripper shows where the objects are, so without one the result is 0.
+    It is `stage2.regularise.camera` if that is set. Otherwise it is `CAMERA_MOVE` if a gripper is visible in over
+    `IN_VIEW_FRACTION` of its annotated frames, and else 0. After such a move, only a visible gripper shows where the
+    objects are relative to the robot.
     """
     if config.stage2.regularise.camera is not None:
         return config.stage2.regularise.camera

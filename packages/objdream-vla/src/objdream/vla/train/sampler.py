@@ -48,14 +48,14 @@ class SampleIndices(NamedTuple):
 
 
 def view_files(run: Run, dataset: Dataset, cameras: Sequence[str]) -> CacheFiles:
-    """Returns the cache of the policy's views, resized for the VLM."""
+    """Returns the file paths of the cache of the policy's views, resized for the VLM. Nothing is computed."""
     lengths = {episode: len(episode) for episode in dataset}
     stride = run.config.stage2.frame_stride or 1
     return frame_files(run, VIEW_CACHE, lengths, cameras, run.config.vlm.image_size, stride)[0]
 
 
 def feature_files(run: Run, dataset: Dataset, cameras: Sequence[str], external: str, key: object) -> CacheFiles:
-    """Returns the cache of a frozen image tower's features. `key` identifies the tower's weights."""
+    """Returns the file paths of the cache of a frozen image tower's features. `key` identifies the tower's weights."""
     settings = run.config.vlm.model_dump(), run.config.encoder.model_dump(), external
     keys = [(key, settings, [episode.fingerprint(camera) for camera in cameras]) for episode in dataset]
     return augmented_files(run, "view features", dataset, keys)
@@ -78,7 +78,11 @@ class Sampler:
         held_out: Collection[int] = (),
         new: Collection[int] = (),
     ) -> None:
-        """Fills the cache of views. `held_out` and `new` list episode indices, and the `new` are drawn more often."""
+        """Fills the cache of views.
+
+        `held_out` and `new` list episode indices. The frames of a `new` episode are drawn `NEW_EPISODE_WEIGHT` times as
+        often as the others.
+        """
         self.dataset = dataset
         self.config = run.config
         self.spec = spec
@@ -147,7 +151,7 @@ class Sampler:
         self.caches.append(files)
 
     def choose(self, size: int, rng: np.random.Generator, held_out: bool = False) -> SampleIndices:
-        """Draws `size` samples, from the training episodes or from the `held_out` ones."""
+        """Draws the indices of `size` samples, from the training episodes or from the `held_out` ones."""
         frame = rng.choice(self.frames[held_out], size)
         starts = self.starts[held_out]
         copy = rng.integers(self.copies, size=size)
@@ -163,11 +167,17 @@ class Sampler:
         return SampleIndices(frame, copy, first, window, self._draw_views(frame, copy, rng), draw_seeds(rng, size))
 
     def usual_windows(self, frame: np.ndarray) -> np.ndarray:
-        """Returns the frames [B, T] that a rollout has seen, if it has called the policy every `replan` steps."""
+        """Returns windows [B, T] of frames that are `replan` steps apart and end at `frame` [B], oldest first.
+
+        A window can reach before the start of its episode, so the caller must mask those frames.
+        """
         return frame[:, None] - self.spec.replan * np.arange(self.config.encoder.window)[::-1]
 
     def with_displacements(self, indices: SampleIndices, rng: np.random.Generator) -> SampleIndices:
-        """Returns `indices` with some of its samples displaced, among those whose gripper holds nothing."""
+        """Returns `indices` with random displacements for some of the samples whose gripper holds nothing.
+
+        Without a `displacer`, it returns `indices` unchanged.
+        """
         draws = rng.standard_normal((len(indices.frame), len(self.spec.actions)))
         chosen = rng.random(len(draws)) < self.config.stage2.regularise.displacement
         if self.displacer is None:
@@ -236,7 +246,10 @@ class Sampler:
         return chunks, action_mask.cpu().numpy() & (disturbed.cumsum(1) == disturbed)
 
     def ahead(self, frame: np.ndarray, steps: Sequence[int]) -> tuple[np.ndarray, Tensor]:
-        """Returns the frames [B, steps] that are `steps` later, skipping pauses, and which are in the episode."""
+        """Returns the frames [B, steps] that are `steps` after `frame`, skipping pauses, and a bool mask of that shape.
+
+        Past the end of an episode, the mask is false and the episode's last frame outside a pause is repeated.
+        """
         ahead = np.searchsorted(self.timeline, frame)[:, None] + np.array(steps)
         last = self.ends[self.episode_of[frame], None] - 1
         return self.timeline[np.minimum(ahead, last)], torch.from_numpy(ahead <= last).to(self.device)

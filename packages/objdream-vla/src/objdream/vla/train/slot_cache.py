@@ -45,7 +45,10 @@ def cached_rows(config: Config, episode: Episode) -> range:
 
 
 def reference_rows(config: Config, episode: Episode) -> np.ndarray:
-    """Returns the rows that get an identity reference. Running DINOv2 on all would be slow, so they are spread out."""
+    """Returns the rows that get an identity reference, which needs a slow pass of DINOv2.
+
+    They are the first row, and an evenly spaced fraction `stage2.single_frame_share` of the cached rows.
+    """
     rows = np.array(cached_rows(config, episode))
     is_chosen = np.diff(np.floor(np.arange(len(rows) + 1) * config.stage2.single_frame_share)) > 0
     is_chosen[0] = True
@@ -53,7 +56,10 @@ def reference_rows(config: Config, episode: Episode) -> np.ndarray:
 
 
 def augmented_files(run: Run, name: str, dataset: Dataset, keys: Sequence[object]) -> CacheFiles:
-    """Returns a cache with a file for each episode and fixed augmentation. `keys` has one key for each episode."""
+    """Returns the paths of a cache with a file for each episode and fixed augmentation. Nothing is computed.
+
+    `keys` has one cache key for each episode.
+    """
     config = run.config
     settings = config.seed, config.stage2.augment.model_dump(), config.stage2.frame_stride or 1
     copies = range(choose_augmentations(config, dataset))
@@ -65,7 +71,7 @@ def augmented_files(run: Run, name: str, dataset: Dataset, keys: Sequence[object
 
 
 def slot_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation], key: object) -> CacheFiles:
-    """Returns the cache of the encoder's outputs. `key` identifies the encoder's weights."""
+    """Returns the file paths of the cache of the encoder's outputs. `key` identifies the encoder's weights."""
     settings = run.config.stage2.single_frame_share, run.config.policy.mask_size
     keys = []
     for episode in dataset:
@@ -75,7 +81,7 @@ def slot_files(run: Run, dataset: Dataset, annotations: Mapping[int, Annotation]
 
 
 def slot_cache_bytes(config: Config, frames: int) -> float:
-    """Estimates the slot cache's size for one augmentation, assuming references as wide as DINOv2-base's."""
+    """Estimates the slot cache's bytes for one augmentation, assuming references as wide as DINOv2-base's."""
     slot = 4 * (config.encoder.width + 2 * GEOMETRY_WIDTH) + config.policy.mask_size**2 + 1
     return frames * config.encoder.slots * (slot + 4 * 768 * config.stage2.single_frame_share)
 
@@ -133,7 +139,11 @@ class SlotCache:
         return ObjectInputs(self.perception.encoder.identity(queries, reference), state, queries.valid)
 
     def targets(self, copy: np.ndarray, frames: np.ndarray, in_episode: Tensor) -> Targets:
-        """Returns the targets [B, steps, N, ...] for `frames` [B, steps], whose first column is the present frame."""
+        """Returns the targets [B, steps, N, ...] for `frames` [B, steps], whose first column is the present frame.
+
+        An uncached frame gets the targets of the last cached frame before it. A target is unlabelled if that frame is
+        too early (`TARGET_TOLERANCE`), or if `in_episode` [B, steps] is false.
+        """
         masks, geometry, labelled = (self._read(field, frames, copy) for field in Targets._fields)
         is_near = frames - self.grid.snapped(frames) <= TARGET_TOLERANCE * (frames - frames[:, :1])
         is_usable = in_episode & torch.from_numpy(is_near).to(self.device)
