@@ -171,7 +171,7 @@ class Stage(ABC):
         return None
 
     def preview(self, batch: Any) -> np.ndarray | None:
-        """Draws the model's predictions for the logs, as uint8 [H, W, 3]. It returns None if there is nothing to draw."""
+        """Draws the predictions for the logs, as uint8 [H, W, 3]. Returns None if there is nothing to draw."""
         return None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
