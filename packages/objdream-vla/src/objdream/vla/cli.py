@@ -23,8 +23,8 @@ def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
     plots of each joint, the jitter, the inputs that the policy ignores, and the dynamics module's forecasts. A low
     open-loop error does not prove success on a robot.
 
-    Give DATASET to replay other episodes. Forecasts are scored only if DATASET is a run folder in which those episodes
-    are annotated.
+    Give DATASET to replay other episodes. Forecasts are then scored only if DATASET is a run folder in which those
+    episodes are annotated, or is the dataset of this run.
 
     \b
     Examples:
@@ -40,12 +40,12 @@ def replay(options: Options, dataset: Path | None, episodes: int) -> Result:
 @command("save")
 @click.argument("folder", type=PATH, metavar="DIR")
 @click.option(
-    "--with-observations", is_flag=True, help="Include 16 training frames, on which a quantised policy can be checked."
+    "--with-observations", is_flag=True, help="Include 16 training frames of each camera, which quantisation needs."
 )
 def save(options: Options, folder: Path, with_observations: bool) -> Result:
     """Save the policy without the rest of the run, to copy to a robot or upload to Hugging Face.
 
-    The folder includes a model card.
+    DIR must be a new or empty folder. A model card is written there too.
 
     \b
     Examples:

@@ -66,7 +66,10 @@ def validate_images(spec: PolicySpec, images: Mapping[str, Any]) -> dict[str, np
 
 
 def validate_numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns `values` as a float64 array, if they are finite and have this shape. Errors call them `name`."""
+    """Returns `values` as a float64 array. Raises an error unless they have this shape and are finite in float32.
+
+    `name` is what the error calls the values.
+    """
     try:
         array = np.asarray(values).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError):
@@ -79,17 +82,18 @@ def validate_numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarr
 
 
 def validate_actions(spec: PolicySpec, name: str, actions: Any) -> np.ndarray:
-    """Returns `actions` as an array [k, A], where k may be 0. Errors call them `name`."""
+    """Returns `actions` as a finite array [k, A], where k may be 0. `name` is what an error calls the actions."""
     shape = count_rows(actions), len(spec.actions)
     return validate_numbers(name, actions, shape) if shape[0] else np.zeros(shape)
 
 
 def validate_committed(spec: PolicySpec, committed: Any) -> np.ndarray:
-    """Returns the committed actions as an array [k, A], where k is under the horizon, and is 0 for None."""
+    """Returns the committed actions as an array [k, A], which is empty for None. Refuses k >= the horizon."""
     count = 0 if committed is None else count_rows(committed)
     if count >= spec.horizon:
         raise _invalid(
-            f"{count} actions are committed, which leaves none of the chunk's {spec.horizon} to predict: commit fewer"
+            f"{count} actions are committed, which leaves none of the chunk's {spec.horizon} to predict: "
+            f"commit fewer than {spec.horizon} actions"
         )
     return validate_actions(spec, "committed", committed if count else [])
 

@@ -47,7 +47,10 @@ class InstructionEncoder:
 
     @torch.inference_mode()
     def _prefill(self, instruction: str) -> TokenizedInstruction | Prefix:
-        """Tokenises the instruction and runs the VLM over it, so that later calls can reuse the keys and values."""
+        """Tokenises the instruction and runs the VLM over it, so that later calls can reuse the keys and values.
+
+        If a back end runs the VLM, only the tokens are returned.
+        """
         with self.model_lock:
             # Padding to the limit gives every instruction the same shape, so nothing is compiled again.
             tokens = self.tokenizer([instruction], self.config.vlm.instruction_tokens)

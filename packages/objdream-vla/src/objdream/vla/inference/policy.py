@@ -41,7 +41,7 @@ from objdream.vla.storage.saving import save_policy
 class Policy:
     """A trained policy, ready for inference. Create one with `load`, and begin each episode with `start`.
 
-    Several threads may use one policy. They take turns to run the model.
+    Several threads can use one policy. They take turns to run the model.
     """
 
     run: Run
@@ -49,7 +49,7 @@ class Policy:
     weights: dict[str, str]
     """The hash of each weight file that the policy was loaded from."""
     quantisation_error = 0.0
-    """The largest change that quantisation made to an action on the stored observations, as a fraction of its range."""
+    """The largest change that quantisation made to an action, as a fraction of that dimension's range, or else 0."""
     dynamics: Dynamics | None = None
     """The dynamics module. Inference does not use it, so it is kept only for `objdream replay`."""
 
@@ -120,7 +120,11 @@ class Policy:
         return policy
 
     def save(self, folder: str | Path, with_observations: bool = False) -> None:
-        """Writes the policy to `folder` in the Hugging Face Hub's layout, with its weights as they were trained."""
+        """Writes the policy to `folder` in the Hugging Face Hub's layout, with its weights as they were trained.
+
+        `folder` must be absent or empty. The weights are copied from the run, so this raises an error if training has
+        replaced them since loading. `with_observations` adds the training frames that quantisation needs.
+        """
         _require_same_weights(self.run, self.weights)
         save_policy(self.run, Path(folder).expanduser(), with_observations)
 
@@ -143,6 +147,9 @@ class Policy:
         self, instruction: str, phrases: Sequence[str] | None = None, seed: int | None = None, interlocks: bool = True
     ) -> Rollout:
         """Begins an episode. `phrases` names the task's objects, and `seed` makes the noise repeatable.
+
+        Without `phrases`, a known instruction gets its phrases from training. Any other goes to the parser, in the
+        episode's first call whose observation has no fault.
 
         With `interlocks=False` the policy acts on any input. Use that for recordings, and never for a robot.
         """
@@ -205,7 +212,10 @@ class Policy:
         return torch.stack(by_layer).mean(0)[0, : self.model.slots].tolist()
 
     def prepare_instruction(self, instruction: str) -> None:
-        """Encodes and caches an instruction now, so that no robot waits for it. Refuses a blank or too long one."""
+        """Encodes and caches an instruction now, so that no robot waits for that work.
+
+        Raises an error if the instruction is blank, or has more than `vlm.instruction_tokens` tokens.
+        """
         self.instructions.prefill(instruction)
 
     def parse(self, instruction: str, frame: np.ndarray | None) -> list[str]:
@@ -228,7 +238,8 @@ class Policy:
     def speed_up(self, observations: Sequence[CalibrationSample] = ()) -> None:
         """Applies quantisation, compilation and CUDA graphs, as the settings and the device allow.
 
-        Quantisation is refused if it changes the actions on `observations` too much.
+        Quantisation is refused if `observations` is empty, or if it moves an action on them by over 2% of its range.
+        A policy that is compiled or on a GPU is then warmed up.
         """
         if self.config.precision in QUANTISED:
             self._quantise(observations)
@@ -277,5 +288,6 @@ def _require_same_weights(run: Run, weights: dict[str, str]) -> None:
     """Raises an error if training has replaced the run's weights, so that parts of two policies are never mixed."""
     if run.weights() != weights:
         raise ObjDreamError(
-            f"the policy in {run.folder} has been replaced since loading began: load it again", ErrorCode.OUT_OF_DATE
+            f"the policy in {run.folder} has been replaced since loading began: load the policy again",
+            ErrorCode.OUT_OF_DATE,
         )

@@ -87,7 +87,10 @@ class Processor:
         )
 
     def check(self, call: PreparedInput) -> None:
-        """Runs the interlocks on the frames and the state, and stores any fault in `call.fault`."""
+        """Runs the interlocks on the frames and the state, and stores any fault in `call.fault`.
+
+        A state that is out of range in an episode's first call raises an error instead.
+        """
         call.fault = call.monitor.observe(list(call.frames.values()), call.state, call.sent)
         if call.fault and call.fault.reason == "state_out_of_range" and call.monitor.commands.chunk is None:
             # In an episode's first call there is no earlier command at which to hold the robot.
@@ -96,7 +99,9 @@ class Processor:
     def postprocess(self, call: PreparedInput, outputs: StepOutputs) -> np.ndarray:
         """Returns the actions [H, A] to send to the robot, and updates the rollout.
 
-        The interlocks that need the object encoder's output run here. After any fault, the actions hold the robot.
+        The interlocks that need the object encoder's output run here. After any fault, the actions hold the robot,
+        or an error is raised if no holding action is known. The rollout does not remember the observation of a call
+        that had a camera or state fault.
         """
         observation_fault = call.fault or self._gripper_fault(call, outputs.objects)
         fault = observation_fault or self._object_fault(call, outputs.objects)
@@ -121,7 +126,7 @@ class Processor:
         return actions
 
     def _model_state(self, state: np.ndarray, previous: np.ndarray | None, sent: np.ndarray | None) -> np.ndarray:
-        """Returns the model's state input, which may include the change of the state since the last call."""
+        """Returns the normalised state, followed by its change since the last call if `spec.state_motion` is set."""
         previous = state if previous is None else self.spec.motion.states.nearest(previous, state)
         if sent is not None and len(sent):  # the model was trained on the change over one replanning interval
             previous = state + (previous - state) * self.spec.replan / len(sent)

@@ -41,13 +41,16 @@ def require_quantisable(precision: str, device: torch.device, is_vlm_exported: b
     if not has_observations:
         raise ObjDreamError(
             f"precision {precision} must be checked on stored observations, and this policy has none: "
-            f"copy {OBSERVATIONS_FILE} from the run that trained it",
+            f"copy {OBSERVATIONS_FILE} from the run that trained the policy, and put it beside the policy's weights",
             ErrorCode.NOT_FOUND,
         )
 
 
 def quantise_vlm(model: ObjDream, config: Config, device: torch.device) -> None:
     """Quantises the linear layers in the VLM's transformer layers, with a scale for each token and output feature.
+
+    The model is changed in place. In int8, only the image tower is quantised if it is the VLM's own tower and fewer
+    than `MIN_INT8_TOKENS` tokens follow the instruction.
 
     The action expert is left alone, because it processes too few tokens to become faster.
     """
@@ -67,7 +70,7 @@ def quantise_vlm(model: ObjDream, config: Config, device: torch.device) -> None:
 
 
 def check_action_change(before: np.ndarray, after: np.ndarray, spec: PolicySpec, precision: str) -> float:
-    """Returns the largest change of an action, as a fraction of its range. Raises an error if it is too large."""
+    """Returns the largest change of an action, as a fraction of its range. Raises an error above `TOLERANCE`."""
     ranges = np.subtract(spec.actions.maximum, spec.actions.minimum)
     change = float((np.abs(after - before) / np.where(ranges > 0, ranges, 1)).max())
     if change > TOLERANCE:

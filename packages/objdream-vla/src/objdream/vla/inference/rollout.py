@@ -87,7 +87,10 @@ class Rollout:
         self._rng = np.random.default_rng(seed)
 
     def act(self, images: Mapping[str, Any], state: Any, committed: Any = None, noise: Any = None) -> np.ndarray:
-        """Returns the next actions, float32 [horizon, A], in the dataset's units and within the dataset's range.
+        """Returns the next actions, float32 [horizon, A], in the dataset's units.
+
+        The predicted actions are clipped to the dataset's range, but an angle that wraps around continues from the
+        value in `state`, and so can leave that range.
 
         `images` maps each camera's name to a uint8 [H, W, 3] RGB frame. `committed` [k, A] fixes the first k actions,
         so that the chunk can join one that is still running. `noise` [horizon, A] replaces the random noise.

@@ -89,7 +89,7 @@ class InferenceRunner:
         if not all(output.actions.isfinite().all() for output in outputs):
             raise ObjDreamError(
                 "the policy computed NaN or infinite actions, so none are returned: its weights are probably "
-                "faulty, so train it again or load another policy",
+                "faulty, so train the policy again or load another one",
                 ErrorCode.NOT_FINITE,
             )
 
@@ -195,7 +195,11 @@ class InferenceRunner:
             return [StepOutputs(chunk, *fields) for chunk, fields in zip(chunks, copies, strict=False)]
 
     def use_cuda_graphs(self) -> None:
-        """Makes `forward` one CUDA graph. With a back end, gives each remaining VLM step a separate graph instead."""
+        """Makes `forward` one CUDA graph, and the instruction's prefill another.
+
+        If a back end runs other parts than the VLM, each VLM step gets a separate graph instead. If a back end runs the
+        VLM, nothing changes.
+        """
         steps = self.steps
         if "backbone" in steps.exported:
             return

@@ -38,7 +38,7 @@ class Vocabulary:
     def trained_name(self, phrase: str) -> str:
         """Returns the training phrase that `phrase` is a synonym of, such as "red cube" for "red block".
 
-        Unless exactly one training phrase matches, `phrase` is returned unchanged.
+        `phrase` is returned unchanged if training used its noun, or unless exactly one training phrase matches.
         """
         modifiers, _, noun = canonical(phrase).rpartition(" ")
         known_nouns = {known.rpartition(" ")[2] for known in self.slots}
@@ -57,7 +57,10 @@ class Vocabulary:
         return False
 
     def explain_unknown(self, phrases: Sequence[str]) -> str | None:
-        """Returns a message if the policy was not trained on these objects, and None if it was."""
+        """Returns a message that names the first phrase which `knows` rejects, or None if there is no such phrase.
+
+        An empty list also gets a message, if every training episode had an object.
+        """
         examples = ", ".join(sorted(self.slots)[:LISTED_OBJECTS])
         if unknown := [phrase for phrase in phrases if not self.knows(phrase)]:
             return f"the policy was never trained on {unknown[0]!r}: it was trained on objects such as {examples}"

@@ -40,7 +40,8 @@ class FlowNoise(NamedTuple):
     ) -> "FlowNoise":
         """Draws noise on the CPU for actions of `shape` [B, H, A]. The flow time is a uniform draw to this `power`.
 
-        With `committed_probability`, a draw marks up to half of the chunk as committed.
+        `committed_probability` is the probability that a draw marks the first actions, up to half the chunk, as
+        committed.
         """
         batch, horizon, width = shape
         generator = torch.Generator().manual_seed(seed)
@@ -112,7 +113,7 @@ class ActionExpert(nn.Module):
         self.step_modulations = self._modulate_steps()
 
     def forward(self, context: Tensor, context_mask: Tensor, noise: Tensor, given: Tensor, committed: Tensor) -> Tensor:
-        """Integrates the flow from `noise` to normalised actions [B, H, A].
+        """Integrates the flow from `noise`, scaled by `policy.noise_scale`, to normalised actions [B, H, A].
 
         Where `committed` [B, H] is true, the actions are set to `given` [B, H, A] at every Euler step.
         """
@@ -129,7 +130,11 @@ class ActionExpert(nn.Module):
         return actions
 
     def loss(self, context: Context, actions: Tensor, action_mask: Tensor, flow: FlowNoise) -> Tensor:
-        """Returns L_act (Eq. 2) for demonstrated `actions` [B, H, A]. `action_mask` [B, H] is false at padding."""
+        """Returns L_act (Eq. 2) for demonstrated `actions` [B, H, A]. `action_mask` [B, H] is false at padding.
+
+        The loss is a smooth L1 loss of the clean actions, or the squared error of the velocity, as `policy.prediction`
+        says. Padding and committed actions have no loss.
+        """
         actions = actions[:, None]
         time = torch.where(flow.committed, 1, flow.time[..., None])[..., None]
         noisy = (1 - time) * flow.noise + time * actions

@@ -57,7 +57,7 @@ class RelativeGeometry:
 
 
 class FourierGeometry:
-    """An encoding of the whole geometry in Fourier features. It needs many more demonstrations than the other one."""
+    """An encoding of the whole geometry in Fourier features. It needs far more demonstrations than the relative one."""
 
     non_geometry_scale = 1.0
     slot_width = pair_width = fourier_width(GEOMETRY_WIDTH, OCTAVES)

@@ -21,7 +21,7 @@ EPSILON = 1e-6
 def handled_objects(targets: Targets) -> Tensor:
     """Returns bool [B, N - 2]: the objects that move during the chunk, and those that a gripper ends nearest to.
 
-    `targets` is [B, 1 + F, N, ...].
+    An object within `NEAR_MARGIN` of the nearest one's distance counts too. `targets` is [B, 1 + F, N, ...].
     """
     known = targets.labelled & targets.visible
     centres = targets.geometry[..., CENTRE]

@@ -100,10 +100,12 @@ class ObjDream(nn.Module):
         self.done_head = mlp(width, config.policy.object_width, 1) if config.policy.predicts_done else None
 
     def freeze(self, device: torch.device, dtype: torch.dtype, expert: bool = True) -> Self:
-        """Prepares the network for inference on `device`, and drops the dynamics module.
+        """Prepares the network in place for inference on `device`, and drops the dynamics module.
 
-        The large parts are converted to `dtype`. Layers that handle geometry, the state or actions stay in float32.
-        With `expert=False`, the action expert stays in float32 and precomputes nothing, so stage 3 can train it.
+        All weights stop taking gradients, and the VLM's projections are fused, so the VLM cannot be trained again. The
+        VLM, the routers and the expert's blocks are converted to `dtype`. Layers that handle geometry, the state or
+        actions stay in float32. With `expert=False`, the action expert stays in float32 and precomputes nothing, so
+        stage 3 can unfreeze and train it.
         """
         self.dynamics = None
         if isinstance(self.backbone.vision, Sam2Vision):

@@ -114,7 +114,7 @@ def _shuffled_batches(batch: PolicyBatch, other: Observation) -> dict[str, Polic
 
 
 def _predict_commands(policy: Policy, context: Context, noise: Tensor, states: np.ndarray) -> np.ndarray:
-    """Returns the chunks [B, H, A] that a rollout would give."""
+    """Samples chunks from `noise`, and returns them as commands [B, H, A]: in the dataset's units, and smoothed."""
     actions = policy.model.expert(*context, noise, noise, torch.zeros_like(noise[..., 0], dtype=torch.bool))
     chunks = policy.spec.restore_actions(actions.cpu().numpy(), states)
     return np.stack([policy.spec.commands(chunk, chunk[:0], is_joined=True) for chunk in chunks])

@@ -31,7 +31,10 @@ TILE_SIZE = 256
 
 @torch.no_grad()
 def analyse(run: Run, source: Path | None, max_episodes: int) -> dict[str, Any]:
-    """Replays up to `max_episodes` episodes of `source`, or of the run's held-out episodes, and returns the results."""
+    """Replays up to `max_episodes` episodes of `source`, or of the run's held-out episodes, and returns the results.
+
+    The results, the report and any picture of the forecasts replace the run's `replay` folder.
+    """
     if run.config.precision in QUANTISED:
         raise ObjDreamError(
             f"replay runs the weights as they were trained, and not in {run.config.precision}: leave precision unset",

@@ -34,8 +34,9 @@ def find_episodes(
 ) -> tuple[Dataset, dict[int, Annotation]]:
     """Returns up to `max_episodes` episodes to replay, and an annotation for each. Episodes with masks are preferred.
 
-    `source` is a dataset or a run folder, or None for the held-out episodes of `run`. An episode that is not annotated
-    gets an annotation that has only phrases.
+    `source` is a dataset or a run folder, or None for the held-out episodes of `run`. A run folder of an older format
+    is upgraded. An episode that is not annotated gets an annotation that has only phrases. Raises an error if the
+    episodes do not have the policy's cameras, state and action widths, and control rate.
     """
     dataset, annotations = _open_source(run, source, policy)
     _require_same_robot(dataset, policy)
@@ -139,7 +140,7 @@ def with_other_instructions(
 
 
 class ReplaySamples:
-    """The frames from which a policy predicts (its origins), each with the history that a rollout would have there.
+    """The frames from which a policy predicts (its origins), each with the window of earlier frames before it.
 
     `frames` has each origin's index among all the dataset's frames, `episodes` has its episode's position in the
     dataset, and `episode_starts` has the index of that episode's first frame.

@@ -77,7 +77,8 @@ def score_forecasts(
     """Returns the scores of the forecasts, and one example from each batch.
 
     The scores are nested by subset and then by forecast. They hold each metric's mean, and its mean at each horizon.
-    `hidden` has the final hidden states of the object tokens at every origin.
+    They are empty if no object has an annotated mask both at an origin and later. `hidden` has the final hidden states
+    of the object tokens at every origin.
     """
     spec = samples.sampler.spec
     object_states = dynamics.final_norm(hidden)

@@ -48,7 +48,10 @@ class Verdict(NamedTuple):
 
 
 def judge(findings: Findings) -> Verdict:
-    """Runs every check on the findings of a replay."""
+    """Runs every check on the findings of a replay.
+
+    If the errors are not finite, or no action dimension varies, the verdict is no-go and the errors are not checked.
+    """
     checks = [_check_unseen(findings), _check_evidence(findings)]
     if not findings.is_finite:
         sentence = "Some of the policy's actions or errors are not numbers (NaN or infinite), so it cannot be judged."
@@ -73,17 +76,20 @@ def better_baseline(errors: Mapping[str, float]) -> str:
 
 
 def is_ignored(errors: Mapping[str, float], shuffled: str) -> bool:
-    """Returns whether the error hardly rises under the predictor `shuffled`, such as "shuffled_images"."""
+    """Returns whether the error of the predictor `shuffled` is under `MIN_SHUFFLED_RATIO` times the policy's error.
+
+    `shuffled` is a key of `errors`, such as "shuffled_images".
+    """
     return errors[shuffled] < MIN_SHUFFLED_RATIO * errors["policy"]
 
 
 def is_small(joint: Joint) -> bool:
-    """Returns whether a joint's error is so small a part of its range that the baseline does not matter."""
+    """Returns whether a joint's error is at most the fraction `SMALL_JOINT_ERROR` of its range."""
     return joint.error <= SMALL_JOINT_ERROR * joint.span
 
 
 def is_far_off(joint: Joint) -> bool:
-    """Returns whether a joint's error is large, both against its baseline and against its range."""
+    """Returns whether a scored joint's error is over `MAX_JOINT_RATIO` times its baseline's, and fails `is_small`."""
     return joint.is_scored and joint.error > MAX_JOINT_RATIO * joint.baseline_error and not is_small(joint)
 
 
@@ -178,7 +184,7 @@ def _check_jitter(jitter: Mapping[str, float]) -> Check:
         return Check(
             True, f"The policy's commands are smooth enough: they jitter by under {SMALL_JITTER / 2:.2%} of the range."
         )
-    return Check(False, f"The policy's commands shake: {fact}, and may be at most {MAX_JITTER_RATIO:g} times.")
+    return Check(False, f"The policy's commands shake: {fact}, and must be at most {MAX_JITTER_RATIO:g} times.")
 
 
 def _cautions(findings: Findings) -> list[str]:

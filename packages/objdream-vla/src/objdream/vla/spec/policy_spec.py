@@ -48,7 +48,10 @@ class NormStats(Strict):
         return len(self.centre)
 
     def normalise(self, values: np.ndarray) -> np.ndarray:
-        """Maps the usual range of `values` [..., D] to -1..1. A constant dimension becomes zero."""
+        """Maps the usual range of `values` [..., D] to -1..1, and clips at `MAX_NORMALISED`.
+
+        A constant dimension becomes zero.
+        """
         radius = np.where(np.array(self.radius) > 0, self.radius, np.inf)
         return ((values - np.array(self.centre)) / radius).clip(-MAX_NORMALISED, MAX_NORMALISED).astype(np.float32)
 
@@ -217,7 +220,8 @@ class PolicySpec(Strict):
         """Turns a `chunk` [H, A] in the dataset's units into the commands that are sent to the robot.
 
         The chunk is spliced onto the `committed` actions [k, A], smoothed, and clipped to the dataset's range.
-        `is_joined` skips the splicing. Set it if the expert was given the committed actions, and so continues them.
+        Quaternions are scaled to length 1. `is_joined` skips the splicing. Set it if the expert was given the committed
+        actions, and so continues them.
         """
         if len(committed) and not is_joined:
             chunk = splice(chunk, committed, self.motion, self.largest_steps())
@@ -234,7 +238,7 @@ class PolicySpec(Strict):
         return self.states.normalise(state.clip(self.states.minimum, self.states.maximum))
 
     def model_state(self, state: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        """Returns the model's state input [..., `model_state_width`], from the present and previous states [..., S]."""
+        """Returns the normalised `state` [..., S], followed by its change since `previous` if `state_motion` is set."""
         state = self.motion.states.nearest(state)
         previous = self.motion.states.nearest(previous, state)
         now = self.normalise_state(state)

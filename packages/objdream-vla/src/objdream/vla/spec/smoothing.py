@@ -15,7 +15,11 @@ LARGE_CHANGE = 0.06
 
 
 def measure_stiffness(chunks: np.ndarray, grippers: Sequence[int]) -> list[float]:
-    """Returns for each dimension the strongest smoothing that hardly changes the normalised `chunks` [B, H, A]."""
+    """Returns for each dimension the strongest smoothing that hardly changes the normalised `chunks` [B, H, A].
+
+    The mean change must be at most `MEAN_CHANGE`, and its 99th percentile at most `LARGE_CHANGE`. A dimension for which
+    none of the `STIFFNESSES` passes gets 0, which means no smoothing, and so do the `grippers`.
+    """
     stiffness = np.zeros(chunks.shape[2])
     for candidate in STIFFNESSES if len(chunks) else ():
         changes = np.abs(_smoother(chunks.shape[1], 0, candidate) @ chunks - chunks)

@@ -18,9 +18,9 @@ ON_PATH_DISTANCE = 0.25  # a robot this near to the path may open or close its g
 
 
 def splice(chunk: np.ndarray, committed: np.ndarray, motion: Motion, unit: np.ndarray) -> np.ndarray:
-    """Returns [H, A]: the `committed` actions [k, A], and then the rest of `chunk` [H, A].
+    """Returns [H, A]: the `committed` actions [k, A], and then actions that join and follow `chunk` [H, A].
 
-    `unit` [A] is the largest step that each dimension may take.
+    `unit` [A] is the largest step that each dimension is allowed to take.
     """
     horizon = len(chunk)
     is_delta = motion.is_movement

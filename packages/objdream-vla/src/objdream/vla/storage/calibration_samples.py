@@ -26,7 +26,10 @@ class CalibrationSample(NamedTuple):
 
 
 def draw_calibration_samples(dataset: Dataset, spec: PolicySpec) -> list[CalibrationSample]:
-    """Picks samples from episodes all through the dataset, each at a different fraction of its episode."""
+    """Picks `SAMPLE_COUNT` samples from evenly spaced episodes, each at a different fraction of its episode.
+
+    Images are shrunk to at most `MAX_IMAGE_SIDE` pixels a side.
+    """
     samples = []
     for number, position in enumerate(np.linspace(0, len(dataset) - 1, SAMPLE_COUNT, dtype=int)):
         episode = dataset[position]
@@ -55,7 +58,10 @@ def ensure_calibration_samples(run: Run, dataset: Dataset) -> None:
 
 
 def load_calibration_samples(run: Run, spec: PolicySpec) -> list[CalibrationSample]:
-    """Reads the samples from the run's file, or else picks them from its dataset. Returns none if both are missing."""
+    """Reads the samples from the run's file. If that is missing or out of date, picks them from the run's dataset.
+
+    Returns an empty list if the dataset is missing too.
+    """
     path = run.results / OBSERVATIONS_FILE
     if not path.exists() or run.is_stale(header := read_header(path, "observations")):
         reachable = run.datasets and all(map(Path.exists, run.datasets))

@@ -16,9 +16,10 @@ from objdream.vla.storage.model_card import model_card
 
 
 def save_policy(run: Run, folder: Path, with_observations: bool = False) -> list[str]:
-    """Copies the run's policy to the new `folder`, and returns the names of the files in it.
+    """Copies the run's policy to `folder`, which must be absent or empty, and returns the names of the files in it.
 
-    The copy holds no paths of this machine. It holds training images only if `with_observations` is true.
+    The copy holds no paths of this machine, so a policy that needs a model from a local folder is refused. The copy
+    holds training images only if `with_observations` is true.
     """
     require_new(folder)
     policy = run.require(2)
@@ -73,9 +74,14 @@ def _refuse_local_models(models: list[str], parser: str) -> None:
     folders = [name for name in [*models, parser] if Path(name).expanduser().is_absolute()]
     if not folders:
         return
-    fix = "name a parser on the Hub with --set annotate.parser" if folders == [parser] else "copy the whole run instead"
+    fix = (
+        "add --set annotate.parser=OWNER/NAME to name a parser on the Hub"
+        if folders == [parser]
+        else "copy the whole run instead, and put that model's folder at the same path on the other machine"
+    )
     raise ObjDreamError(
-        f"the policy needs the folder {folders[0]}, which no other machine has: {fix}", ErrorCode.INVALID_SETTING
+        f"the policy needs the folder {folders[0]}, but a saved policy can refer only to models on the Hub: {fix}",
+        ErrorCode.INVALID_SETTING,
     )
 
 

@@ -56,7 +56,10 @@ def calibrate(
 
 
 def calibrate_on_frames(frames: Sequence[Sequence[np.ndarray]]) -> InterlockLimits:
-    """Returns camera limits alone, from a few unrelated observations. Each observation has one frame per camera."""
+    """Returns camera limits alone, from a few unrelated observations. Each observation has one frame per camera.
+
+    Without observations, the limits are empty.
+    """
     if not frames:
         return InterlockLimits()
     grids = np.array([[cameras.subsample_frames(view) for view in views] for views in frames])

@@ -147,14 +147,17 @@ class CameraChecks:
         self.palette_offsets = COLOURS * np.arange(len(limits))[:, None]
 
     def check_blank(self, now: FrameSummary) -> InterlockFault | None:
-        """Returns a fault if a frame has far less brightness or contrast than any in training."""
+        """Returns a fault if a frame has under `BLANK_FRACTION` of the lowest brightness or contrast in training."""
         is_blank = (now.cells @ _AVERAGING < self.darkest) | (contrast(now.cells) < self.flattest)
         if not is_blank.any():
             return None
         return InterlockFault("camera_blank", f"{self.names[is_blank.argmax()]} is black or shows nothing")
 
     def check_frozen(self, travel: np.ndarray) -> InterlockFault | None:
-        """Returns a fault if `travel` [V], the robot's motion since each camera's frame last changed, is too large."""
+        """Returns a fault if the robot has moved during one unchanged frame clearly further than it did in training.
+
+        `travel` [V] is the robot's motion since each camera's frame last changed, as a fraction of a joint's range.
+        """
         is_frozen = travel > self.frozen_travel
         if not is_frozen.any():
             return None
@@ -162,7 +165,10 @@ class CameraChecks:
         return InterlockFault("camera_frozen", f"{camera} keeps showing the same picture while the robot moves")
 
     def check_wiring(self, now: FrameSummary, before: FrameSummary | None) -> InterlockFault | None:
-        """Returns a fault if a camera is in BGR, flipped or swapped. `before` is from the last call without a fault."""
+        """Returns a fault if a camera is in BGR, flipped or swapped. `before` is from the last call without a fault.
+
+        Without limits, the result is always None.
+        """
         if not self.limits:
             return None
         features = normalise_brightness(now.cells)

@@ -22,7 +22,7 @@ from objdream.vla.inference.interlocks.trackers import (
 from objdream.vla.spec.interlock_limits import InterlockLimits
 from objdream.vla.spec.policy_spec import PolicySpec
 
-# An object may be hidden for this multiple of the longest time in training, plus this many seconds.
+# An object is allowed to be hidden for this multiple of the longest time in training, plus this many seconds.
 HIDDEN_MARGIN = 1.25
 HIDDEN_SLACK_S = 0.5
 
@@ -75,7 +75,10 @@ class InterlockMonitor:
     def observe(
         self, frames: Sequence[np.ndarray], state: np.ndarray, sent: np.ndarray | None
     ) -> InterlockFault | None:
-        """Checks a call's frames and state. `sent` has the actions [k, A] run since the last call, if known."""
+        """Records a call's frames and state, and returns the first fault that they show, or None.
+
+        `sent` has the actions [k, A] that the robot has run since the last call, if they are known.
+        """
         if not self.is_active:
             return None
         canonical = self.validator.spec.motion.states.nearest(state)
@@ -94,7 +97,8 @@ class InterlockMonitor:
     def observe_gripper(self, centre: np.ndarray) -> InterlockFault | None:
         """Compares `centre` [2], where the encoder sees the first gripper, with the position that the state predicts.
 
-        A disagreement shows either a flipped camera or a state that moves the wrong way.
+        Returns a fault if the camera is flipped, or if the state moves the wrong way. The second fault lasts until the
+        episode ends. Returns None if the policy has no map from the state to the image (`gripper_place`).
         """
         weights = self.validator.limits.gripper_place
         if weights is None or self.states.state is None:
@@ -110,7 +114,10 @@ class InterlockMonitor:
         return None
 
     def observe_objects(self, phrases: Sequence[str], is_visible: np.ndarray) -> InterlockFault | None:
-        """Checks that no object has been hidden for too long. `is_visible` is bool [len(phrases)], from the encoder."""
+        """Records which objects are visible, and returns a fault if one has been hidden for too long.
+
+        `is_visible` is bool [len(phrases)], from the encoder. The limit is `validator.max_hidden_steps`.
+        """
         if not self.enabled.objects:
             return None
         return self.visibility.observe(phrases, is_visible, self.states.elapsed_steps)
@@ -121,7 +128,11 @@ class InterlockMonitor:
             self.commands.chunk = actions.copy()
 
     def holding_chunk(self, fault: InterlockFault, committed: np.ndarray) -> np.ndarray:
-        """Returns a chunk [H, A] that runs the `committed` actions [k, A], and then keeps the robot where it is."""
+        """Returns a chunk [H, A] that runs the `committed` actions [k, A], and then keeps the robot where it is.
+
+        Raises an error if an action's kind is unknown, or if neither an earlier command nor the state gives the value
+        that holds a dimension.
+        """
         spec = self.validator.spec
         last = committed[-1] if len(committed) else self.commands.last_action
         held = np.where(spec.motion.is_movement, 0, self._action_from_state() if last is None else last)

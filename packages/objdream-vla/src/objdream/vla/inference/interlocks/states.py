@@ -20,11 +20,11 @@ SMALL_STATE = 0.1  # a state whose norm is under this fraction of the smallest i
 UNIT_FACTORS = {180 / np.pi: "radians where training had degrees", 1000: "metres where training had millimetres"}
 MARGIN = 1.5  # a limit is this multiple of the largest value in the demonstrations
 MIN_IMAGE_CHANGE = 8.0  # a smaller change of a cell's colour, out of 255, does not show that the robot moved
-MIN_REST_S = 2.0  # a robot may always fail to move for this many seconds
+MIN_REST_S = 2.0  # a robot that does not move for up to this many seconds is not reported as resting
 # The unit of the next three is the largest step in the demonstrations.
 MIN_COMMAND = 0.25  # a smaller command need not move the robot
-MIN_PUSH = 3.0  # a dimension may always be sent this far without moving
-MAX_UNCOMMANDED = 0.6  # the state may always move this far without a command
+MIN_PUSH = 3.0  # a dimension that is sent up to this far without moving is not reported as blocked
+MAX_UNCOMMANDED = 0.6  # an uncommanded motion of up to this size is not reported as opposing the commands
 DECAY = 0.7  # the fraction of an unexplained motion that still counts in the next call
 
 
@@ -114,7 +114,10 @@ class StateChecks:
         return (np.abs(self.spec.motion.states.nearest(second, first) - first) / self.ranges).max(-1)
 
     def steps_taken(self, before: np.ndarray, now: np.ndarray) -> int:
-        """Returns the fewest control steps in which the robot can have moved from one state to the other."""
+        """Returns the number of control steps that the move between two states takes at the demonstrations' fast speed.
+
+        The result is between 1 and the horizon. It is 1 if that speed is not known.
+        """
         speed = self.limits.speed if self.limits else 0
         return min(max(round(float(self.travel(before, now)) / speed), 1), self.spec.horizon) if speed else 1
 
@@ -138,7 +141,8 @@ class StateChecks:
     def update_response(self, response: CommandResponse, transition: Transition, may_jump: bool) -> CommandResponse:
         """Returns the running sums after one more transition.
 
-        If the robot `may_jump` to the start of a new episode, a single uncommanded motion is too little for a fault.
+        `may_jump` says that a new episode can begin unannounced. The uncommanded motion of one transition is then
+        capped, so that it cannot cause a fault by itself.
         """
         moved, state, actions, min_steps, executed_steps, expected = transition
         has_moved = self.has_moved(response.rest_position, state)
@@ -162,7 +166,10 @@ class StateChecks:
         )
 
     def check_range(self, state: np.ndarray) -> InterlockFault | None:
-        """Returns a fault if the state is far outside its training range, or seems to be in other units."""
+        """Returns a fault if a dimension is over `RANGE_MARGIN` range widths outside its training range.
+
+        A state that is far too small is also a fault, if one of the `UNIT_FACTORS` would give it a usual norm.
+        """
         excess = np.maximum(self.low - state, state - self.high) / self.ranges
         worst = int(excess.argmax())
         if excess[worst] > RANGE_MARGIN:
@@ -182,7 +189,11 @@ class StateChecks:
         return None
 
     def check_jump(self, moved: np.ndarray, expected: np.ndarray) -> InterlockFault | None:
-        """Returns a fault if the state is further from all `expected` changes [K, S] than it travels between calls."""
+        """Returns a fault if the change `moved` [S] lies too far outside the span of the `expected` changes [K, S].
+
+        A dimension is allowed about its furthest travel between two calls in the demonstrations. Only dimensions that
+        an action commands are checked, and none is checked without limits.
+        """
         if self.limits is None:
             return None
         gaps = np.maximum(expected.min(0, initial=0) - moved, moved - expected.max(0, initial=0))

@@ -33,14 +33,14 @@ class CommandTracker:
     """The last action [A] that the robot ran, as far as that is known."""
 
     def update_last_action(self, sent: np.ndarray | None) -> None:
-        """Takes the last action from `sent` [k, A]. If the caller gave none, estimates it from `executed_steps`."""
+        """Sets `last_action` from `sent` [k, A], unless that is empty. For None, estimates it from `executed_steps`."""
         if sent is not None and len(sent):
             self.last_action = sent[-1]
         elif sent is None and self.chunk is not None:
             self.last_action = self.chunk[self.executed_steps - 1]
 
     def estimate_executed_steps(self, errors: np.ndarray) -> None:
-        """Picks the number of executed steps that best explains the state, and prefers the previous number.
+        """Sets `executed_steps` to the count that best explains the state, with a preference for its previous value.
 
         `errors` [K] has the distance between the state and the result of running 1 to K actions.
         """
@@ -71,7 +71,8 @@ class StateTracker:
     ) -> bool:
         """Compares the movement since the last call with the commands, and updates the estimates in `commands`.
 
-        Returns True if a new episode seems to have begun, which is possible only with `spans_episodes`.
+        A jump, or a motion against the commands, is stored in `latched_fault`. Returns True if a new episode seems to
+        have begun, which is possible only with `spans_episodes`.
         """
         checks = self.checks
         before = self.state
@@ -187,7 +188,7 @@ class VisibilityTracker:
     """A record of how long each named object has been out of sight."""
 
     max_hidden_steps: np.ndarray
-    """The number of control steps for which the object in each slot may be hidden."""
+    """The number of control steps for which the object in each slot is allowed to be hidden."""
     hidden_steps: np.ndarray | float = 0
     """The number of control steps since the encoder last saw each object."""
 

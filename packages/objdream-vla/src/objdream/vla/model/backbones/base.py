@@ -28,7 +28,10 @@ class VisionTower(nn.Module, ABC):
     """The number of DeepStack outputs, which are image features that are added after the first language layers."""
 
     def __init__(self, stock: Any, image_size: int) -> None:
-        """Sets the tower's sizes. `stock` is the whole VLM, as transformers' `AutoModel` builds it."""
+        """Sets `side` and `tokens_per_side`, the numbers of patches and of tokens along one side of an image.
+
+        `stock` is the whole VLM, as transformers' `AutoModel` builds it. `image_size` is the image's side in pixels.
+        """
         super().__init__()
         self.side: int = image_size // stock.config.vision_config.patch_size  # in patches
         self.tokens_per_side: int = image_size // self.token_stride(stock.config)

@@ -21,7 +21,11 @@ MAX_INSTRUCTION_CHARS = 10_000
 
 
 def architecture(config: VlmConfig) -> dict[str, Any]:
-    """Returns the VLM's transformers config as plain values, from which it can be built without its repository."""
+    """Returns the VLM's transformers config as plain values, from which it can be built without its repository.
+
+    The config is `vlm.architecture` if that is set, and otherwise that of `vlm.model`. `vlm.layers` replaces its number
+    of layers. A family of VLMs that has no installed backbone is refused.
+    """
     if config.architecture:
         values = dict(config.architecture)
     else:
@@ -79,18 +83,23 @@ class Tokenizer:
         if len(self._tokenizer) > architecture["text_config"].get("vocab_size", math.inf):
             raise ObjDreamError(
                 f"the tokenizer of {self.config.model} has more tokens than vlm.architecture allows: "
-                "to use that model's own weights, start from the small or paper preset",
+                "to use that model's own weights, set vlm.architecture to null and vlm.image_tower to trained or "
+                "frozen, or start from the small or paper preset",
                 ErrorCode.INVALID_SETTING,
             )
 
     def __call__(self, instructions: Sequence[str], length: int | None = None) -> TokenizedInstruction:
-        """Tokenises instructions, and pads them to `length` or else to the longest. Padding changes no output."""
+        """Tokenises instructions, and pads them to `length` or else to the longest. Padding changes no output.
+
+        Raises an error if an instruction is blank or over `vlm.instruction_tokens`, or if two different instructions
+        get the same tokens.
+        """
         tokens = {text: self._encode_instruction(text) for text in dict.fromkeys(instructions)}
         if collision := find_collision(tokens):
             raise ObjDreamError(
                 f"the instructions {collision[0]!r} and {collision[1]!r} get the same tokens, since the vocabulary of "
-                f"{self.config.model.partition('@')[0]} lacks what tells them apart: reword them in English, "
-                "or use the small or paper preset, whose VLMs have tokens for any text",
+                f"{self.config.model.partition('@')[0]} lacks what tells them apart: reword the instructions in "
+                "English, or use the small or paper preset, whose VLMs have tokens for any text",
                 ErrorCode.INVALID_INSTRUCTION,
             )
         rows = [tokens[text] for text in instructions]
@@ -106,7 +115,7 @@ class Tokenizer:
         if len(row) > self.config.instruction_tokens or len(text) > MAX_INSTRUCTION_CHARS:
             raise ObjDreamError(
                 f"the instruction {text[:40]!r}... is over {self.config.instruction_tokens} tokens: "
-                "shorten it, or train with a larger vlm.instruction_tokens",
+                "shorten the instruction, or train with a larger vlm.instruction_tokens",
                 ErrorCode.INVALID_INSTRUCTION,
             )
         return row

@@ -1,7 +1,8 @@
 """The vision-language model (VLM) with the object block in its sequence, which is f_psi in the paper.
 
-The sequence is: instruction, images, state token, object block, action prompt. All shapes are static, and the GPU never
-waits for the host. Axes: B batch, V views, P tokens of one image, L layers, I instruction length, S sequence length,
+The sequence is: instruction, images, state token, object block, action prompt. All shapes are static, and no tensor's
+value is read on the host, so that a CUDA graph can record the forward pass.
+Axes: B batch, V views, P tokens of one image, L layers, I instruction length, S sequence length,
 K the object block's length, D width.
 """
 
@@ -124,7 +125,8 @@ class Backbone(nn.Module):
         """Runs the language model on the whole sequence, or on all that follows a cached `Prefix`.
 
         `tokens` [B, 1 + K, D] are the state token and the object block, and `valid` [B, 1 + K] marks those that count.
-        `routes` has each layer's router and identity keys, and is empty if routing is off. See `Route` for the log.
+        `routes` has each layer's router and identity keys, and is empty if routing is off. `Route` describes
+        `attention_log`.
         """
         x, deepstack = self._embed(None if isinstance(text, Prefix) else text.ids, vision_features, tokens)
         after_instruction = F.pad(valid, (self.block_start - 1, self.template_lengths[2]), value=True)
