@@ -17,7 +17,7 @@ class ObjdreamConfig(PreTrainedConfig):
     """The settings that LeRobot's commands take as `--policy.NAME`."""
 
     server: str | None = None
-    """The address of a running server. If it is not given, the plug-in starts a server for the run folder."""
+    """The address of a running server. If it is not given, the plug-in starts a server for `--policy.path`."""
     program: str = "objdream"
     """The `objdream` command that starts the server. It may belong to another Python environment."""
     timeout: float = 2.0
@@ -25,7 +25,10 @@ class ObjdreamConfig(PreTrainedConfig):
     speed: float = 1.0
     """The speed relative to the demonstrations. Below 1, the robot takes the same path more slowly."""
     joints_in_order: bool = False
-    """Whether the robot's joints are known to be in the dataset's order. Set it if they cannot be matched by name."""
+    """Whether the robot's joints are known to be in the dataset's order.
+
+    It must be true unless all the dataset's action names end in `.pos` or `.vel`, as a LeRobot robot's do.
+    """
     device: str | None = "cpu"
     """The device for LeRobot's tensors. The server chooses the policy's device separately."""
     push_to_hub: bool = False

@@ -17,7 +17,8 @@ from objdream.client import Client, Driver
 class ObjdreamPolicy(PreTrainedPolicy):
     """A LeRobot policy that gets its actions from an ObjDream server.
 
-    `select_action` waits for the server only in an episode's first step, so use LeRobot's default, synchronous loop.
+    `select_action` waits for the server only in an episode's first step and after a long pause, so use LeRobot's
+    default, synchronous loop.
     """
 
     config_class = ObjdreamConfig
@@ -62,7 +63,10 @@ class ObjdreamPolicy(PreTrainedPolicy):
         return torch.from_numpy(self._episode_driver(batch).rollout.act(*_read_observation(batch)))[None]
 
     def _episode_driver(self, batch: dict[str, Any]) -> Driver:
-        """Returns the driver of the present episode. A new episode starts if there is none or the task changed."""
+        """Returns the driver of the present episode.
+
+        A new episode starts if there is none or the task has changed. A batch of several robots is refused.
+        """
         if len(batch[OBS_STATE]) != 1:
             raise ValueError(
                 f"an ObjDream policy drives one robot at a time, but this batch has {len(batch[OBS_STATE])}"
@@ -91,7 +95,7 @@ def _policy_location(config: ObjdreamConfig) -> str:
     if config.server and revision:
         raise ValueError(
             f"a running server has its own weights, so revision {revision} cannot be chosen here: "
-            f"leave it out, and serve with --run {config.pretrained_path}@{revision}"
+            f"remove --policy.pretrained_revision, and serve with --run {config.pretrained_path}@{revision}"
         )
     if config.server:
         return config.server

@@ -16,7 +16,7 @@ from objdream.core.cli import PATH, PRESETS, Options, Result, command
     "--phrases", metavar="LIST", help="The objects of every episode, separated by commas. The parser is then not used."
 )
 @click.option(
-    "--boxes", type=PATH, metavar="FILE", help="A JSON file of first-frame boxes. It replaces the parser and detector."
+    "--boxes", type=PATH, metavar="FILE", help="A JSON file of boxes to track from. The detector is then not used."
 )
 @click.option(
     "--draw", is_flag=True, help="Do not use the detector. Draw the boxes in `objdream review`, then annotate again."
@@ -36,8 +36,8 @@ def annotate(
 ) -> Result:
     """Find each episode's objects and track their masks. This starts a run.
 
-    If you run the command again, it annotates only the new episodes, in the same way as before. It keeps all the boxes
-    that you gave.
+    If you run the command again, it annotates only the episodes that are new or whose inputs have changed. It keeps the
+    boxes that you gave, unless a new boxes file replaces them.
 
     \b
     Examples:

@@ -26,7 +26,8 @@ def colour_histogram(pixels: np.ndarray) -> np.ndarray:
 def palette(pixels: np.ndarray) -> np.ndarray:
     """Returns bool [LEVELS ** 3], which marks the colour bins of an object's pixels and the neighbouring bins.
 
-    Rare colours are left out, because they are usually background that the outline of the mask has included.
+    A bin with under 2% of the pixels does not count, unless it is the fullest one, because rare colours are usually
+    background that the outline of the mask has included.
     """
     histogram = colour_histogram(pixels)
     is_common = histogram >= min(0.02, histogram.max())

@@ -21,10 +21,11 @@ from objdream.core.utils.progress import say
 def complete_prompts(
     jobs: Jobs, dataset: Dataset, config: Config, given: dict[int, list[Prompt]], phrases: Sequence[str], detect: bool
 ) -> dict[int, list[Prompt]]:
-    """Returns the prompts of every episode in slot order, by episode index.
+    """Returns the prompts of every readable episode in slot order, by episode index.
 
     An episode that is not in `given` takes its phrases from `phrases`, or else from a given episode with the same
-    instruction, or else from the parser. It gets boxes only if `detect` is true.
+    instruction, or else from the parser. Such an episode gets boxes only if `detect` is true. Every episode gets the
+    same number of gripper prompts.
     """
     camera = dataset.external_camera(config.data.camera)
     book = PhraseBook.collect(
@@ -69,8 +70,9 @@ def _require_detector(config: Config) -> None:
 def _usual_grippers(prompts: dict[int, list[Prompt]], count: int | None) -> tuple[str, ...]:
     """Returns the most common list of gripper phrases, among the episodes that have `count` grippers.
 
-    A user names every gripper at least once, so given boxes tell the count. A detector also finds grippers that are
-    not there, so for detected boxes `count` is None, and every episode that has a gripper is considered.
+    A user names every gripper at least once, so given boxes tell the count. A detector also finds grippers that are not
+    there, so for detected boxes `count` is None, and every episode that has a gripper is considered. If no episode
+    qualifies, the result is a single gripper.
     """
     candidates = []
     for episode_prompts in prompts.values():
@@ -125,7 +127,8 @@ def parse_phrases(
 def unify_wording(episodes: Sequence[Episode], parsed: dict[int, list[str]]) -> dict[int, list[str]]:
     """Gives all episodes with the same instruction the phrases that the parser returned most often for it.
 
-    Each episode keeps the "left" and "right" of its parsed phrases, because the layout differs between episodes.
+    Returns the phrases by episode index, with an empty list where the instruction was never parsed. Each episode keeps
+    the "left" and "right" of its parsed phrases, because the layout differs between episodes.
     """
     wordings: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
     for episode in episodes:

@@ -35,7 +35,8 @@ class Jobs:
         """Calls `job` for each of `episodes`, which must be only the episodes that were assigned to this process.
 
         If the job raises an `ObjDreamError`, its episode is recorded in `faults` and the others continue. A failed
-        write, as on a full disk, is raised instead.
+        write, as on a full disk, is raised instead. At the end the processes exchange their faults, so every process
+        must call this method.
         """
 
         def attempt(episode: Episode) -> None:
@@ -64,11 +65,11 @@ class Jobs:
         job: Callable[[Any, Episode], Any],
         threads: int = 1,
     ) -> dict[int, Any]:
-        """Returns the JSON result of `job(model, episode)` by episode index, for all episodes that did not fail.
+        """Returns the JSON result of `job(model, episode)` by episode index, for the episodes in `keys` with no fault.
 
-        A result is computed only if none is cached under the episode's entry in `keys`, and `load_model` is called
-        only if there is something to compute. `title` labels the progress bar and is also part of the cache key, so
-        changing it discards the cached results.
+        A result is computed only if none is cached under the episode's entry in `keys`, and `load_model` is called only
+        if there is something to compute. `title` labels the progress bar and is also part of the cache key, so changing
+        it discards the cached results.
         """
         paths = {
             episode: self.folder / "cache" / "annotation" / f"{digest(title, episode.index, key)}.json"

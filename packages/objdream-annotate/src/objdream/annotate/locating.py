@@ -28,7 +28,8 @@ def locate_objects(
     """Returns a prompt for each phrase, followed by a prompt for each gripper that was found.
 
     The search covers the first frame and up to `LATER_FRAMES` more, spread over the episode. Each box comes from the
-    earliest of these frames in which its object was found.
+    earliest of these frames in which its object was found. A phrase whose object is never found gets a prompt without a
+    box.
     """
     # A detector does not understand left and right. It gets the name alone, and the side then selects a box.
     names = list(dict.fromkeys([*(split_side(phrase)[1] for phrase in phrases), GRIPPER]))
@@ -53,9 +54,9 @@ def locate_objects(
 
 
 def _merge_grippers(known: list[Prompt], found: list[Prompt]) -> list[Prompt]:
-    """Adds newly found grippers to the known ones.
+    """Returns `known`, or the grippers in `found` if there are more of those.
 
-    The found gripper that is nearest to a known gripper is taken to be that gripper, and keeps its earlier box.
+    In `found`, which is changed in place, the gripper nearest to each known gripper gets that gripper's earlier box.
     """
     if len(found) <= len(known):
         return known
@@ -69,7 +70,7 @@ def assign_boxes(phrases: Sequence[str], candidates: dict[str, Tensor]) -> list[
     """Returns a prompt for each phrase, followed by a prompt for each gripper from left to right.
 
     `candidates` maps each name to its boxes and scores [K, 5], with the highest score first. If two phrases match the
-    same box, the phrase with the higher score gets it.
+    same box, the phrase with the higher score gets that box. A phrase that is left with no box gets `box=None`.
     """
     # A claim pairs a box with the index of its phrase. The grippers' indices follow those of the phrases.
     claims = []

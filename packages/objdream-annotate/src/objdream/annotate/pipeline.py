@@ -33,7 +33,8 @@ SCORING_THREADS = 4
 def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Path] = ()) -> dict[str, Any]:
     """Annotates the run's dataset, and returns the summary that `objdream annotate` prints.
 
-    `earlier_datasets` holds the dataset paths that the run had before this command gave it new ones.
+    `earlier_datasets` holds the dataset paths that the run had before this command gave it new ones. The run's
+    settings, prompts, masks and scores are written to the run folder.
     """
     started = time.monotonic()
     dataset = run.open_dataset()
@@ -64,7 +65,7 @@ def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Pa
         if not has_boxes and sources.detects:
             raise ObjDreamError(
                 "the detector found no object in any episode: "
-                "lower annotate.detector_threshold, or give --boxes or --draw",
+                "lower the setting annotate.detector_threshold, or add --boxes FILE or --draw",
                 ErrorCode.NOT_FOUND,
             )
         if distributed.is_main:
@@ -105,7 +106,9 @@ def _pin_tracker(source: str) -> str:
 def _require_same_recordings(run: Run, dataset: Dataset, earlier: Sequence[Path]) -> None:
     """Raises an error if a dataset path has changed and the new path holds different recordings.
 
-    A dataset may be moved or copied. A different dataset in its place would invalidate all the run's annotations.
+    A dataset may be moved or copied. A different dataset in its place would invalidate all the run's annotations. While
+    the earlier path still exists, every annotated episode must match the new data. Otherwise one match is enough.
+    Leaving out an earlier dataset is also an error.
     """
     changed = {number for number, path in enumerate(earlier) if run.datasets[number : number + 1] != [path]}
     episodes = {episode.index: episode for episode in dataset}
@@ -124,7 +127,7 @@ def _require_same_recordings(run: Run, dataset: Dataset, earlier: Sequence[Path]
         if number >= len(run.datasets) or (episode_matches and not enough(episode_matches)):
             raise ObjDreamError(
                 f"the run {run.folder} was annotated from {' '.join(map(str, earlier))}, and the data that you named "
-                "is no copy of that: to add a dataset, list it after the earlier ones, or else use a new --run folder",
+                "is no copy of that data: list a new dataset after the earlier ones, or use a new --run folder",
                 ErrorCode.INVALID_DATASET,
             )
 

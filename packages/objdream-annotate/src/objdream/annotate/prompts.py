@@ -29,7 +29,7 @@ class Prompt(Strict):
     box: Box | None
     """The corners x0, y0, x1, y1 in pixels of the upright frame, or None if the object was not found."""
     frame: NonNegativeInt = 0
-    """The index of the frame that the box is in, where the object first appears."""
+    """The index of the frame that the box is in. Tracking starts, or starts again, at this frame."""
     before: Annotated[Literal["hidden", "unknown"], _Canonical] = "hidden"
     """The label of the earlier frames: "hidden" trains the object as invisible, and "unknown" leaves it unlabelled."""
 
@@ -65,7 +65,7 @@ class BoxesFile(Strict):
     file: tuple[str, str] | None = None
     """The path of the `--boxes` file relative to the run folder, and a hash of that file's contents."""
     selection: MaskedEpisodes = MaskedEpisodes()
-    """The episodes that got masks. If their number is limited, they keep their masks when episodes are added."""
+    """The episodes that got masks. If a setting limits their number, the next annotation chooses these first."""
     phrases: list[str] = Field(default_factory=list)
     """The phrases that were given with `--phrases`."""
     recordings: dict[NonNegativeInt, str] = Field(default_factory=dict)
@@ -129,7 +129,10 @@ def check_boxes(boxes: BoxesFile, path: Path, dataset: Dataset, camera: str) -> 
 
 
 def box_fits(box: Box, size: tuple[int, int]) -> bool:
-    """Returns whether `box` is over one pixel wide and high, and lies in a frame of `size` (height, width)."""
+    """Returns whether `box` is over one pixel wide and high, and lies in a frame of `size` (height, width).
+
+    The box is allowed to reach past an edge by `EDGE_TOLERANCE` of the frame's side.
+    """
     return all(
         -EDGE_TOLERANCE * side <= low < min(high, side) - 1 and 1 < high <= (1 + EDGE_TOLERANCE) * side
         for low, high, side in zip(box[:2], box[2:], size[::-1], strict=True)
@@ -137,7 +140,10 @@ def box_fits(box: Box, size: tuple[int, int]) -> bool:
 
 
 def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:
-    """Returns the objects in the order in which the instruction mentions them, then the grippers from left to right."""
+    """Returns the objects in the order in which the instruction mentions them, then the grippers from left to right.
+
+    If any gripper has no box, the grippers keep their given order.
+    """
     objects = [prompt for prompt in prompts if prompt.role == "object"]
     robots = [prompt for prompt in prompts if prompt.role == "robot"]
     if all(prompt.box for prompt in robots):
@@ -147,10 +153,10 @@ def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:
 
 
 def with_grippers(episode: int, prompts: list[Prompt], grippers: Sequence[str]) -> list[Prompt]:
-    """Returns `prompts` with exactly one gripper prompt for each phrase in `grippers`.
+    """Returns `prompts` with as many gripper prompts as `grippers` has phrases.
 
-    If the episode has too few or too many gripper boxes, they are matched by phrase. A box that matches no phrase is
-    dropped, and a gripper that has no box gets an empty prompt.
+    If the number is already right, nothing changes. Otherwise the gripper boxes are matched by phrase. A box that
+    matches no phrase is dropped with a printed note, and a gripper that has no box gets an empty prompt.
     """
     robots = [prompt for prompt in prompts if prompt.role == "robot"]
     if len(robots) == len(grippers):

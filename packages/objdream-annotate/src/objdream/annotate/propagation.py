@@ -59,7 +59,11 @@ class TrackingPlan(NamedTuple):
 def select_episodes(
     dataset: Dataset, prompts: dict[int, list[Prompt]], config: Config, earlier: MaskedEpisodes
 ) -> MaskedEpisodes:
-    """Chooses as many episodes to get masks as the settings allow. The episodes in `earlier` are chosen first."""
+    """Chooses which of the episodes that have a box get masks.
+
+    The limits are `annotate.tracked_episodes` and `annotate.masked_episodes`. The episodes in `earlier` are chosen
+    first, and the rest are spaced evenly over the dataset.
+    """
     with_boxes = [episode.index for episode in dataset if any(prompt.box for prompt in prompts[episode.index])]
     tracked = _choose(with_boxes, config.annotate.tracked_episodes, set(earlier.tracked))
     untracked = [index for index in with_boxes if index not in tracked]
@@ -100,7 +104,10 @@ def make_plans(
 
 
 def _apply_drawn_box(chains: list[list[Prompt]], drawn: DrawnBox) -> bool:
-    """Replaces an object's prompts from the drawn frame on. Returns False if no object has the drawn box's phrase."""
+    """Replaces an object's prompts in `chains` by the drawn box, from the drawn frame on.
+
+    Returns False, and changes nothing, if no object has the drawn box's phrase.
+    """
     matches = [n for n, chain in enumerate(chains) if chain[0].phrase == drawn.phrase]
     if not matches:
         return False
@@ -125,7 +132,10 @@ def _is_current(path: Path, parents: dict[str, str]) -> bool:
 
 
 def propagate(jobs: Jobs, plans: dict[Episode, TrackingPlan], camera: str, config: Config) -> int:
-    """Tracks and saves every episode whose annotation is not current. Returns the number of frames tracked."""
+    """Tracks and saves every episode whose annotation is missing, damaged or made from other inputs.
+
+    Returns the number of frames to track in those episodes, over all the processes and including episodes that failed.
+    """
     parents = {
         episode: {"episode": episode.fingerprint(camera), "prompts": plan.hash(camera, config)}
         for episode, plan in plans.items()

@@ -42,9 +42,9 @@ class Assessment(Strict):
     key: str
     """A hash of the track's phrase, index and geometry."""
     measures: dict[str, tuple[float, int]]
-    """The highest measure of each kind of failure, and the frame in which it occurs."""
+    """The highest measure of each kind of failure, and the frame of that peak. A measure above 1 flags the track."""
     colours: dict[int, float]
-    """The colour histogram of the track's reference mask, which maps a bin's index to the fraction of pixels in it."""
+    """The colour histogram of the mask at the track's latest box, as the fraction of pixels by bin index."""
 
 
 def assess(
@@ -178,7 +178,8 @@ def _failure_measures(
 def score_tracks(episodes: Mapping[int, Sequence[Assessment]]) -> dict[int, list[TrackQuality]]:
     """Returns the score of every track, by episode index.
 
-    The score combines the track's measures with a comparison to the tracks of the same phrase in other episodes.
+    The score combines the track's measures with a comparison to the tracks of the same phrase in other episodes. With m
+    as the highest of all these measures, the score is 1 / (1 + m ** 4), so a measure above 1 gives under 0.5.
     """
     by_name = defaultdict(list)
     for index, tracks in episodes.items():
@@ -204,7 +205,8 @@ def _colour_outliers(tracks: Sequence[Assessment], track_ids: Sequence[tuple[int
     """Returns for each track of one phrase how unusual its colours are, where a value above 1 flags the track.
 
     The measure compares a track's similarity to its nearest tracks in other episodes with the median such similarity.
-    `track_ids` holds the episode index and the track index of each track.
+    `track_ids` holds the episode index and the track index of each track. All values are 0 if the phrase occurs in
+    fewer than `MIN_EPISODES` episodes.
     """
     episodes = np.array([index for index, _ in track_ids])
     if len(set(episodes)) < MIN_EPISODES:

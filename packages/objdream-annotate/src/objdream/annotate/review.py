@@ -188,7 +188,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     def _content(self, name: str) -> tuple[str, bytes]:
-        """Returns the content type and the body for a resource. An unknown name raises a `LookupError`."""
+        """Handles the request for the resource `name`, and returns the reply's content type and body.
+
+        A POST to `tracks` first applies and saves the decision in the request's body. An unknown name or episode raises
+        a `LookupError`.
+        """
         reviewer = self.server.reviewer
         if name == "tracks":
             if self.command == "POST":
@@ -204,7 +208,7 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             length = int(self.headers["Content-Length"] or 0)
             if not 0 <= length <= MAX_REQUEST_BYTES:
-                raise ValueError(f"its body is over {MAX_REQUEST_BYTES} bytes")
+                raise ValueError(f"its Content-Length is negative or over {MAX_REQUEST_BYTES} bytes")
             values = json.loads(self.rfile.read(length))
         except (ValueError, RecursionError) as error:
             raise ObjDreamError(f"the request is not a valid decision: {error}", ErrorCode.INVALID_REQUEST) from None

@@ -1,6 +1,7 @@
 """Decides where each episode's boxes come from.
 
-The command's options take priority over the prompts that the run has stored. A box that the user gave is never lost.
+The command's options take priority over the prompts that the run has stored. The user's boxes are kept unless a new
+boxes file lists their episode or is for another camera.
 """
 
 import os
@@ -70,7 +71,11 @@ class Sources:
         return source.camera if source else None
 
     def given(self, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
-        """Returns the prompts of each episode that needs neither the parser nor the detector."""
+        """Returns the prompts of each episode that needs neither the parser nor the detector.
+
+        The prompts come from the boxes file and from the last annotation. This also sets `user_episodes`, which `store`
+        needs.
+        """
         listed = self.boxes.episodes if self.boxes else {}
         reusable = self._reusable_prompts(dataset, camera)
         kept = {index: prompts for index, prompts in reusable.items() if index not in listed}
@@ -123,7 +128,8 @@ class Sources:
     def _reusable_prompts(self, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
         """Returns the stored prompts that are still valid, by episode index.
 
-        Detected boxes become invalid when the detector's settings or the phrases change. The user's boxes stay valid.
+        Detected boxes become invalid when the detector's settings or the phrases change. The user's boxes stay valid,
+        unless the episode's length or instruction has changed or a new boxes file is for another camera.
         """
         earlier = self.earlier
         if not earlier:
@@ -145,7 +151,10 @@ class Sources:
         return reusable
 
     def _with_phrases(self, index: int, prompts: list[Prompt]) -> list[Prompt]:
-        """Adds the objects of `--phrases` to an episode's prompts, and removes other objects that have no box."""
+        """Returns an episode's prompts with the objects of `--phrases` added.
+
+        Any other object is left out, unless it has a box in `prompts` or a box drawn in review.
+        """
         wanted = {*self.phrases, *(phrase for episode, phrase in self.drawn if episode == index)}
         kept = [prompt for prompt in prompts if prompt.box or prompt.role == "robot" or prompt.phrase in wanted]
         known = {prompt.phrase for prompt in kept}
@@ -185,10 +194,10 @@ class Sources:
             if self._is_from_user(index) and any(prompt.box for prompt in earlier.get(index, ()))
         }
         if reviewed:
-            fix = f"delete its entries from {self.run.folder / Review.FILE}"
+            fix = f"delete that episode's entries from {self.run.folder / Review.FILE}"
         elif boxed:
             fix = (
-                "give --boxes with a file that lists its new boxes, or [] for none. "
+                "give --boxes with a file that lists that episode's new boxes, or [] for none. "
                 f"If the stored boxes are still right, give --boxes {self.path}"
             )
         else:

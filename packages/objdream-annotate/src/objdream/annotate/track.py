@@ -121,7 +121,11 @@ class Track:
         return TrackerInput(window.crop(frame, self.config.tracker_size), *self.past)
 
     def reuse_mask(self, frame: np.ndarray) -> bool:
-        """Reuses the last mask for this frame if almost nothing near it has changed, and returns whether it did."""
+        """Returns whether the last mask can be reused for this frame, and counts the reuse. Call it once per frame.
+
+        A mask is reused while the object is not missing and almost no pixel near it has changed, for at most
+        `STILL_FRAMES` frames in a row.
+        """
         near = Window.around(_centre(self.box), 1.2 * _sides(self.box) + 4, frame)
         is_still = (
             not self.frames_missed and self._changed(frame, near).sum() < STILL_FRACTION * self.mask[near.slices].sum()
@@ -132,7 +136,11 @@ class Track:
     def propose(
         self, frame: np.ndarray, window: Window, prediction: MaskPrediction, others: Sequence[Self]
     ) -> Proposal | None:
-        """Returns the best of SAM2's candidate masks for this object, or None if the object is not in the window."""
+        """Returns the best of SAM2's candidate masks for this object, or None if the object is not in the window.
+
+        Pieces that belong to a similar object or to the background are removed first. The result is also None if no
+        candidate has a usable piece left.
+        """
         if self.frames_seen and not prediction.present:
             return None
         for rank, choice in enumerate(self._ranked(window, prediction) if self.frames_seen else [0]):
@@ -157,7 +165,7 @@ class Track:
         return np.argsort(self.config.growth_penalty * growth - prediction.quality.numpy()).tolist()
 
     def _distractors(self, frame: np.ndarray, window: Window, mask: np.ndarray, others: Sequence[Self]) -> np.ndarray:
-        """Returns the connected pieces of `mask` that belong to a similar object or to background of the same colour.
+        """Returns a bool mask of the pieces of `mask` that belong to a similar object or to the background.
 
         Such a piece is recognised because it was already there before the tracked object could have arrived.
         """
@@ -194,7 +202,10 @@ class Track:
         return better if cut_off or max(window.shape) > 1.5 * max(better.shape) else None
 
     def update(self, frame: np.ndarray, proposal: Proposal | None, mask: np.ndarray) -> None:
-        """Records the object's final mask, bool [H, W], which is what remains of `proposal` without its overlaps."""
+        """Records the object's final mask, bool [H, W], which is what remains of `proposal` without its overlaps.
+
+        If there is no proposal or the mask is empty, the frame counts as missed and the last mask is kept.
+        """
         if proposal is None or not mask[proposal.window.slices].any():
             self.frames_missed += 1
             self.velocity = np.zeros(2)

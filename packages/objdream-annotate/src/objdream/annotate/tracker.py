@@ -47,7 +47,7 @@ class Tracker:
     def track(self, frames: Iterable[np.ndarray], prompts: Sequence[Sequence[Prompt]]) -> Iterator[np.ndarray]:
         """Yields the masks of each frame as bool [N, H, W]. `prompts` holds the prompts of each of the N objects.
 
-        Every prompt restarts its object's track. Before an object's first prompt, its mask is empty.
+        Every prompt with a box restarts its object's track. Before an object's first box, its mask is empty.
         """
         tracks: dict[int, Track] = {}
         for t, frame in enumerate(frames):
@@ -128,8 +128,8 @@ def _unbatch(prediction: MaskPrediction) -> list[MaskPrediction]:
 def resolve_overlaps(masks: np.ndarray) -> None:
     """Gives each pixel that lies in two of the masks, bool [N, H, W], to the smaller mask. This works in place.
 
-    The smaller mask wins because a gripper's mask tends to include the object that it holds. Two masks that cover the
-    same object are left unchanged, so that the quality score can flag them.
+    The smaller mask wins because a gripper's mask tends to include the object that it holds. Two masks whose IoU is at
+    least `SAME_OBJECT_IOU` are left unchanged, so that the quality score can flag them.
     """
     areas = [np.count_nonzero(mask) for mask in masks]
     for small, large in itertools.combinations(np.argsort(areas), 2):

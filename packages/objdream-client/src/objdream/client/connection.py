@@ -76,7 +76,7 @@ class Client:
             )
             self._socket = self._cleanup.enter_context(opening)
             self.description: dict[str, Any] = self._receive()
-            """The policy's cameras, sizes, rate and limits."""
+            """The policy's cameras and image sizes, action and state widths, horizon, rate and step limits."""
         except (OSError, WebSocketException) as error:
             self.close()
             raise _connection_error(self.url, error) from error
@@ -107,7 +107,7 @@ class Client:
 
     @classmethod
     def open(cls, where: str | Path, program: str = "objdream") -> Client:
-        """Connects to the server if `where` is a `ws://` address, and launches a server if it is a run folder."""
+        """Connects to `where` if it contains `://`. Otherwise launches a server with `where` as its `--run`."""
         return cls(str(where)) if "://" in str(where) else cls.launch(where, program=program)
 
     @property
@@ -145,7 +145,11 @@ class Client:
             return False
 
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """Sends one request and returns the reply. Both are the maps that `docs/serving.md` describes."""
+        """Sends one request and returns the reply. Both are the maps that `docs/serving.md` describes.
+
+        Raises `ServerError` if the server refuses the request or the connection ends, and `TimeoutError` if the reply
+        takes over `timeout` seconds.
+        """
         message = pack(request)
         with self._lock:
             try:
@@ -218,7 +222,10 @@ class RemoteRollout:
         return self.send({"images": dict(images), "state": state, "committed": committed, "noise": noise})
 
     def send(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """Returns the next actions for an observation in any robot protocol whose reply has the key `actions`."""
+        """Returns the next actions for an observation in any robot protocol whose reply has the key `actions`.
+
+        This also updates `interlock`, `done`, `objects` and `details` from the reply, and resets `sent` to None.
+        """
         options = {"sent": self.sent, "explain": self.explain, "detail": self.detail}
         reply = self.policy.infer({**self._fields, **observation, **options})
         self.sent = None

@@ -57,10 +57,12 @@ class Driver:
     def __init__(
         self, rollout: Any, timeout: float = 2.0, simulated_delay: int | None = None, speed: float = 1.0
     ) -> None:
-        """Takes a remote or in-process `rollout`. `step` raises TimeoutError if no chunk comes in `timeout` seconds.
+        """Takes a remote or in-process `rollout`. `step` raises TimeoutError if a chunk takes over `timeout` seconds.
 
-        With a `speed` below 1, the robot takes the same path more slowly. `simulated_delay` is for simulators, which do
-        not run in real time: each chunk after the first then arrives exactly that many steps after it was requested.
+        The first chunk is allowed `FIRST_CALL_TIMEOUT_S` instead, as long as the server answers pings. With a `speed`
+        below 1, the robot takes the same path more slowly. `simulated_delay` is for simulators, which do not run in
+        real time: each chunk after the first then arrives exactly that many steps after it was requested, and there is
+        no timeout.
         """
         if not 0 < speed <= 1:
             raise ValueError(f"speed must be over 0 and at most 1, but it is {speed}")
@@ -94,8 +96,9 @@ class Driver:
     def step(self, images: Mapping[str, Any], state: Any) -> np.ndarray:
         """Returns the action [A] for this control step.
 
-        This waits for the policy only in the first step, after `resume` and after a long pause. It also sleeps briefly
-        if the caller's loop runs faster than the policy's rate.
+        This waits for the policy only in the first step, after `resume`, and after a pause between steps of over 0.5 s
+        or 3 control periods, whichever is longer. It also sleeps briefly if the caller's loop runs over 10% faster than
+        the policy's rate.
         """
         if self._failure:
             raise self._failure
@@ -108,7 +111,10 @@ class Driver:
         return self._command.copy()
 
     def hold(self) -> np.ndarray:
-        """Returns the action that keeps the robot still: the last targets and gripper commands, and no movement."""
+        """Returns the action that keeps the robot still: the last targets and gripper commands, and no movement.
+
+        Raises ValueError before the first `step`.
+        """
         if self._command is None:
             raise ValueError("the robot has not been sent an action yet, so there is none to hold: call step first")
         return self.limits.hold_action(self._command)
@@ -144,7 +150,10 @@ class Driver:
         return np.where(self.limits.is_movement, movement, target)
 
     def _plan_from_scratch(self, images: Mapping[str, Any], state: np.ndarray) -> None:
-        """Waits for a new plan from the present observation, and drops any earlier plan as out of date."""
+        """Waits for a new plan from the present observation, and drops any earlier plan as out of date.
+
+        The plan is left empty if the policy reports an interlock or `done`, or if the call took over `timeout` seconds.
+        """
         if self._pending:
             self._wait_for_result(self._pending, self.timeout)
         pending = self._request_chunk(images, state, None)
@@ -177,7 +186,11 @@ class Driver:
         return self.limits.resting_action(answer.chunk[0], state, None)
 
     def _wait_for_result(self, pending: _PendingCall, max_wait: float) -> _CallResult:
-        """Waits up to `max_wait` seconds for a call's result, or less if the server stops answering pings."""
+        """Waits for a call's result, and returns it.
+
+        Raises TimeoutError `max_wait` seconds after the call started, or sooner if the server stops answering pings.
+        With `simulated_delay` there is no time limit.
+        """
         is_alive = getattr(self.rollout.policy, "is_alive", lambda _: True)
         while self.simulated_delay is None and not wait([pending.answer], self.timeout / 10).done:
             if time.monotonic() - pending.start_time > max_wait or not is_alive(0.9 * self.timeout):
@@ -185,7 +198,7 @@ class Driver:
         return pending.answer.result()
 
     def _timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"the policy gave no answer in {self.timeout:g} s: it is frozen, or too slow here")
+        return TimeoutError(f"the policy gave no answer in {self.timeout:g} s: it may be frozen or too slow")
 
     def _next_action(self, images: Mapping[str, Any], state: np.ndarray) -> np.ndarray:
         """Returns the next planned action, or a holding action if there is none. Requests a chunk when one is due."""
@@ -239,7 +252,11 @@ class Driver:
             self._next_step_time = max(self._next_step_time, now - period / 2) + period
 
     def _receive_chunk(self, state: np.ndarray) -> None:
-        """Replaces the plan with the requested chunk, if that chunk has arrived."""
+        """Replaces the plan with the requested chunk, if that chunk has arrived.
+
+        The actions that ran during the call are skipped, and `interlock` and `done` are updated. Raises TimeoutError if
+        the chunk is overdue.
+        """
         pending = self._pending
         if pending is None:
             return

@@ -11,7 +11,11 @@ class StepLimits:
     """The limits on how much each action dimension may change in one control step."""
 
     def __init__(self, motion: Mapping[str, Any]) -> None:
-        """Takes `motion` from the policy's description. Raises ValueError if the robot could not be held still."""
+        """Takes `motion` from the policy's description.
+
+        Raises ValueError if any action dimension is of unknown kind, because no action is then known to hold the robot
+        still.
+        """
         self.motion = motion
         kinds = np.array(motion["kinds"])
         if "unknown" in kinds:
@@ -26,7 +30,10 @@ class StepLimits:
         self.states = motion.get("states", {})
 
     def hold_action(self, action: np.ndarray) -> np.ndarray:
-        """Returns the action that keeps the robot still after it has run `action`."""
+        """Returns the action that keeps the robot still after it has run `action`.
+
+        Deltas and velocities become zero. Targets and gripper commands stay as they are.
+        """
         return np.where(self.is_movement, np.float32(0), action)
 
     def resting_action(self, first: np.ndarray, state: np.ndarray, last: np.ndarray | None) -> np.ndarray:
@@ -48,7 +55,8 @@ class StepLimits:
     def limit_chunk(self, chunk: np.ndarray, last: np.ndarray | None, state: np.ndarray) -> list[np.ndarray]:
         """Returns the actions of `chunk`, limited so that no step is larger than the largest step in training.
 
-        The first step is measured from the action `last`. If `last` is None, it is measured from `state`.
+        The first step is measured from the action `last`. If `last` is None, that step is measured from `state`. Raises
+        ValueError if any action is NaN or infinite.
         """
         if not np.isfinite(chunk).all():
             raise ValueError("the policy's actions are not finite")

@@ -48,7 +48,10 @@ def _encode_numpy(value: Any) -> Any:
 
 
 def unpack(data: bytes) -> Any:
-    """Decodes a message. Raises ValueError if the data is not valid msgpack or has too many items."""
+    """Decodes a message. Raises ValueError if the data is not valid msgpack or has too many items.
+
+    An array that is malformed or not numeric raises nothing, and becomes an `UnreadableArray`.
+    """
     remaining_items = MAX_ITEMS
 
     def count_and_decode(items: Any) -> Any:

@@ -7,7 +7,11 @@ from objdream.core.cli import Options, Result, command
 
 @command("export")
 @click.option("--onnx", is_flag=True, help="Export ONNX graphs in float32, for ONNX Runtime. This is the default.")
-@click.option("--trt", is_flag=True, help="Build TensorRT engines in bfloat16 for this GPU, or else for an RTX 4090.")
+@click.option(
+    "--trt",
+    is_flag=True,
+    help="Build TensorRT engines in bfloat16: for this GPU if tensorrt is installed, and otherwise for an RTX 4090.",
+)
 @click.option(
     "--all",
     "all_graphs",
@@ -16,6 +20,8 @@ from objdream.core.cli import Options, Result, command
 )
 def export(options: Options, onnx: bool, trt: bool, all_graphs: bool) -> Result:
     """Export the object encoder and the action expert, and check them against PyTorch.
+
+    TensorRT engines that cannot run on this machine are checked later, when they are loaded.
 
     \b
     Examples:

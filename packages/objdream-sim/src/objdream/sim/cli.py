@@ -194,7 +194,7 @@ def _parse_env_args(context: click.Context, option: click.Parameter, assignments
 @click.option(
     "--control",
     type=click.Choice(["blank-images", "wrong-instruction"]),
-    help="Show the policy black images, or tell it to move another object. The success rate should collapse.",
+    help="Show the policy black images, or (tabletop only) name another object. The success rate should collapse.",
 )
 @_simulator_options
 def evaluate(
@@ -231,7 +231,9 @@ def evaluate(
     if replan and delay is not None:
         raise click.UsageError("give --replan or --delay, not both: asynchronous execution replans as chunks arrive")
     if server and (backend != "torch" or options.overrides()):
-        raise click.UsageError("a server has its own back end and settings: give those to `objdream serve`")
+        raise click.UsageError(
+            "a server has its own back end and settings: give --backend and --set to `objdream serve`"
+        )
     if (benchmark == "robotwin") != bool(robotwin):
         raise click.UsageError("--robotwin names RoboTwin's checkout: give it for that benchmark, and for no other")
     if benchmark in BENCHMARKS and (instruction is not None or env_args):

@@ -62,7 +62,7 @@ class Scene(NamedTuple):
     max_steps: int
     """The number of actions after which the episode has failed."""
     seed: int = 0
-    """The simulator's seed for the scene. A benchmark that skips scenes continues from it."""
+    """The simulator's seed for the scene. The next `reset` in the same group gets it as `previous_seed`."""
     wrong_instruction: str | None = None
     """An instruction that names another object, for `--control wrong-instruction`."""
     continues_after_success: bool = False
@@ -75,7 +75,10 @@ class EnvObservation(NamedTuple):
     images: dict[str, np.ndarray]
     """Upright RGB images, uint8 [H, W, 3], by the policy's camera names."""
     true_masks: dict[str, np.ndarray]
-    """Masks in the external view, bool [H, W] by phrase. They are for scoring, and never reach a policy."""
+    """Masks in the external view, bool [H, W] by phrase. They are for scoring, and never reach a policy.
+
+    The mapping is empty in a benchmark that has no true masks.
+    """
 
 
 class ChunkResult(NamedTuple):
@@ -136,11 +139,11 @@ class BenchmarkEnv(ABC):
         return ChunkResult(len(actions), success=False, ended=False)
 
     def describe(self) -> dict[str, Any]:
-        """Returns what the main process needs to know of the environment. It cannot read a worker's attributes."""
+        """Returns `fps`, `gripper` and the versions, for the main process, which cannot read a worker's attributes."""
         return {"fps": self.fps, "gripper": self.gripper, "versions": self.versions()}
 
     def versions(self) -> dict[str, str]:
-        """Returns the versions of the `libraries`. Some have several names, so one that is missing is skipped."""
+        """Returns the versions of objdream-sim, numpy and the `libraries`, skipping any that is not installed."""
         found = {}
         for name in ("objdream-sim", "numpy", *self.libraries):
             try:
@@ -185,7 +188,7 @@ def open_plugin(selection: Selection, policy: Mapping[str, Any]) -> BenchmarkEnv
 
 
 def select(option: str, given: Sequence[str], known: Sequence[str], default: Sequence[str] | None = None) -> list[str]:
-    """Checks the values of a repeatable option against the `known` ones, and returns them without repeats.
+    """Returns the `given` values of a repeatable option without repeats. A value not in `known` raises an error.
 
     If no value was given, it returns `default`, or all the known values if there is no default.
     """

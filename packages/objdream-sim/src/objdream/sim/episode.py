@@ -55,22 +55,25 @@ class Outcome:
     stalls: int
     """The number of steps in which the robot waited for a late chunk."""
     mask_iou: float | None
-    """The mean IoU of the encoder's masks, or None if the environment has no true masks."""
+    """The mean IoU of the encoder's masks, or None if there are no true masks or no predicted masks to compare."""
     refusal: str | None
     """The error with which the policy refused the instruction. A refusal counts as a failure."""
     video: str | None
     interlock: str | None = None
-    """The reason why the policy held the robot still, which ends the episode."""
+    """The name of the interlock that held the robot still and so ended the episode, or None."""
     done_early: bool = False
     """Whether the policy reported that it had finished before the task succeeded."""
     done: bool | None = None
-    """Whether the policy reported that it had finished soon after its success, or None if that was not measured."""
+    """Whether the policy reported `done` within `DONE_WINDOW_S` of its success, or None if that was not measured."""
     terminated: bool = False
     """Whether the environment ended the episode before the step limit, without a success."""
 
 
 class _LazyImages(Mapping[str, np.ndarray]):
-    """The current camera images. They are rendered only if they are read, and are then added to `observations`."""
+    """The current camera images. They are rendered only if they are read, and are then added to `observations`.
+
+    With `blank`, the reader gets black images, while `observations` gets the real ones.
+    """
 
     def __init__(self, env: Any, observations: list[EnvObservation], blank: bool) -> None:
         self.env = env
@@ -193,8 +196,9 @@ def run_episode(
 ) -> Outcome:
     """Runs one episode in `env`, which has been reset to `scene`. `policy` is in this process, or is a client.
 
-    A failed episode gets a video at `video_path`, made from the images that the policy was shown. An episode that
-    `is_sample` gets a video however it ends, and that video also shows the policy's attention.
+    A failed episode gets a video at `video_path`, made from the images rendered for the policy calls, which are the
+    real ones even under `--control blank-images`. An episode that `is_sample` gets a video however it ends, and that
+    video also shows the policy's attention.
     """
     instruction = scene.wrong_instruction if settings.control == "wrong-instruction" else scene.instruction
     if instruction is None:
@@ -234,7 +238,10 @@ def run_episode(
 
 
 def _mean_mask_iou(calls: list[tuple[EnvObservation, SlotDetails]]) -> float | None:
-    """Returns the mean IoU over the policy calls and the visible objects. An object that has no slot counts as 0."""
+    """Returns the mean IoU over the policy calls and the visible objects. An object that has no slot counts as 0.
+
+    Calls that report no slots are skipped. The result is None if nothing could be compared.
+    """
     scores = []
     for observation, details in calls:
         if not details:

@@ -34,7 +34,8 @@ def evaluate(
     """Evaluates a policy, writes the results and the report under the folder `run`, and returns a summary.
 
     `factory` is the `module:callable` that creates the `BenchmarkEnv` in each worker process. `connect` gives a policy
-    in this process, or a new client of a server.
+    in this process, or a new client of a server. Stored episodes are reused if the policy's description, the settings
+    and the simulator's versions are the same.
     """
     started = time.monotonic()
     folder = run / "eval" / _folder_name(selection, settings)
@@ -98,7 +99,7 @@ def evaluate(
 
 
 def _error_code(error: Exception) -> ErrorCode:
-    """Returns the code of our own error or of a server's, and the default code for an error that has none."""
+    """Returns the `code` of `error` if that is a value of `ErrorCode`, and otherwise `INVALID_INPUT`."""
     try:
         return ErrorCode(getattr(error, "code", ""))
     except ValueError:
@@ -116,9 +117,10 @@ def _read_outcome(path: Path) -> Outcome:
 
 
 def _with_retake(failure: Outcome, rerun: Outcome, retake_path: Path, video_path: Path) -> Outcome:
-    """Gives a stored `failure` the video of a second run of its episode, if that run ended in the same way.
+    """Returns the stored `failure`, with the video of a second run of its episode if that run ended in the same way.
 
-    The first outcome always stands, because a second try for failures alone would raise the score.
+    The two runs must agree in success, steps and interlock. The new video then moves to `video_path`, and is otherwise
+    deleted. The first outcome always stands, because a second try for failures alone would raise the score.
     """
     if (rerun.success, rerun.steps, rerun.interlock) != (failure.success, failure.steps, failure.interlock):
         retake_path.unlink(missing_ok=True)

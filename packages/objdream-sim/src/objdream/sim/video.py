@@ -26,7 +26,7 @@ SlotDetails = Sequence[Mapping[str, Any]]
 
 
 def upscale_mask(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Enlarges a policy's coarse uint8 mask to bool [H, W], where `size` is (H, W)."""
+    """Enlarges a policy's coarse uint8 mask to `size` (H, W), and returns bool [H, W], true where it is over 127."""
     return np.asarray(Image.fromarray(mask).resize((size[1], size[0]), Image.Resampling.BILINEAR)) > 127
 
 

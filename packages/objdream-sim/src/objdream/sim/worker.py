@@ -72,7 +72,7 @@ class Worker:
             watchdog.join(0.1)
             if not watchdog.is_alive():
                 raise ObjDreamError(
-                    f"the simulator hung for {self._timeout_s:g} s: if it is only slow, raise --timeout",
+                    f"the simulator hung for {self._timeout_s:g} s: if it is only slow, increase --timeout",
                     ErrorCode.SIMULATOR_FAILED,
                 ) from None
             self._log.seek(0)
@@ -160,8 +160,8 @@ def _serve() -> None:
             reply = error
         except ModuleNotFoundError as error:
             reply = ObjDreamError(
-                f"{sys.executable} has no module {error.name}: install it there, "
-                "or give --python the Python in which the simulator is installed",
+                f"{sys.executable} has no module {error.name}: install that module for this Python, "
+                "or add --python PATH, with a Python in which the simulator is installed",
                 ErrorCode.NOT_INSTALLED,
             )
         except Exception as error:

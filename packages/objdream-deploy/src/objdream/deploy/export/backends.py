@@ -68,12 +68,15 @@ def export_folder(run: Run, backend: str) -> Path:
 def checked_error(
     backend: str, name: str, function: GraphFunction, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
 ) -> float:
-    """Returns how far an exported graph is from PyTorch's `outputs`. Raises an error if that is over the limit."""
+    """Runs an exported graph, and returns its `largest_error` against PyTorch's `outputs`.
+
+    Raises an error if that value is over the back end's entry in `TOLERANCES`.
+    """
     error = largest_error(function, inputs, outputs)
     if error > TOLERANCES[backend]:
         raise ObjDreamError(
             f"the {backend} {name} differs from PyTorch by {error:.2g}, over the limit of {TOLERANCES[backend]}: "
-            "export again, or use the torch back end",
+            "run `objdream export` again, or use the torch back end",
             ErrorCode.DAMAGED_FILE,
         )
     return error

@@ -70,7 +70,10 @@ def graph_modules(policy: Policy) -> dict[str, nn.Module]:
 
 
 def release_weights(policy: Policy, name: str) -> None:
-    """Frees most of a graph's PyTorch weights, to make room for the exported graph's weights."""
+    """Frees most of a graph's PyTorch weights, to make room for the exported graph's weights.
+
+    The PyTorch module cannot run afterwards.
+    """
     module: Any = graph_modules(policy)[name]
     if name == "backbone":
         module = policy.model.backbone
@@ -106,7 +109,11 @@ def replace_step(policy: Policy, name: str, function: GraphFunction) -> None:
 
 
 def record_graphs(policy: Policy, names: Sequence[str], observation: CalibrationSample) -> list[Graph]:
-    """Runs two calls of a rollout, and returns the named graphs with their last inputs and outputs."""
+    """Runs two calls of a rollout, and returns the named graphs with their last inputs and outputs.
+
+    A graph that the policy does not have is left out. The policy keeps the recording functions in place of those steps,
+    so do not use it for inference afterwards.
+    """
     graphs = {}
 
     def recording(name: str, module: nn.Module) -> GraphFunction:

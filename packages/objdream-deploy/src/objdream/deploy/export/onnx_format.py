@@ -56,7 +56,11 @@ class OnnxSession:
     """An ONNX graph that is called with torch tensors. With onnxruntime-gpu, the tensors stay on the GPU."""
 
     def __init__(self, path: Path, outputs: dict[str, Tensor], device: torch.device) -> None:
-        """`outputs` has example outputs, which give the names, shapes and dtypes."""
+        """Loads the graph at `path`. `outputs` has example outputs, which give the names, shapes and dtypes.
+
+        If `device` is a GPU that the installed ONNX Runtime cannot use, the graph runs on the CPU and a note is
+        printed.
+        """
         onnxruntime = onnx_runtime()
         if device.type == "cuda" and CUDA not in onnxruntime.get_available_providers():
             say(f"{path.name} runs on the CPU. For the GPU, replace objdream-deploy's cpu extra with gpu.")

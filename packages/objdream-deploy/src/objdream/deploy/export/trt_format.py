@@ -16,7 +16,8 @@ RTX_4090 = (8, 9)  # its compute capability
 def choose_library() -> str:
     """Returns the name of the library with which to build engines.
 
-    `tensorrt` builds for the GPU that is present. `tensorrt_rtx` builds for the RTX 4090, and needs no GPU to do so.
+    It is `tensorrt`, which builds for the GPU that is present, if there is a GPU and that library is installed.
+    Otherwise it is `tensorrt_rtx`, which builds for the RTX 4090 and needs no GPU to do so.
     """
     return "tensorrt" if torch.cuda.is_available() and find_spec("tensorrt") else "tensorrt_rtx"
 

@@ -41,7 +41,11 @@ class RequestAdapter:
         }
 
     def find_protocol(self, request: Request) -> RobotProtocol:
-        """Returns the protocol that recognises the request. An installed protocol comes before the built-in ones."""
+        """Returns the protocol that recognises the request. An installed protocol comes before the built-in ones.
+
+        Raises an error if several installed protocols recognise the request. `NativeProtocol` takes any request that no
+        other protocol recognises.
+        """
         names = [name for name, protocol in self._installed.items() if protocol.recognises(request)]
         if len(names) > 1:
             raise ObjDreamError(
@@ -128,9 +132,9 @@ def _channels_last(frame: np.ndarray) -> np.ndarray:
 
 
 def _remove_padding(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Removes the black bars that openpi adds to an image whose proportions were those of `size` (height, width).
+    """Crops a frame to the aspect ratio of `size` (height, width), if this removes only openpi's black padding.
 
-    A frame without such bars is returned unchanged.
+    Any other frame is returned unchanged.
     """
     if has_proportions(frame.shape, size):
         return frame

@@ -39,7 +39,7 @@ class Server:
     def __init__(self, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None) -> None:
         if not (api_key or is_loopback(host)):
             raise ObjDreamError(
-                f"other machines can reach {host!r}, so it needs a key: set {KEY_VARIABLE}, or give --api-key",
+                f"other machines can reach {host!r}, so it needs a key: set {KEY_VARIABLE}, or add --api-key KEY",
                 ErrorCode.INVALID_SETTING,
             )
         self.host = host
@@ -78,7 +78,11 @@ class Server:
             await self.stopping.wait()
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
-        """Returns the HTTP response to a health check or to a refused client, or None to accept the connection."""
+        """Returns the HTTP response to a health check or to a refused client, or None to accept the connection.
+
+        A client is refused if it is a browser, if its API key is wrong, or if the connections are at their limit. An
+        accepted connection is counted in `connections` until it ends.
+        """
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         # Any web page can make a browser connect to loopback. A browser always sends the Origin header.

@@ -69,9 +69,12 @@ class Service:
         self._parse_cache: OrderedDict[str, list[str] | _ParseFailure] = OrderedDict()
 
     async def find_phrases(self, prompt: str, first_frame: np.ndarray | None) -> list[str] | None:
-        """Returns the object phrases of a prompt, and runs the parser if training did not settle them.
+        """Returns the object phrases of a prompt, from the training phrases if they apply, or else from the parser.
 
-        A request without an episode id has no `first_frame`. Its prompt is parsed from the words alone, only once.
+        A request without an episode id has no `first_frame`. Its prompt takes the phrases that it most often had in
+        training. A new prompt is parsed from the words alone, and the result is cached. With a frame, the parser also
+        runs if the training phrases had a "left" or "right" that came from the scene. A policy without an object
+        encoder never runs the parser, and the result can then be None.
         """
         book = self.policy.spec.phrases
         known = book.most_common_phrases(prompt) if first_frame is None else book.unambiguous_phrases(prompt)
@@ -125,7 +128,10 @@ class Session:
         options = _read_options(protocol, request)
         prompt = options.prompt or service.default_prompt
         if not prompt:
-            raise ObjDreamError("prompt is missing: send one, or serve with --prompt", ErrorCode.INVALID_REQUEST)
+            raise ObjDreamError(
+                "prompt is missing: add it to the request, or start the server with --prompt TEXT",
+                ErrorCode.INVALID_REQUEST,
+            )
         observation = service.adapter.read(protocol, request, bool(options.as_recorded))
         images = validate_images(policy.spec, observation.images)
         noise = read_field(request, "noise")

@@ -65,7 +65,8 @@ class Libero(BenchmarkEnv):
             )
         if self.simulator.suite(suites[0]).n_tasks != TASKS:
             raise ObjDreamError(
-                "the installed `libero` package is LIBERO-Plus: give --python the Python that has LIBERO",
+                "the installed `libero` package has the wrong number of tasks, so it is probably LIBERO-Plus: "
+                "add --python PATH, with a Python that has LIBERO",
                 ErrorCode.NOT_INSTALLED,
             )
         tasks = select("task", selection.tasks, list(map(str, range(TASKS))))

@@ -10,7 +10,10 @@ FIRST_UNSUPPORTED = (3, 4)  # from this version of MuJoCo on, boxes collide diff
 
 
 def require_supported_mujoco() -> None:
-    """Refuses a MuJoCo version that would lower the score. LIBERO-Plus and a checkout of LIBERO do not pin one."""
+    """Raises an error for MuJoCo 3.4 and later, which lower LIBERO's scores.
+
+    The check is needed because LIBERO-Plus and a checkout of LIBERO do not pin MuJoCo's version.
+    """
     if tuple(map(int, mujoco.__version__.split(".")[:2])) >= FIRST_UNSUPPORTED:
         raise ObjDreamError(
             f"LIBERO scores too low on MuJoCo {mujoco.__version__}, in which a bowl of the Spatial suite slides off "
@@ -20,6 +23,6 @@ def require_supported_mujoco() -> None:
 
 
 def use_linear_textures(model: Any) -> None:
-    """Stops MuJoCo 3.3.3 and later from darkening sRGB textures. Call it before a renderer is created."""
+    """Stops MuJoCo 3.3.3 and later from darkening sRGB textures. Call this before creating a renderer."""
     if hasattr(model, "tex_colorspace"):
         model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR

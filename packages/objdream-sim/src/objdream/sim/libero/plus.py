@@ -28,7 +28,8 @@ class LiberoPlus(Libero):
         listing = Path(benchmark.__file__).with_name("task_classification.json")
         if not listing.exists():
             raise ObjDreamError(
-                "the installed `libero` package is not LIBERO-Plus: give --python the Python that has LIBERO-Plus",
+                "the installed `libero` package is not LIBERO-Plus: "
+                "add --python PATH, with a Python that has LIBERO-Plus",
                 ErrorCode.NOT_INSTALLED,
             )
         # LIBERO-Plus loads its initial states in a way that needs the default of torch before 2.6.

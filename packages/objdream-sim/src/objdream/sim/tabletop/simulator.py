@@ -106,7 +106,10 @@ class Tabletop:
         return self.data.body(body).xpos.copy()
 
     def succeeded(self) -> bool:
-        """Returns whether the target has been released and rests on its destination."""
+        """Returns whether the target has been released and rests on its destination.
+
+        The target must be within `ON_DESTINATION_M` of the destination's centre, and the gripper over 80% open.
+        """
         target = self.task.target
         offset = self.position(target) - self.position(self.task.destination)
         at_rest = np.linalg.norm(self.data.joint(target).qvel[:3]) < 0.05

@@ -78,7 +78,8 @@ class RobotProtocol(ABC):
     def read_actions(self, request: Request, key: str) -> Any:
         """Returns the actions [k, A] that the client sent back under `key`, converted to the dataset's units.
 
-        The key is `committed` or `sent`. The server calls this only if the request has a value for that key.
+        The key is `committed` or `sent`. The server calls this only if the request has a value for that key. By default
+        the actions are returned unchanged, but the request is refused if a subclass overrides only `write_actions`.
         """
         if type(self).write_actions is not RobotProtocol.write_actions:
             # The client's actions may be in other units, and the policy would continue from the wrong place.

@@ -73,7 +73,7 @@ def _incompatibility(spec: PolicySpec) -> str | None:
     if spec.horizon < CHUNK_LENGTH:
         return (
             f"needs {CHUNK_LENGTH} actions, but the policy gives {spec.horizon}: "
-            f"train with --set policy.horizon={CHUNK_LENGTH}"
+            f"train again, and add --set policy.horizon={CHUNK_LENGTH}"
         )
     if len(spec.cameras) > 2:
         return (
