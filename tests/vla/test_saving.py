@@ -49,7 +49,7 @@ def test_a_saved_policy_loads_by_its_id_from_the_hubs_cache_and_acts_the_same(
     assert Run.open(snapshot).weights() == Run.open(run_copy).weights()
     # A header of another length shifts the memory-mapped weights' alignment, which changes the rounding.
     np.testing.assert_allclose(first_actions(f"owner/name@{'0' * 40}", episode), expected, atol=1e-5)
-    with pytest.raises(ObjDreamError, match="owner/other: it is no folder here"):
+    with pytest.raises(ObjDreamError, match="owner/other: it is not a local folder"):
         Policy.load("owner/other")
     assert "already exists" in refusal("save", snapshot, "--run", run_copy)
 
