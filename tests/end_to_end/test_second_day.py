@@ -231,3 +231,18 @@ def test_caching_resumes_and_mends_a_file_that_was_cut_off(project, monkeypatch)
     project.do(*words)
     assert computed[:4] == [0, 1, 2, None] and len(computed) == 4 + 3
     assert {len(load_file(path)["slots"]) for path in project.run.glob("cache/object slots/*")} == {3}
+
+
+def test_boxes_of_another_camera_are_neither_used_nor_lost(annotated_run, tmp_path):
+    run = shutil.copytree(annotated_run, tmp_path / "run")
+    before = json.loads((run / "prompts.json").read_text())["episodes"]
+    boxes = {index: [{"phrase": "cup", "box": None}] for index in before}
+    (tmp_path / "wrist.json").write_text(json.dumps({"episodes": boxes}))
+    words = "annotate", "--camera=wrist", "--boxes", tmp_path / "wrist.json", "--run", run
+    drawn = {"episode": 0, "track": 0, "phrase": "cup", "frame": 0, "box": [1, 1, 9, 9]}
+    (run / "review.json").write_text(json.dumps({"boxes": [drawn]}))
+    assert "were drawn on" in refusal(*words)
+    (run / "review.json").unlink()
+    objdream(*words)
+    [kept] = run.glob("prompts-*.json")
+    assert json.loads(kept.read_text())["episodes"] == before

@@ -226,3 +226,16 @@ def test_details_hold_the_attention_that_the_call_used_and_change_no_action(trai
     np.testing.assert_allclose([each["attention"] for each in rollout.details], expected, atol=1e-5)
     assert [each["phrase"] for each in rollout.details] == [each.phrase for each in rollout.objects]
     assert rollout.details[0]["mask"].shape == (32, 32)
+
+
+def test_an_error_late_in_a_batch_leaves_every_rollout_as_it_was(policy, episode, monkeypatch):
+    def no_holding_action(*_):
+        raise ObjDreamError("no action is known to hold this robot still")
+
+    monkeypatch.setattr("objdream.vla.inference.interlocks.monitor.InterlockMonitor.holding_chunk", no_holding_action)
+    images = {camera: episode.frame(camera, 0) for camera in episode.cameras}
+    rollouts = [policy.start(episode.instruction, interlocks=False), policy.start("lift it", phrases=["zebra"])]
+    monkeypatch.setattr(policy.runner.processor, "_object_fault", lambda call, _: call.rollout is rollouts[1] or None)
+    with pytest.raises(ObjDreamError, match="hold this robot"):
+        policy.act(rollouts, [images] * 2, [episode.states[0]] * 2)
+    assert all(rollout.is_new for rollout in rollouts)

@@ -76,6 +76,11 @@ class Sources:
         The prompts come from the boxes file and from the last annotation. This also sets `user_episodes`, which `store`
         needs.
         """
+        if self.drawn and self.earlier and self.earlier.camera != camera:
+            raise ObjDreamError(
+                f"the boxes in {self.run.folder / Review.FILE} were drawn on {self.earlier.camera}: "
+                f"use a new --run folder for {camera}"
+            )
         listed = self.boxes.episodes if self.boxes else {}
         reusable = self._reusable_prompts(dataset, camera)
         kept = {index: prompts for index, prompts in reusable.items() if index not in listed}
@@ -107,6 +112,10 @@ class Sources:
             if index in prompts and all(prompt.phrase != phrase for prompt in prompts[index]):
                 say(f"Note: episode {index} no longer has {phrase!r}, so the box drawn for it is kept but not used.")
         earlier = self.earlier
+        if earlier and earlier.camera != camera:
+            kept = self.path.with_name(f"prompts-{_hash(earlier)}.json")
+            write_text(kept, earlier.model_dump_json(indent=1))
+            say(f"Note: the boxes on {earlier.camera} are no longer used. They are kept in {kept}.")
         known = (earlier.absent | earlier.episodes if earlier else {}) | (self.boxes.episodes if self.boxes else {})
         absent = {index: known[index] for index in known if index not in prompts and index not in self.replaced}
         file = earlier.file if earlier else None

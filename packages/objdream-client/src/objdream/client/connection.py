@@ -97,9 +97,11 @@ class Client:
             if found := re.match(rf"{ANNOUNCEMENT}(\S+)", line):
                 # Keep reading the server's log, because the server would block on a full pipe.
                 threading.Thread(target=lambda: all(lines), daemon=True).start()
-                client = cls(found[1])
-                client._cleanup.callback(server.wait)
-                client._cleanup.callback(server.stdin.close)  # type: ignore[union-attr]
+                with ExitStack() as stop_server:  # The server must also stop if connecting fails.
+                    stop_server.callback(server.wait)
+                    stop_server.callback(server.stdin.close)  # type: ignore[union-attr]
+                    client = cls(found[1])
+                    client._cleanup.enter_context(stop_server.pop_all())
                 client._cleanup.callback(client._socket.close)
                 return client
         server.wait()

@@ -194,11 +194,12 @@ class Driver:
         is_alive = getattr(self.rollout.policy, "is_alive", lambda _: True)
         while self.simulated_delay is None and not wait([pending.answer], self.timeout / 10).done:
             if time.monotonic() - pending.start_time > max_wait or not is_alive(0.9 * self.timeout):
-                raise self._timeout_error()
+                raise self._timeout_error(pending.start_time)
         return pending.answer.result()
 
-    def _timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"the policy gave no answer in {self.timeout:g} s: it may be frozen or too slow")
+    def _timeout_error(self, start_time: float) -> TimeoutError:
+        waited = time.monotonic() - start_time
+        return TimeoutError(f"the policy gave no answer in {waited:.1f} s: it may be frozen or too slow")
 
     def _next_action(self, images: Mapping[str, Any], state: np.ndarray) -> np.ndarray:
         """Returns the next planned action, or a holding action if there is none. Requests a chunk when one is due."""
@@ -262,7 +263,7 @@ class Driver:
             return
         if self.simulated_delay is None and not pending.answer.done():
             if time.monotonic() - pending.start_time > self.timeout:
-                raise self._timeout_error()
+                raise self._timeout_error(pending.start_time)
         elif self.simulated_delay is None or pending.elapsed_steps >= self.simulated_delay:
             answer = pending.answer.result()
             self._pending = None

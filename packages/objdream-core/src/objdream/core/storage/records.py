@@ -126,6 +126,7 @@ class EpisodeRecord(Document):
         known, held = self._earlier_split(earlier)
         new = {name: entry for name, entry in self.episodes.items() if name not in known}
         new_fraction = min(HELD_OUT_FRACTION if fraction is None else fraction, MOST_HELD_OUT / len(self.episodes))
+        new_fraction = min(new_fraction, max(0, MOST_HELD_OUT - len(held)) / max(1, len(new)))
         for is_tracked in (True, False):  # tracked and untracked episodes each give an evenly spaced sample
             names = [name for name, entry in new.items() if entry.is_tracked == is_tracked]
             count = int(new_fraction * len(names) + 1e-9)

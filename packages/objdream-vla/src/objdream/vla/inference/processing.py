@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,10 @@ DONE_PROBABILITY = 0.7  # a task counts as finished above this probability
 
 @dataclass
 class PreparedInput:
-    """One rollout's validated input to a call. Changes are collected here, and reach the rollout in `postprocess`."""
+    """One rollout's validated input to a call.
+
+    Changes are collected here, and reach the rollout in `update_rollout`.
+    """
 
     rollout: Rollout
     tensors: StepInputs
@@ -41,6 +44,14 @@ class PreparedInput:
 
 
 @dataclass(frozen=True)
+class CallOutcome(NamedTuple):
+    """What one call decided for one rollout."""
+
+    actions: np.ndarray  # float32 [H, A], in the dataset's units
+    fault: InterlockFault | None
+    observation_fault: InterlockFault | None  # the same as `fault`, if that is a fault of a camera or of the state
+
+
 class Processor:
     """The converter between a robot's arrays and the model's tensors. It also applies the interlocks."""
 
@@ -96,18 +107,24 @@ class Processor:
             # In an episode's first call there is no earlier command at which to hold the robot.
             raise ObjDreamError(call.fault.message, ErrorCode.INVALID_OBSERVATION)
 
-    def postprocess(self, call: PreparedInput, outputs: StepOutputs) -> np.ndarray:
-        """Returns the actions [H, A] to send to the robot, and updates the rollout.
+    def postprocess(self, call: PreparedInput, outputs: StepOutputs) -> CallOutcome:
+        """Returns the actions to send to the robot, and any fault. It does not change the rollout.
 
         The interlocks that need the object encoder's output run here. After any fault, the actions hold the robot,
-        or an error is raised if no holding action is known. The rollout does not remember the observation of a call
-        that had a camera or state fault.
+        or an error is raised if no holding action is known.
         """
         observation_fault = call.fault or self._gripper_fault(call, outputs.objects)
         fault = observation_fault or self._object_fault(call, outputs.objects)
         actions = call.monitor.holding_chunk(fault, call.committed) if fault else self._robot_actions(call, outputs)
         call.monitor.record_chunk(actions)
+        return CallOutcome(actions, fault, observation_fault)
 
+    def update_rollout(self, call: PreparedInput, outputs: StepOutputs, outcome: CallOutcome) -> None:
+        """Stores a finished call in its rollout.
+
+        The observation is not remembered if a camera or the state was faulty.
+        """
+        _, fault, observation_fault = outcome
         can_judge_done = not (observation_fault or (fault and fault.reason == "object_unknown"))
         done_logit = outputs.done_logit if can_judge_done else None
         rollout = call.rollout
@@ -123,7 +140,6 @@ class Processor:
         if not observation_fault:  # the episode must not remember what a faulty camera showed
             rollout.memory = outputs.memory
             rollout.previous_state = call.state
-        return actions
 
     def _model_state(self, state: np.ndarray, previous: np.ndarray | None, sent: np.ndarray | None) -> np.ndarray:
         """Returns the normalised state, followed by its change since the last call if `spec.state_motion` is set."""

@@ -93,11 +93,13 @@ class InferenceRunner:
                 ErrorCode.NOT_FINITE,
             )
 
-        # 6. Postprocess. No rollout changes before this step.
-        return [
-            CallResult(self.processor.postprocess(call, output), model_inputs, output)
-            for call, model_inputs, output in zip(calls, inputs, outputs, strict=True)
-        ]
+        # 6. Postprocess. The rollouts change only once nothing can fail, so an error leaves them all as they were.
+        outcomes = list(map(self.processor.postprocess, calls, outputs))
+        results = []
+        for call, model_inputs, output, outcome in zip(calls, inputs, outputs, outcomes, strict=True):
+            self.processor.update_rollout(call, output, outcome)
+            results.append(CallResult(outcome.actions, model_inputs, output))
+        return results
 
     def forward(self, inputs: StepInputs, episode: EpisodeInputs, has_first_frame: bool) -> StepOutputs:
         """Runs the model on a batch. `has_first_frame` says whether any episode in the batch starts with this call.
