@@ -43,7 +43,6 @@ class PreparedInput:
     fault: InterlockFault | None = None  # a fault of the cameras or the state
 
 
-@dataclass(frozen=True)
 class CallOutcome(NamedTuple):
     """What one call decided for one rollout."""
 
@@ -52,6 +51,7 @@ class CallOutcome(NamedTuple):
     observation_fault: InterlockFault | None  # the same as `fault`, if that is a fault of a camera or of the state
 
 
+@dataclass(frozen=True)
 class Processor:
     """The converter between a robot's arrays and the model's tensors. It also applies the interlocks."""
 
