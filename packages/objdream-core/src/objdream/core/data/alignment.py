@@ -19,7 +19,7 @@ class UnalignedError(Exception):
 
 @dataclass(frozen=True)
 class VideoSpan:
-    """The part of a video that an episode claims, in seconds from the video's first frame."""
+    """The part of a video that the metadata assigns to an episode, in seconds from the video's first frame."""
 
     start_s: float = 0.0
     end_s: float = np.inf
@@ -34,16 +34,26 @@ class VideoSpan:
 def frames_in_order(frame_times: np.ndarray, span: VideoSpan, rows: int, fps: float) -> range:
     """Returns the positions of all frames in the span. The first `rows` of them belong to the episode's rows.
 
+    `frame_times` has the time of every frame in the video, in seconds. `rows` is the episode's number of rows, and
+    `fps` the number of rows per second.
+
     Raises `UnalignedError` if the span has fewer frames than `rows`.
     """
     first, last = np.searchsorted(frame_times, np.array([span.start_s, span.end_s]) - 0.5 / fps)
     if last - first < rows:
-        raise UnalignedError(f"has {max(0, last - first)} frames from {span.start_s:g} s on, for {rows} rows")
+        raise UnalignedError(
+            f"has {max(0, last - first)} frames starting at {span.start_s:g} s, which is too few "
+            f"for the episode's {rows} rows: record or copy the episode again"
+        )
     return range(first, last)
 
 
 def frames_by_time(frame_times: np.ndarray, span: VideoSpan, row_times: np.ndarray, fps: float) -> np.ndarray:
-    """Returns the position of each row's frame, int [T]. Raises `UnalignedError` if the pairing is uncertain."""
+    """Returns the position of each row's frame, int [T]. Raises `UnalignedError` if the pairing is uncertain.
+
+    `frame_times` has the time of every frame in the video, and `row_times` [T] the time of each of the episode's rows,
+    both in seconds. `fps` is the number of rows per second.
+    """
     rows = len(row_times)
     first, last = _bounds(frame_times, span, rows, fps)
     span_times = frame_times[first:last] - span.start_s

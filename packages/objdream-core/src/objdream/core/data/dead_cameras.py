@@ -121,7 +121,10 @@ def _extremes(episodes: Sequence[Episode]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _stretches(activity: CameraActivity, shortest_freeze: int) -> Iterator[tuple[slice, str]]:
-    """Yields each run of intervals in which the camera is "black" or "frozen", with that word."""
+    """Yields each run of intervals in which the camera is "black" or "frozen", with that word.
+
+    A freeze counts only if it lasts at least `shortest_freeze` intervals.
+    """
     for symptom, flags, shortest in (("black", activity.is_black, 1), ("frozen", activity.is_still, shortest_freeze)):
         edges = np.flatnonzero(np.diff(np.concatenate([[0], flags, [0]]))).reshape(-1, 2)
         yield from ((slice(start, stop), symptom) for start, stop in edges.tolist() if stop - start >= shortest)

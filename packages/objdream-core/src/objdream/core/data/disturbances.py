@@ -15,9 +15,10 @@ MAX_NOISE_CORRELATION = 0.2  # Errors from lag or contact correlate far more tha
 
 
 def actuation_noise(rows: Rows, gains: Sequence[tuple[int, int, float]], usable: np.ndarray) -> np.ndarray:
-    """Returns by how much the robot overshot each movement in `gains`, as float32 [frames, A] in action units.
+    """Returns the robot's overshoot of each commanded delta or velocity, as float32 [frames, A] in action units.
 
-    `gains` is `Motion.gains`. An undershoot has the opposite sign, and every value that is not measured is zero.
+    `gains` is `Motion.gains`, which lists the action dimensions to measure and the state's response to each.
+    An undershoot has the opposite sign, and every value that is not measured is zero.
     Only the rows marked in `usable`, bool [frames], are measured. A dimension stays zero unless its errors are white
     noise, as when noise was injected to demonstrate corrections.
     """

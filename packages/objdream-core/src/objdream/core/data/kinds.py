@@ -68,7 +68,7 @@ def followed_states(rows: Rows, actions: Space, states: Space) -> dict[int, int]
 
 
 def _tracking_joints(rows: Rows, actions: Space, states: Space) -> dict[int, int]:
-    """Maps action dimensions to the state dimensions that track them closely, at any of the usual lags."""
+    """Maps action dimensions to the state dimensions that track them closely, allowing for a short delay."""
     sampled = np.linspace(0, len(rows.actions) - 1, min(len(rows.actions), MAX_SAMPLED_ROWS), dtype=int)
     lagged = np.stack([rows.states[rows.later_indices(lag)[sampled]] for lag in LAGS]).astype(np.float64)
     followed = {}
@@ -123,7 +123,10 @@ def measure_gains(rows: Rows, movements: list[int]) -> list[tuple[int, int, floa
 
 
 def measure_kinds(dataset: Dataset, rows: Rows, space: Space, followed: dict[int, int]) -> list[Kind]:
-    """Returns each action dimension's kind. Settings decide first, then names and the format, then the motion."""
+    """Returns each action dimension's kind. Settings decide first, then names and the format, then the motion.
+
+    `space` describes the actions, and `followed` maps action dimensions to the state dimensions that follow them.
+    """
     settings = dataset.settings
     width = rows.actions.shape[1]
     if not all(0 <= index < width for index in settings.deltas or ()):

@@ -115,7 +115,7 @@ def _values(episodes: Sequence[Episode], role: Role) -> np.ndarray:
 
 
 def _extent(episodes: Sequence[Episode], role: Role) -> np.ndarray:
-    """Returns [3, D]: each dimension's largest magnitude, its range and its mean step, ignoring outliers."""
+    """Returns each dimension's largest magnitude, range and mean step, as [3, D], ignoring outliers."""
     values = _values(episodes, role)
     low, high = np.quantile(values, [0.01, 0.99], axis=0)
     steps = np.abs(np.diff(values.clip(low, high), axis=0, append=values[-1:])).mean(0)

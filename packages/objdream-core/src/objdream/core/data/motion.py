@@ -89,11 +89,14 @@ class Motion(Strict):
         return {index: joint for index, joint, _, _ in self.leads if self.kinds[index] == "target"}
 
     def rows(self, dataset: Dataset) -> Rows:
-        """Returns the unwrapped, glitch-free actions and states that training and normalisation statistics use."""
+        """Returns the actions and states for training and normalisation, with angles unwrapped and outliers clipped."""
         return self.unwrapped_rows(dataset).without_glitches()
 
     def unwrapped_rows(self, dataset: Dataset) -> Rows:
-        """Returns the dataset's rows with rotations made continuous, and with `copies` taken from the next row."""
+        """Returns the dataset's rows with rotations made continuous.
+
+        An action dimension that only repeats the state of its own row (`copies`) is taken from the next row.
+        """
         states = [self.states.continuous(episode.states) for episode in dataset]
         actions = [self.near(episode.actions, path[0]) for episode, path in zip(dataset, states, strict=True)]
         rows = Rows.join(actions, states)

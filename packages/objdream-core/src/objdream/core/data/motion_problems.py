@@ -9,7 +9,10 @@ from objdream.core.data.rows import find_glitches
 
 
 def motion_problems(dataset: Dataset, pause_s: float) -> list[str]:
-    """Returns warnings about a dataset's actions and states. Each also says what the consequence is."""
+    """Returns warnings about a dataset's actions and states. Each also says what the consequence is.
+
+    `pause_s` is the length in seconds above which training skips a pause.
+    """
     motion = Motion.measure(dataset)
     return [*_idle_problems(dataset, pause_s), *_dimension_problems(dataset, motion)]
 

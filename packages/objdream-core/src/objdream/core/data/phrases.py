@@ -70,14 +70,18 @@ def follows_preposition(phrase: str, instruction: str) -> bool:
 
 
 def slot_indices(objects: Sequence[Phrase], slots: int) -> list[int]:
-    """Returns the slot of each phrase. Objects fill the first slots, and grippers fill the last two."""
+    """Returns the slot of each phrase. Objects fill the first slots, and grippers fill the last two.
+
+    `slots` is the total number of slots.
+    """
     slots_by_role = {"object": range(slots - ROBOT_SLOTS), "robot": range(slots - ROBOT_SLOTS, slots)}
     for role, available in slots_by_role.items():
         texts = [phrase.text for phrase in objects if phrase.role == role]
         if len(texts) > len(available):
             fix = "name fewer phrases" + (", or train with a larger encoder.slots" if role == "object" else "")
             raise ObjDreamError(
-                f"there are {len(texts)} {role} phrases for {len(available)} slots ({', '.join(texts)}): {fix}"
+                f"there are {len(texts)} {role} phrases for {len(available)} slots, which is too many "
+                f"({', '.join(texts)}): {fix}"
             )
     free = {role: iter(available) for role, available in slots_by_role.items()}
     return [next(free[phrase.role]) for phrase in objects]

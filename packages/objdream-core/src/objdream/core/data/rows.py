@@ -29,7 +29,8 @@ class Rows:
     def without_glitches(self) -> Self:
         """Returns a copy in which each glitch is clipped to its dimension's usual range.
 
-        A glitch would otherwise distort the normalisation statistics and the robot's limits.
+        A glitch is a rare value far outside that range (see `find_glitches`).
+        It would otherwise distort the normalisation statistics and the robot's limits.
         """
         return type(self)(_clip_glitches(self.actions), _clip_glitches(self.states), self.bounds)
 

@@ -49,7 +49,10 @@ class Space(Strict):
     def measure(
         cls, episodes: Sequence[np.ndarray], names: Sequence[str], settings: Sequence[DimensionSetting], role: Role
     ) -> Self:
-        """Measures the space from each episode's values [T, D]. The `settings` for this `role` take precedence."""
+        """Measures the space from each episode's values [T, D]. The `settings` for this `role` take precedence.
+
+        `names` are the dimensions' names, which are ignored unless there are D of them. `role` is "action" or "state".
+        """
         values = np.concatenate(episodes).astype(np.float64)
         steps = np.concatenate([np.diff(episode, axis=0) for episode in episodes])
         width = values.shape[1]
@@ -160,7 +163,10 @@ def _signs(quaternions: np.ndarray) -> np.ndarray:
 
 
 def select_dimensions(chosen: Sequence[int | str], names: Sequence[str], role: Role) -> list[int]:
-    """Returns the indices of the dimensions that a `data.dimensions` setting gives by name or by index."""
+    """Returns the indices of the dimensions that a `data.dimensions` setting gives by name or by index.
+
+    `chosen` is the setting's list, and `names` has every dimension's name. `role` is used only in error messages.
+    """
     for key in chosen:
         if isinstance(key, str) and key not in names:
             hint = suggest(key, filter(None, names)) if any(names) else "give its index, since the dataset has no names"

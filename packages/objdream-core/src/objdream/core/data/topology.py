@@ -26,7 +26,11 @@ ROUNDING = 1e-3
 
 
 def period_of(values: np.ndarray, steps: np.ndarray, name: str, unit: str | None) -> float:
-    """Returns the period of a dimension [T] that is an angle which wraps or nearly wraps. Otherwise returns 0."""
+    """Returns the period of a dimension [T] that is an angle which wraps or nearly wraps. Otherwise returns 0.
+
+    `steps` holds the changes of `values` from row to row within episodes. `unit` is the dimension's unit, or None to
+    try every angle unit. A dimension whose `name` implies a velocity, a delta or a gripper gives 0.
+    """
     if named_kind(name) or len(np.unique(values)) <= SWITCH_LEVELS:
         return 0
     for period in [turn for turn_unit, turn in TURNS.items() if unit in (None, turn_unit)]:
@@ -61,6 +65,9 @@ def shortest_arc(values: np.ndarray, period: float) -> tuple[float, float]:
 def find_rotation_vectors(values: np.ndarray, steps: np.ndarray, names: Sequence[str]) -> list[list[int]]:
     """Returns each group of three adjacent dimensions of `values` [T, D] that is an axis-angle near half a turn.
 
+    `steps` holds the changes of `values` from row to row within episodes, and `names` the dimensions' names. A group
+    counts if its names mark it as a rotation vector, or if it has no names and its sign flips.
+
     Three Euler angles can have a combined length above pi, although no single one of them exceeds pi.
     """
     found: list[list[int]] = []
@@ -81,7 +88,12 @@ def find_rotation_vectors(values: np.ndarray, steps: np.ndarray, names: Sequence
 
 
 def find_quaternions(values: np.ndarray, steps: np.ndarray, names: Sequence[str]) -> list[list[int]]:
-    """Returns the groups of four dimensions of `values` [T, D] that are unit quaternions."""
+    """Returns the groups of four dimensions of `values` [T, D] that are unit quaternions.
+
+    `steps` holds the changes of `values` from row to row within episodes, and `names` the dimensions' names. Unless its
+    names mark it as a quaternion, a group is rejected if it is constant, or if three of its dimensions already have
+    unit length and its sign never flips. That rules out a unit vector, or a sine and a cosine, beside zeros.
+    """
     squares = values[np.linspace(0, len(values) - 1, min(len(values), SAMPLED_ROWS), dtype=int)] ** 2
 
     def is_unit(group: Sequence[int]) -> bool:
@@ -91,7 +103,7 @@ def find_quaternions(values: np.ndarray, steps: np.ndarray, names: Sequence[str]
         return all(words_of(names[index]) & (QUATERNION_WORDS | {"orientation"}) for index in group)
 
     def is_certain(group: Sequence[int]) -> bool:
-        """Rules out a unit vector, or a sine and a cosine, beside zeros. Their signs matter and never flip."""
+        """Returns false for a unit vector, or a sine and a cosine, beside zeros. Their signs never flip."""
         jumps = (np.linalg.norm(steps[:, group], axis=1) > FLIP_JUMP).any()
         flips = jumps and (np.ptp(squares[:, group], 0) > 0).sum() > 1
         return is_named(group) or flips or not any(map(is_unit, map(list, combinations(group, 3))))

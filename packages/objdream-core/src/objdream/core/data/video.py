@@ -78,8 +78,8 @@ class VideoClip:
             rows = len(self.row_times)
             if count > rows * (1 + SPARE_FRACTION) + SPARE_FRAMES:
                 raise ObjDreamError(
-                    f"{self.path} has {count} frames from {self.span.start_s:g} s on, for {rows} rows: "
-                    "check that the video belongs to this episode",
+                    f"{self.path} has {count} frames starting at {self.span.start_s:g} s, which is too many "
+                    f"for the episode's {rows} rows: check that the video belongs to this episode",
                     ErrorCode.INVALID_DATASET,
                 )
 

@@ -82,6 +82,6 @@ def _pad(x: Tensor, window: int) -> Tensor:
 
 
 def _windows(x: Tensor, window: int, heads: int) -> Tensor:
-    """Cuts [B, H, W, C] into attention windows, as [windows, heads, window * window, C / heads]."""
+    """Cuts features [B, H, W, C] into squares of side `window`, as [windows, heads, window * window, C / heads]."""
     x = x.unflatten(2, (-1, window)).unflatten(1, (-1, window)).transpose(2, 3)
     return x.reshape(-1, window * window, heads, x.shape[-1] // heads).transpose(1, 2)

@@ -28,7 +28,7 @@ def resize(frames: Tensor, size: int) -> Tensor:
 def resize_frames(frames: Iterable[np.ndarray], size: int) -> Tensor:
     """Resizes frames [H, W, 3] one at a time as they are decoded, so that a full-size video is never in memory.
 
-    Returns uint8 [T, 3, size, size].
+    Returns the resized frames, uint8 [T, 3, size, size].
     """
     return torch.cat([resize(torch.from_numpy(frame)[None], size) for frame in frames])
 

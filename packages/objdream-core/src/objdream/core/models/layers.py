@@ -10,14 +10,17 @@ MIN_QUERIES_FOR_MATMUL = 64  # from this many queries on, plain matrix products 
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    """Returns two linear layers with a SiLU between them."""
+    """Returns two linear layers with a SiLU between them.
+
+    The arguments are the widths of the input, the hidden layer and the output.
+    """
     return nn.Sequential(nn.Linear(inputs, hidden), nn.SiLU(), nn.Linear(hidden, outputs))
 
 
 def fourier(values: Tensor, octaves: int) -> Tensor:
     """Appends sines and cosines to `values` [..., D], which helps a network to tell close values apart.
 
-    Returns [..., D * (1 + 2 * octaves)].
+    `octaves` is the number of frequencies, which start at pi and double. The result is [..., D * (1 + 2 * octaves)].
     """
     frequencies = math.pi * 2 ** torch.arange(octaves, device=values.device, dtype=torch.float32)
     angles = (values[..., None] * frequencies).flatten(-2)

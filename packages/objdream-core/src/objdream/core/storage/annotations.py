@@ -49,6 +49,9 @@ class Annotation:
     ) -> Self:
         """Builds an annotation from `masks`, which yields bool [N, H, W] for one frame after another.
 
+        `size` is the video's (height, width). `labelled`, bool [T, N], says whether each object is annotated in each
+        frame.
+
         `masks` may stop before the last frame. The masks are encoded as they arrive, so they are never all in memory.
         """
         frames, count = labelled.shape

@@ -23,6 +23,8 @@ JPEG_FRACTION = 0.2  # of the uncompressed size. Camera pictures take no more th
 def cached_bytes(frames: int, views: int, size: int, budget_gb: float) -> tuple[int, bool]:
     """Estimates the bytes that cached frames take on disk, and says whether they are stored as JPEG.
 
+    Each of the `frames` frames has `views` square pictures, whose side is `size` pixels.
+
     JPEG is used if the exact pixels would exceed `budget_gb`. The JPEG files can still exceed it.
     """
     exact = frames * views * 3 * size**2
@@ -32,7 +34,11 @@ def cached_bytes(frames: int, views: int, size: int, budget_gb: float) -> tuple[
 def frame_files(
     run: Run, name: str, lengths: Mapping[Episode, int], cameras: Sequence[str], size: int, stride: int
 ) -> tuple[CacheFiles, bool]:
-    """Returns the file paths of a `FrameStore`, and whether the files hold JPEG. Nothing is computed or written."""
+    """Returns the file paths of a `FrameStore`, and whether the files hold JPEG. Nothing is computed or written.
+
+    `name` names the cache, and `lengths` limits the frames that are cached from each episode. Every `stride`th frame is
+    cached, resized to a square of side `size`.
+    """
     frames = {episode: -(-length // stride) for episode, length in lengths.items()}
     _, is_jpeg = cached_bytes(sum(frames.values()), len(cameras), size, run.config.data.cache_gb)
     keys = {
@@ -74,7 +80,7 @@ class FrameStore:
             self.offsets.append(offsets + path.stat().st_size - offsets[-1])
 
     def decode(self, episode: Episode, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        """Yields uint8 [views, size, size, 3] for each of `rows`, decoded from the video and not from the cache."""
+        """Yields each row's resized views, uint8 [views, size, size, 3], from the video and not from the cache."""
         for views in zip(*(episode.sample(camera, rows) for camera in self.cameras), strict=True):
             yield resize_frames(views, self.size).permute(0, 2, 3, 1).contiguous().numpy()
 
@@ -91,7 +97,10 @@ class FrameStore:
         return {"offsets": np.array(offsets, np.int64), "pictures": np.frombuffer(content.getbuffer(), np.uint8)}
 
     def __getitem__(self, frames: np.ndarray) -> torch.Tensor:
-        """Returns uint8 [len(frames), views, 3, size, size]. An uncached frame gives the last cached one before it."""
+        """Returns the pictures of these frame numbers, uint8 [len(frames), views, 3, size, size].
+
+        A frame that is not cached is replaced by the last cached one before it.
+        """
         views = len(self.cameras)
         pictures = np.empty((len(frames), views, self.size, self.size, 3), np.uint8)
 

@@ -24,13 +24,18 @@ class Objective:
         self.micro_batch_rows = np.array_split(rows, -(-len(rows) // plan.micro_batch))
 
     def sample(self, step: int, validating: bool = False) -> list[Any]:
-        """Returns this process's micro-batches for a step."""
+        """Returns this process's micro-batches for a step.
+
+        With `validating`, the samples are not regularised, and come from the held-out episodes if there are any.
+        """
         # All randomness follows from the step's number, so a resumed training equals one that was never interrupted.
         rng = np.random.default_rng([self.stage.config.seed, self.stage.number, step])
         return self.stage.sample(step, rng, self.micro_batch_rows, validating)
 
     def losses(self, micro_batches: list[Any], progress: float) -> dict[str, Tensor]:
         """Returns the loss terms of the whole batch, and their `total`. Every process must call this.
+
+        `progress` is the fraction of the stage that is done.
 
         If gradients are enabled, it also runs the backward pass, which adds to the parameters' gradients.
         """

@@ -114,6 +114,8 @@ def make_optimisers(
 ) -> list[torch.optim.Optimizer]:
     """Returns AdamW and Muon.
 
+    `groups` are torch's parameter groups, and `dtype` is the type in which Muon orthogonalises its updates.
+
     Muon gets the `matrices` of the groups that are not marked `pretrained`. AdamW gets all other weights, and keeps its
     state in 8 or 32 `bits`.
     """

@@ -41,6 +41,8 @@ class Schedule:
     ) -> Self:
         """Plans stage `number` for a training set that has `frames` frames.
 
+        `start` says how the stage began, which shortens a fine-tuning. `world_size` is the number of processes.
+
         An unset batch size is taken from `earlier`, the settings of the checkpoint or result that is continued.
         """
         settings: StageConfig = getattr(config, f"stage{number}")

@@ -56,7 +56,10 @@ def with_model_of(run: Run, origin: Run) -> Run:
 
 
 def with_pinned_models(run: Run, stages: Sequence[int]) -> Run:
-    """Returns the run with each pretrained model that the stages use pinned to a revision on the Hugging Face Hub."""
+    """Returns the run with each Hugging Face model that the stages use pinned to an exact revision.
+
+    A model in a local folder has no revision, and is named by the folder's absolute path.
+    """
     keys = list(FROZEN_MODELS) if 1 in stages else []
     if stages[-1] > 1 or run.latest.artifact(2).exists():
         keys += policy_models(run.config)

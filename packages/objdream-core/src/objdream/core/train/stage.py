@@ -31,9 +31,11 @@ REHEARSED_FRAMES = 12  # of each of those episodes
 
 
 class Stage(ABC):
-    """One of the three training stages.
+    """The abstract base class of the three training stages.
 
-    Constructing it is cheap, and `prepare` loads the models and fills the caches.
+    This class loads the training data and plans the schedule. A subclass supplies the model, the batches and the
+    losses, and `Trainer` runs the steps. The constructor loads no models: the subclass's `prepare` loads them and
+    fills the caches.
     """
 
     number: ClassVar[int]
@@ -98,12 +100,16 @@ class Stage(ABC):
 
     @abstractmethod
     def fill_in_settings(self, earlier: Config | None) -> None:
-        """Chooses values for unset settings. `earlier` has the values of the checkpoint or result that is continued."""
+        """Chooses values for unset settings. `earlier` has the values of the checkpoint or result that is continued.
+
+        The base class's constructor calls this method last.
+        """
 
     def choose_stride(self, earlier: Config | None, frames: int) -> None:
         """Sets `frame_stride` if it is unset, so that the stage caches no more frames than it will train on.
 
-        `frames` is the number of frames that a stride of 1 would cache.
+        `frames` is the number of frames that a stride of 1 would cache. `earlier` has the settings of the checkpoint
+        or result that is continued, if any. The new stride cannot exceed the stride in those settings.
         """
         section = f"stage{self.number}"
         settings = getattr(self.config, section)
@@ -132,15 +138,24 @@ class Stage(ABC):
         """Estimates the number of trainable parameters, and the bytes of the weights, activations and files."""
 
     def fixed_plan(self) -> dict[str, Any]:
-        """Returns the fields of `MemoryPlan` for which this stage supports only one value."""
+        """Returns the fields of `MemoryPlan` for which this stage supports only one value.
+
+        The base class returns no fields.
+        """
         return {}
 
     def memory_advice(self) -> str | None:
-        """Returns a change of this stage's settings that would save memory, as text for an error, or None."""
+        """Returns a change of this stage's settings that would save memory, as text for an error, or None.
+
+        The base class returns None.
+        """
         return None
 
     def describe_choices(self) -> list[str]:
-        """Returns a sentence for each default that the stage took from the data."""
+        """Returns a sentence for each default that the stage took from the data.
+
+        The base class returns no sentences.
+        """
         return []
 
     # What the stage trains.
@@ -167,11 +182,17 @@ class Stage(ABC):
         """Returns how many values each loss term averages, so that micro-batches can be weighted correctly."""
 
     def action_error(self, batch: Any) -> Tensor | None:
-        """Returns the error of the actions that inference would give, or None if the stage trains no actions."""
+        """Returns the error of the actions that inference would give, or None if the stage trains no actions.
+
+        The base class returns None.
+        """
         return None
 
     def preview(self, batch: Any) -> np.ndarray | None:
-        """Draws the predictions for the logs, as uint8 [H, W, 3]. Returns None if there is nothing to draw."""
+        """Draws the predictions for the logs, as uint8 [H, W, 3]. Returns None if there is nothing to draw.
+
+        The base class returns None.
+        """
         return None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -184,13 +205,22 @@ class Stage(ABC):
         return {"episodes": self.data.record.name} | self.decision.start.parents
 
     def final_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Converts the model's state dict into the tensors of the stage's artifact."""
+        """Converts the model's state dict into the tensors of the stage's artifact.
+
+        The base class returns `weights` unchanged.
+        """
         return weights
 
     def info(self) -> dict[str, Any]:
-        """Returns the metadata that the artifact stores beside its weights."""
+        """Returns the metadata that the artifact stores beside its weights.
+
+        The base class returns an empty dictionary.
+        """
         return {}
 
     @classmethod  # noqa: B027
     def finish(cls, run: Run, data: TrainingData) -> None:
-        """Writes the other files that belong with the stage's artifact, if they are missing."""
+        """Writes the other files that belong with the stage's artifact, if they are missing.
+
+        The base class writes nothing.
+        """

@@ -139,7 +139,7 @@ def require_room(folder: Path, needed: float, advice: str = "make room") -> None
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise ObjDreamError(
-            f"{folder} needs about {needed / 1e9:.1f} GB and {free / 1e9:.1f} are free: {advice}",
+            f"{folder} needs about {needed / 1e9:.1f} GB, but only {free / 1e9:.1f} GB are free: {advice}",
             ErrorCode.OUT_OF_RESOURCES,
         )
 

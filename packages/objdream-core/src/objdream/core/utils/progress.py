@@ -44,6 +44,8 @@ def silence() -> Iterator[None]:
 def progress(title: str, total: float, done: float = 0, estimates: bool = False) -> Iterator[Callable[..., None]]:
     """Shows a progress bar, and yields the function `advance(amount=1, note="")` that moves it.
 
+    `total` is the amount of work in all, and `done` is the amount that is already finished at the start.
+
     If stderr is not a terminal, a line is printed every 30 seconds instead. With `estimates`, a message says after a
     few seconds how long the remaining work will take.
     """

@@ -93,7 +93,11 @@ def choose_parts(
 def column_names(
     column: str, width: int, feature: Feature, groups: Mapping[str, ModalityGroup], role: str
 ) -> list[str]:
-    """Returns a name for each dimension of a column. A dimension that has no name gets an empty string."""
+    """Returns a name for each dimension of a column. A dimension that has no name gets an empty string.
+
+    `width` is the column's number of dimensions, and `role` is "action" or "state". The names come from `feature`, or
+    from the `groups` of GR00T's `modality.json` where `feature` has only placeholders.
+    """
     declared = feature.flat_names()
     if len(declared) != width:
         declared = [""] * width

@@ -57,7 +57,7 @@ def read_hdf5(root: Path, files: Sequence[Path], config: DataConfig) -> Dataset:
         )
     if (config.action or config.state) and layouts - {"robomimic"}:
         raise ObjDreamError(
-            f"{root} is {min(layouts)} HDF5, which fixes its columns: leave data.action and data.state unset",
+            f"{root} is {min(layouts)} HDF5, whose columns cannot be chosen: leave data.action and data.state unset",
             ErrorCode.INVALID_SETTING,
         )
     recordings = {path: recording for path, recording in recordings.items() if recording.episodes}

@@ -31,7 +31,10 @@ class Recording:
     """Whether this is a regenerated LIBERO file, whose orientation must be inferred from its images."""
 
     def add_demos(self, data: Any, path: Path, base: int, read: Callable[[Any, int], Episode]) -> None:
-        """Reads each `demo_<n>` group as episode `base + n`. A group that cannot be read is listed in `faults`."""
+        """Reads each `demo_<n>` group as episode `base + n`. A group that cannot be read is listed in `faults`.
+
+        `data` is the HDF5 group that holds them. `read` takes one demonstration's group and its episode index.
+        """
         for number, demo in demo_groups(data).items():
             try:
                 self.episodes.append(read(demo, base + number))
@@ -49,14 +52,18 @@ def demo_groups(data: Any) -> dict[int, Any]:
 
 
 def read_arrays(group: Any, keys: Sequence[str], path: Path, index: int) -> np.ndarray:
-    """Reads the numeric arrays named by `keys`, which have T rows each, and concatenates them to float32 [T, D]."""
+    """Reads the numeric arrays named by `keys`, which have T rows each, and concatenates them to float32 [T, D].
+
+    The file's `path` and the episode's `index` are used only in error messages.
+    """
     pieces = []
     for key in keys:
         array = group.get(key)
         name = f"{group.name}/{key}".lstrip("/")
         if not isinstance(array, h5py.Dataset):
             raise ObjDreamError(
-                f"{path} lacks {name} for episode {index}: the recording was perhaps cut short, or uses other names",
+                f"{path} lacks {name} for episode {index}: the recording was perhaps cut short, or uses other names: "
+                "record the episode again, or store the array under that name",
                 ErrorCode.DAMAGED_FILE,
             )
         if array.dtype.kind not in "fiub" or array.ndim not in (1, 2) or not array.size:

@@ -59,7 +59,7 @@ def orientation_doubt(path: Path, assumed: Orientation) -> str:
 
 
 def _moments(episode: Episode, camera: str) -> np.ndarray:
-    """Returns [N, 4] for N sampled moments, with each column's mean subtracted.
+    """Returns the hand's and the changed pixels' positions at N sampled times, as [N, 4] with zero-mean columns.
 
     The columns are the hand's position to the right and downwards, then the mean x and y of the pixels that changed.
     """

@@ -49,7 +49,8 @@ def _read_earlier_layout(file: Any, path: Path, index: int) -> Recording:
     joints = read_arrays(file, ["joint_action/vector"], path, index)
     if len(joints) < 2:
         raise ObjDreamError(
-            f"{path} has {len(joints)} rows, but needs two, since each action is the next row's joints",
+            f"{path} has too few rows ({len(joints)}). It needs two, since each action is the next row's joints: "
+            "collect the episode again",
             ErrorCode.INVALID_DATASET,
         )
     width = joints.shape[1]
