@@ -33,6 +33,8 @@ def absent_phrases(embed: Callable[[Sequence[str]], Tensor], known: Sequence[str
 
     Each thing is embedded twice: alone, and with the modifiers of a known phrase. The second form teaches that a red
     cube is not a "red apple".
+
+    `embed` turns phrases into unit vectors, and `known` lists the dataset's phrases.
     """
     known = known or ["object"]
     things = embed(EVERYDAY_THINGS)

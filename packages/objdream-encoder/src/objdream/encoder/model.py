@@ -153,7 +153,7 @@ class ObjectEncoder(nn.Module):
         """Returns the object states [B, T, N, ...] of a window of frames, with causal attention over time.
 
         `slots` [B, T, N, D + 7] holds each frame's `FrameOutputs.slots`, oldest first. `present`, bool [B, T], is
-        false where a short window has no frame.
+        false where a frame is missing, as at the start of an episode.
         """
         batch, window, count, _ = slots.shape
         slots = torch.where(present[..., None, None], slots, 0)

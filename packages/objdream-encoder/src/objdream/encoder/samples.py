@@ -61,7 +61,10 @@ class _Window(NamedTuple):
 
 
 def window_depth(reuse: int) -> int:
-    """Returns how many of its most recent windows a batch row keeps and draws from."""
+    """Returns how many of its most recent windows a batch row keeps and draws from.
+
+    `reuse` is the number of training steps after which a row gets a new window.
+    """
     return min(MAX_DEPTH, 2 * reuse - 1)
 
 

@@ -48,7 +48,10 @@ def slot_targets(
     config: EncoderConfig,
     mask_size: int,
 ) -> Targets:
-    """Returns the targets for `masks` from `resized_masks`, warped like the augmented image and placed in slots."""
+    """Returns the targets for `masks` from `resized_masks`, warped like the augmented image and placed in slots.
+
+    `frames` has the episode's frame index for each row of `masks`. The target masks have `mask_size` cells a side.
+    """
     slots = slot_indices(annotation.objects, config.slots)
     return mask_targets(augmentation.warp(masks), annotation.trusted[frames], slots, config.slots, mask_size)
 
@@ -57,6 +60,7 @@ def mask_targets(masks: Tensor, labelled: np.ndarray, slots: list[int], count: i
     """Returns targets for `count` slots.
 
     The K slots listed in `slots` get `masks` [T, K, S, S] and `labelled` [T, K]. The other slots are unlabelled.
+    The target masks are shrunk to `mask_size` cells a side.
     """
     # The threshold is half of each mask's peak, so that an object thinner than a pixel stays visible.
     thresholds = masks.amax((2, 3), keepdim=True).clamp(min=0.1) / 2
@@ -71,8 +75,11 @@ def mask_targets(masks: Tensor, labelled: np.ndarray, slots: list[int], count: i
 def draw_windows(newest: np.ndarray, window: int, horizon: int, rng: np.random.Generator) -> np.ndarray:
     """Draws windows of frame indices [B, T] that end at `newest` [B], oldest first.
 
-    An index is negative where a short window has no frame. Each window's frames are evenly spaced, by a random number
-    of steps from 1 to `horizon`, because at inference the encoder gets one frame for each policy call.
+    T is `window`. Each window's frames are evenly spaced, by a random number of steps from 1 to `horizon`, because at
+    inference the encoder gets one frame for each policy call.
+
+    With probability `SHORT_WINDOW_PROBABILITY`, a window loses a random number of its oldest frames, as at the start of
+    a rollout. A negative index marks a frame that was removed, or that would come before frame 0.
     """
     ages = np.arange(window)[::-1]
     frames = newest[:, None] - rng.integers(1, horizon + 1, (len(newest), 1)) * ages

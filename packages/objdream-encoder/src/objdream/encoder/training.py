@@ -32,7 +32,10 @@ SAVED_WIDTHS = 6  # The encoder keeps this many slot widths of each such cell fo
 def encoder_losses(
     encoder: ObjectEncoder, batch: EncoderBatch, weights: Stage1Config, distributed: DistributedContext
 ) -> dict[str, Tensor]:
-    """Computes the weighted terms of the encoder's loss L_enc (Eq. 12)."""
+    """Computes the weighted terms of the encoder's loss L_enc (Eq. 12).
+
+    `weights` has the weight of each term. The region-text term compares the samples of all processes.
+    """
     targets = batch.targets
     frame = encoder.spatial(batch.stages, batch.queries)
     windows = frame.slots.new_zeros(*batch.present.shape, *frame.slots.shape[1:])

@@ -92,7 +92,7 @@ def validate_committed(spec: PolicySpec, committed: Any) -> np.ndarray:
     count = 0 if committed is None else count_rows(committed)
     if count >= spec.horizon:
         raise _invalid(
-            f"{count} actions are committed, which leaves none of the chunk's {spec.horizon} to predict: "
+            f"too many actions are committed ({count}), which leaves none of the chunk's {spec.horizon} to predict: "
             f"commit fewer than {spec.horizon} actions"
         )
     return validate_actions(spec, "committed", committed if count else [])

@@ -104,7 +104,10 @@ class Policy:
 
     @classmethod
     def eager(cls, run: Run, with_dynamics: bool = False) -> Self:
-        """Loads the policy of an open run as plain PyTorch, with no quantisation, compilation or CUDA graph."""
+        """Loads the policy of an open run as plain PyTorch, with no quantisation, compilation or CUDA graph.
+
+        `with_dynamics` keeps the dynamics module as `policy.dynamics`, for scoring its forecasts.
+        """
         if pick_device(run.config).type == "cuda":
             gc.collect()  # a policy has reference cycles, so an earlier one may still hold GPU memory
         weights = run.weights()
@@ -219,7 +222,10 @@ class Policy:
         self.instructions.prefill(instruction)
 
     def parse(self, instruction: str, frame: np.ndarray | None) -> list[str]:
-        """Finds an instruction's object phrases with the parser, and returns them in slot order."""
+        """Finds an instruction's object phrases with the parser, and returns them in slot order.
+
+        `frame` is the external camera's first frame, or None to parse the text alone.
+        """
         with self._parser_lock:
             phrases = self.parser(instruction, frame)
         return self.instructions.vocabulary.in_slot_order(phrases, instruction)
@@ -285,9 +291,13 @@ class Policy:
 
 
 def _require_same_weights(run: Run, weights: dict[str, str]) -> None:
-    """Raises an error if training has replaced the run's weights, so that parts of two policies are never mixed."""
+    """Raises an error if training has replaced the run's weights, so that parts of two policies are never mixed.
+
+    `weights` has the hashes that `run.weights()` returned when the policy was loaded.
+    """
     if run.weights() != weights:
         raise ObjDreamError(
-            f"the policy in {run.folder} has been replaced since loading began: load the policy again",
+            f"the policy in {run.folder} has been replaced, so its weight files are no longer those that this program "
+            "opened: load the policy again",
             ErrorCode.OUT_OF_DATE,
         )

@@ -70,7 +70,10 @@ def quantise_vlm(model: ObjDream, config: Config, device: torch.device) -> None:
 
 
 def check_action_change(before: np.ndarray, after: np.ndarray, spec: PolicySpec, precision: str) -> float:
-    """Returns the largest change of an action, as a fraction of its range. Raises an error above `TOLERANCE`."""
+    """Returns the largest change of an action, as a fraction of its range. Raises an error above `TOLERANCE`.
+
+    `before` and `after` are the actions [..., A] for the same inputs, without and with quantisation.
+    """
     ranges = np.subtract(spec.actions.maximum, spec.actions.minimum)
     change = float((np.abs(after - before) / np.where(ranges > 0, ranges, 1)).max())
     if change > TOLERANCE:

@@ -40,8 +40,8 @@ class FlowNoise(NamedTuple):
     ) -> "FlowNoise":
         """Draws noise on the CPU for actions of `shape` [B, H, A]. The flow time is a uniform draw to this `power`.
 
-        `committed_probability` is the probability that a draw marks the first actions, up to half the chunk, as
-        committed.
+        Each sample gets `draws` independent draws. `committed_probability` is the probability that a draw marks the
+        first actions, up to half the chunk, as committed.
         """
         batch, horizon, width = shape
         generator = torch.Generator().manual_seed(seed)
@@ -51,7 +51,7 @@ class FlowNoise(NamedTuple):
         return cls(torch.randn(batch, draws, horizon, width, generator=generator), time**power, committed)
 
     def loss_mask(self, action_mask: Tensor) -> Tensor:
-        """Returns bool [B, R, H], which marks the actions that have a loss: those neither padding nor committed."""
+        """Returns a mask, bool [B, R, H], of the actions that have a loss: those neither padding nor committed."""
         return action_mask[:, None] & ~self.committed
 
 
@@ -141,7 +141,7 @@ class ActionExpert(nn.Module):
         memories, attention_mask = self._project_context(context, draws=flow.time.shape[1])
         output = self._predict(noisy, flow.committed, self._modulate(flow.time), memories, attention_mask)
         if self.predicts_action:
-            # This is Eq. 2's error times 1 - tau. The loss is linear in large errors, which are mostly slips.
+            # This is Eq. 2's error times 1 - tau. The loss is linear in large errors, mostly from disturbances.
             errors = F.smooth_l1_loss(output, actions.expand_as(output), reduction="none", beta=QUADRATIC_ERROR)
         else:
             errors = (output - (actions - flow.noise)) ** 2
@@ -174,7 +174,7 @@ class ActionExpert(nn.Module):
         memories: list[Tensor],
         attention_mask: Tensor,
     ) -> Tensor:
-        """Returns float32 [B, R, H, A]: the clean actions or the velocity v_theta, as `policy.prediction` says."""
+        """Returns the clean actions or the velocity v_theta, float32 [B, R, H, A], as `policy.prediction` says."""
         x = (self.action_in(torch.cat([noisy, committed[..., None].float()], dim=-1)) + self.position).to(self.dtype)
         for block, modulation, memory in zip(self.blocks, modulations, memories, strict=True):
             x = block(x, modulation, memory, attention_mask)

@@ -19,7 +19,7 @@ EPSILON = 1e-6
 
 
 def handled_objects(targets: Targets) -> Tensor:
-    """Returns bool [B, N - 2]: the objects that move during the chunk, and those that a gripper ends nearest to.
+    """Returns a mask, bool [B, N - 2], of the objects that move during the chunk, or that a gripper ends nearest to.
 
     An object within `NEAR_MARGIN` of the nearest one's distance counts too. `targets` is [B, 1 + F, N, ...].
     """

@@ -47,6 +47,7 @@ def score_actions(
     """Runs every predictor at every origin, and compares its chunk with the recorded actions.
 
     `wrong_instructions` has the same frames as `samples`, with other instructions. `advance` reports progress.
+    An origin is a frame from which a chunk is predicted, and `ActionScores` lists the predictors.
     """
     spec = policy.spec
     sampler = samples.sampler

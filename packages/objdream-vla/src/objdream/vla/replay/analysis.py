@@ -83,9 +83,9 @@ def analyse(run: Run, source: Path | None, max_episodes: int) -> dict[str, Any]:
 
 
 def _draw_forecasts(samples: ReplaySamples, examples: list[Example]) -> Image.Image:
-    """Draws a row for each of the origins at which objects move most, with at most one row for an episode.
+    """Draws a row for each of the frames after which objects move most, with at most one row for an episode.
 
-    A row has the origin's frame, and then a later frame for each of the `HORIZONS`, with its forecast drawn on it.
+    A row has that frame, and then a later frame for each of the `HORIZONS`, with its forecast drawn on it.
     """
     by_episode = {
         samples.episodes[example.origin]: example

@@ -177,11 +177,11 @@ class ReplaySamples:
         return len(self.frames)
 
     def batch_rows(self) -> Iterator[np.ndarray]:
-        """Yields the indices of the origins, one batch at a time."""
+        """Yields positions in `self.frames`, one batch at a time."""
         return iter(np.array_split(np.arange(len(self)), -(-len(self) // BATCH_SIZE)))
 
     def batch(self, rows: np.ndarray, earlier: int = 0) -> PolicyBatch:
-        """Returns the batch of the origins `rows`, or of the frames `earlier` steps before them within the episode."""
+        """Returns the batch of `self.frames[rows]`, or of the frames `earlier` steps before them within the episode."""
         spec = self.sampler.spec
         first = self.episode_starts[rows]
         frame = np.maximum(self.frames[rows] - earlier, first)

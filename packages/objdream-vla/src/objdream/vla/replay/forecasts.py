@@ -1,6 +1,7 @@
 """Scores the dynamics module's forecasts against baselines, and with its action input changed (Appendix B).
 
-Axes: B origins, F future steps, N slots that are not the robot's, M a mask's side.
+Axes: B origins (the frames from which the policy predicts), F future steps, N slots that are not the robot's,
+M a mask's side.
 """
 
 from collections import defaultdict
@@ -62,7 +63,10 @@ def mask_iou(first: Tensor, second: Tensor) -> Tensor:
 
 
 def mismatched_origins(tasks: np.ndarray) -> np.ndarray:
-    """Returns for each origin the index of another origin of the same task, or its own index if there is no other."""
+    """Returns for each origin the index of another origin of the same task, or its own index if there is no other.
+
+    An origin is a frame from which the policy predicts, and `tasks` has each origin's instruction.
+    """
     others = np.arange(len(tasks))
     rng = np.random.default_rng(0)
     for task in np.unique(tasks):
@@ -79,6 +83,9 @@ def score_forecasts(
     The scores are nested by subset and then by forecast. They hold each metric's mean, and its mean at each horizon.
     They are empty if no object has an annotated mask both at an origin and later. `hidden` has the final hidden states
     of the object tokens at every origin.
+
+    An origin is a frame from which the policy predicts. The subset "unclamped" has every object that is annotated and
+    visible at both times, and "displacement" has those that also move by over `MIN_DISPLACEMENT`.
     """
     spec = samples.sampler.spec
     object_states = dynamics.final_norm(hidden)
@@ -150,7 +157,10 @@ def _mean_scores(sums: Mapping[tuple[str, str, str], Tensor], counts: Mapping[st
 
 
 def _extrapolated(before: Targets, now: Targets, steps: Sequence[int]) -> Tensor:
-    """Extrapolates the annotated geometry at constant velocity. The policy's estimates would be a weaker baseline."""
+    """Extrapolates the annotated geometry at constant velocity. The policy's estimates would be a weaker baseline.
+
+    `before` is one frame earlier than `now`, and `steps` has the number of frames by which each forecast looks ahead.
+    """
     velocity = (now.geometry - before.geometry)[..., CENTRE] * (before.labelled & before.visible)[..., None]
     shift = velocity * velocity.new_tensor(steps)[:, None, None]
     return now.geometry + torch.cat([shift, shift, shift, shift[..., :1] * 0], dim=-1)

@@ -63,7 +63,7 @@ class StateLimits(Strict):
     identical_change: float
     """The most that a cell of an image changed while the state stayed exactly the same, in levels from 0 to 255."""
     sustained: float
-    """The largest motion that no movement commanded and that lasted for three calls in a row, as when a base turns."""
+    """The largest motion that no action commanded and that lasted for three calls in a row, as when a base turns."""
     grippers: list[tuple[int, int, list[float], list[float]]]
     """An entry for each gripper whose opening is in the state. It has the gripper's action dimension, its state
     dimension, some values of that state, and the usual command at each of those values."""

@@ -78,7 +78,7 @@ class RelativeActions(Strict):
 
     @classmethod
     def measure(cls, rows: Rows, horizon: int, motion: Motion) -> Self | None:
-        """Measures the offsets in the demonstrations. Returns None if no action is a joint's target or a movement."""
+        """Measures the offsets in the demonstrations. Returns None if no action is a target, delta or velocity."""
         joints = motion.joints
         deltas = np.flatnonzero(motion.is_movement).tolist()
         if not joints and not deltas:
@@ -212,7 +212,7 @@ class PolicySpec(Strict):
         }
 
     def largest_steps(self) -> np.ndarray:
-        """Returns [A]: the furthest that each dimension's command moved the robot in one step of a demonstration."""
+        """Returns for each action dimension the furthest that its command moved the robot in one demonstrated step."""
         reach = np.maximum(np.abs(self.actions.minimum), np.abs(self.actions.maximum))
         return np.where(self.motion.is_movement, reach, self.motion.largest_change)
 

@@ -18,7 +18,7 @@ ON_PATH_DISTANCE = 0.25  # a robot this near to the path may open or close its g
 
 
 def splice(chunk: np.ndarray, committed: np.ndarray, motion: Motion, unit: np.ndarray) -> np.ndarray:
-    """Returns [H, A]: the `committed` actions [k, A], and then actions that join and follow `chunk` [H, A].
+    """Returns a chunk [H, A] that runs the `committed` actions [k, A], and then joins and follows `chunk` [H, A].
 
     `unit` [A] is the largest step that each dimension is allowed to take.
     """

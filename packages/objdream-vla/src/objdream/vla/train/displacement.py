@@ -72,7 +72,7 @@ class Displacer(NamedTuple):
         return cls(spec, to_state, np.linalg.pinv(to_state), weights[:-1], resting)
 
     def is_resting(self, actions: np.ndarray) -> np.ndarray:
-        """Returns bool [...]: whether the gripper command in `actions` [..., A] is near its usual first command.
+        """Returns for each of `actions` [..., A] whether its gripper command is near the one that episodes start with.
 
         Such a gripper is assumed to hold nothing. The tolerance is the fraction `RESTING` of the command's range.
         """

@@ -33,7 +33,11 @@ from objdream.vla.train.slot_cache import SlotCache, slot_files
 
 
 class PolicyStage(Stage):
-    """The base class of the two stages that train the policy over the frozen object encoder."""
+    """The base class of the two stages that train the policy over the frozen object encoder.
+
+    This class measures the spec, fills the caches and draws the batches. A subclass supplies the losses, and a
+    `prepare` that calls `load_perception`, builds the model and then calls `prepare_batches`.
+    """
 
     perception: Perception | None = None
     settings: Stage3Config

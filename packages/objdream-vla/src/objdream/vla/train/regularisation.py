@@ -63,7 +63,11 @@ class Regulariser:
     """A function object that applies a `Perturbation`, and random noise, to a training batch."""
 
     def __init__(self, config: RegulariseConfig, vocabulary: int, reference: slice, state_width: int) -> None:
-        """`reference` selects the features of an identity vector that hold the visual reference."""
+        """Stores the settings. `vocabulary` is the number of token ids from which random words are drawn.
+
+        `reference` selects the features of an identity vector that hold the visual reference. `state_width` is the
+        number of state dimensions, without the state's change that may follow them.
+        """
         self.config = config
         self.vocabulary = vocabulary
         self.reference = reference

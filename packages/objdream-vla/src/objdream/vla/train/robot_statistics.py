@@ -79,7 +79,11 @@ def choose_camera_move(config: Config, dataset: Dataset, annotations: Mapping[in
 
 
 def describe_choices(spec: PolicySpec, augmentations: int, camera_move: float, displaces: bool) -> list[str]:
-    """Returns a sentence for each default that followed from the data."""
+    """Returns a sentence for each default that followed from the data.
+
+    `augmentations` is the number of cached copies of each frame, `camera_move` is from `choose_camera_move`, and
+    `displaces` says whether training moves the gripper off its path.
+    """
     joints = len(spec.relative.joints) if spec.relative else 0
     deltas = len(spec.relative.deltas) if spec.relative else 0
     return [

@@ -55,7 +55,10 @@ def view_files(run: Run, dataset: Dataset, cameras: Sequence[str]) -> CacheFiles
 
 
 def feature_files(run: Run, dataset: Dataset, cameras: Sequence[str], external: str, key: object) -> CacheFiles:
-    """Returns the file paths of the cache of a frozen image tower's features. `key` identifies the tower's weights."""
+    """Returns the file paths of the cache of a frozen image tower's features. `key` identifies the tower's weights.
+
+    `external` is the name of the camera that the object encoder uses.
+    """
     settings = run.config.vlm.model_dump(), run.config.encoder.model_dump(), external
     keys = [(key, settings, [episode.fingerprint(camera) for camera in cameras]) for episode in dataset]
     return augmented_files(run, "view features", dataset, keys)
@@ -132,7 +135,10 @@ class Sampler:
     def cache_features(
         self, run: Run, distributed: DistributedContext, tower: Callable[[Tensor], Tensor], key: object
     ) -> None:
-        """Caches a frozen `tower`'s features of the views, for each fixed augmentation. Batches then contain them."""
+        """Caches a frozen `tower`'s features of the views, for each fixed augmentation. Batches then contain them.
+
+        `key` identifies the tower's weights, so that features from other weights are not reused.
+        """
         positions = {episode: position for position, episode in enumerate(self.dataset)}
 
         @torch.no_grad()
@@ -202,7 +208,8 @@ class Sampler:
     def batch(self, indices: SampleIndices, with_targets: bool = True, with_images: bool = True) -> PolicyBatch:
         """Loads the chosen samples.
 
-        If `with_images` is false and the views' features are cached, no pixels are loaded.
+        If `with_images` is false and the views' features are cached, no pixels are loaded. If `with_targets` is false,
+        the batch lacks the object states that the dynamics module learns.
         """
         frame, copy, first, window, draws, seeds, displacement = indices
         objects = None
@@ -246,8 +253,9 @@ class Sampler:
         return chunks, action_mask.cpu().numpy() & (disturbed.cumsum(1) == disturbed)
 
     def ahead(self, frame: np.ndarray, steps: Sequence[int]) -> tuple[np.ndarray, Tensor]:
-        """Returns the frames [B, steps] that are `steps` after `frame`, skipping pauses, and a bool mask of that shape.
+        """Returns the numbers [B, len(steps)] of later frames, and a bool mask of that shape.
 
+        Each entry of `steps` is a number of frames to go forward from `frame` [B]. Pauses are skipped and not counted.
         Past the end of an episode, the mask is false and the episode's last frame outside a pause is repeated.
         """
         ahead = np.searchsorted(self.timeline, frame)[:, None] + np.array(steps)

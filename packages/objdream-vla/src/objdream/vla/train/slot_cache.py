@@ -25,12 +25,15 @@ from objdream.vla.model.tokens import ObjectInputs
 
 CHUNK_FRAMES = 32
 TARGET_TOLERANCE = (
-    0.25  # A cached frame can be a forecast's target if it is early by at most this fraction of the lead.
+    0.25  # A cached frame can be a forecast's target if it is early by at most this fraction of the look-ahead.
 )
 
 
 def episode_rng(config: Config, episode: Episode, *purpose: int) -> np.random.Generator:
-    """Returns a random generator seeded by the episode's content, so that adding episodes does not change it."""
+    """Returns a random generator seeded by the episode's content, so that adding episodes does not change it.
+
+    `purpose` has further seed numbers, which give each use of an episode a separate random stream.
+    """
     return np.random.default_rng([config.seed, int(episode.rows_hash, 16), *purpose])
 
 
@@ -45,7 +48,7 @@ def cached_rows(config: Config, episode: Episode) -> range:
 
 
 def reference_rows(config: Config, episode: Episode) -> np.ndarray:
-    """Returns the rows that get an identity reference, which needs a slow pass of DINOv2.
+    """Returns the rows for which the objects' visual references are cached, which needs a slow pass of DINOv2.
 
     They are the first row, and an evenly spaced fraction `stage2.single_frame_share` of the cached rows.
     """
@@ -58,7 +61,7 @@ def reference_rows(config: Config, episode: Episode) -> np.ndarray:
 def augmented_files(run: Run, name: str, dataset: Dataset, keys: Sequence[object]) -> CacheFiles:
     """Returns the paths of a cache with a file for each episode and fixed augmentation. Nothing is computed.
 
-    `keys` has one cache key for each episode.
+    `name` is the cache's name. `keys` has a value for each episode, which must change whenever its cached data would.
     """
     config = run.config
     settings = config.seed, config.stage2.augment.model_dump(), config.stage2.frame_stride or 1
@@ -128,8 +131,9 @@ class SlotCache:
     def objects(self, episode: np.ndarray, copy: np.ndarray, window: np.ndarray, first: np.ndarray) -> ObjectInputs:
         """Returns the policy's object inputs for B samples.
 
-        `window` [B, T] has the frames that the encoder sees, and is negative where there are fewer than T. The identity
-        reference is taken from the frame `first` [B].
+        `window` [B, T] has the frames that the encoder sees, and is negative where there are fewer than T. The visual
+        references are taken from the frame `first` [B]. `episode` [B] has positions in the dataset, and `copy` [B] says
+        which of the episode's fixed augmentations to read.
         """
         queries = Queries(*(part[episode].to(self.device) for part in self.queries))
         slots = self._read("slots", np.maximum(window, first[:, None]), copy)
@@ -142,7 +146,8 @@ class SlotCache:
         """Returns the targets [B, steps, N, ...] for `frames` [B, steps], whose first column is the present frame.
 
         An uncached frame gets the targets of the last cached frame before it. A target is unlabelled if that frame is
-        too early (`TARGET_TOLERANCE`), or if `in_episode` [B, steps] is false.
+        too early (`TARGET_TOLERANCE`), or if `in_episode` [B, steps] is false. `copy` [B] says which of the episode's
+        fixed augmentations to read.
         """
         masks, geometry, labelled = (self._read(field, frames, copy) for field in Targets._fields)
         is_near = frames - self.grid.snapped(frames) <= TARGET_TOLERANCE * (frames - frames[:, :1])
@@ -150,7 +155,7 @@ class SlotCache:
         return Targets(masks / 255, geometry, labelled & is_usable[..., None])
 
     def _read(self, field: str, frames: np.ndarray, copy: np.ndarray) -> Tensor:
-        """Returns [B, K, ...] for `frames` [B, K]. All K frames of a sample must be from one episode."""
+        """Returns the cached `field` [B, K, ...] for `frames` [B, K]. A sample's K frames must be from one episode."""
         episodes, rows = self.grid.locate(frames)
         return torch.from_numpy(self.arrays.read(field, episodes[:, 0], copy, rows)).to(self.device)
 

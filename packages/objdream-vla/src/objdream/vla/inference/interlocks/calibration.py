@@ -73,7 +73,8 @@ def camera_limits(
 ) -> list[CameraLimits]:
     """Returns each camera's limits, from every episode's `cells` [T, V, F] and the histogram `counts` [V, colours].
 
-    `interval` is the usual number of frames between two calls, and `horizon` is the largest.
+    `interval` is the usual number of frames between two calls, and `horizon` is the largest. `frozen_travel` [V] is
+    the furthest that the robot moved while each camera's frame stayed the same, as a fraction of a joint's range.
     """
     all_cells = np.concatenate(cells)
     features = cameras.normalise_brightness(all_cells)
@@ -169,7 +170,7 @@ def _grippers(rows: Rows, grippers: list[int]) -> list[tuple[int, int, list[floa
 
 
 def _run_starts(values: np.ndarray) -> np.ndarray:
-    """Returns [T]: for each row of `values` [T, ...], the index at which its run of equal rows begins."""
+    """Returns for each row of `values` [T, ...] the index at which its run of equal rows begins."""
     changed = (values[1:] != values[:-1]).any(tuple(range(1, values.ndim)))
     return np.maximum.accumulate(np.r_[0, changed * np.arange(1, len(values))])
 

@@ -22,7 +22,7 @@ CELLS = 8  # and average those into CELLS x CELLS cells
 COLOURS = 16**3  # the size of the colour histogram, which has 16 levels for each channel
 BLANK_FRACTION = 0.2  # a frame is blank below this fraction of the lowest brightness or contrast in training
 NOISE = 0.03  # how much a cell changes in a static scene, as a fraction of the frame's brightness
-# The lowest ratios at which a wiring fault is reported: against training, for BGR, and against the previous frame.
+# The lowest ratios at which a wiring fault is reported: for `odd_ratios`, for BGR, and for `sudden_ratios`.
 ODD_RATIO = 3.0
 BGR_RATIO = 25.0
 SUDDEN_RATIO = 1.5
@@ -86,12 +86,17 @@ def normalise_brightness(cells: np.ndarray) -> np.ndarray:
 
 
 def contrast(cells: np.ndarray) -> np.ndarray:
-    """Returns [...]: the largest difference between the colour of the first cell and any other in `cells` [..., F]."""
+    """Returns each frame's contrast: the largest colour difference of any of `cells` [..., F] from the first."""
     return np.abs(cells - cells.take(_FIRST_CELL, -1)).max(-1)
 
 
 def odd_ratios(features: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """Returns [..., V, W]: how many times nearer `features` [..., V, F] are to training with each fault undone."""
+    """Returns the evidence [..., V, W] for each wiring fault, from comparing the frames with the training frames.
+
+    The evidence is a ratio: a frame's squared distance from its camera's training mean, divided by that distance with
+    the fault undone. A ratio far above 1 suggests the fault. `features` [..., V, F] are cell colours from
+    `normalise_brightness`. `mean` and `spread` [V, F] are their mean and standard deviation in training.
+    """
     scale = 1 / (spread + NOISE)
     undone = np.square((features.take(_UNDOING, -1) - mean[:, None]) * scale[:, None]) @ _AVERAGING
     to_cameras = np.square((features[..., None, :] - mean) * scale) @ _AVERAGING
@@ -99,7 +104,11 @@ def odd_ratios(features: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> np
 
 
 def sudden_ratios(features: np.ndarray, before: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """Returns [..., V, W]: how many times nearer `features` [..., V, F] are to `before` with each fault undone.
+    """Returns the evidence [..., V, W] for each wiring fault, from comparing the frames with an earlier call's.
+
+    The evidence is a ratio: a frame's distance from the earlier frame, divided by that distance with the fault undone.
+    A ratio far above 1 suggests that the fault has just begun. `features` and `before` [..., V, F] are the present and
+    the earlier cell colours, from `normalise_brightness`.
 
     `change` [V, F] is the usual change between two calls. Cells that seldom change have the most weight.
     """
@@ -111,7 +120,7 @@ def sudden_ratios(features: np.ndarray, before: np.ndarray, change: np.ndarray) 
 
 
 def _ratios(undone: np.ndarray, to_cameras: np.ndarray, floor: np.ndarray | float) -> np.ndarray:
-    """Returns [..., V, W]: each frame's distance from its reference, divided by that distance with a fault undone.
+    """Returns ratios [..., V, W]: each frame's distance from its reference, over that distance with a fault undone.
 
     `undone` [..., V, len(WIRING_FAULTS)] has the distances with each fault undone. `to_cameras` [..., V, V] has the
     distances from every frame to every camera's reference. A distance under `floor` counts as `floor`.
@@ -124,7 +133,10 @@ class CameraChecks:
     """The checks of a policy's cameras. They keep no history: `CameraTracker` does that for each episode."""
 
     def __init__(self, names: Sequence[str], limits: Sequence[CameraLimits]) -> None:
-        """Without `limits`, the checks detect only a frame of one colour and a frozen frame."""
+        """Sets up the checks of the cameras that are listed in `names`, each with its entry of `limits`.
+
+        If `limits` is empty, the checks detect only a frame of one colour and a frozen frame.
+        """
         self.names = names
         self.limits = limits
         self.darkest = BLANK_FRACTION * np.array([camera.darkest for camera in limits] or 0)

@@ -49,7 +49,8 @@ class InterlockMonitor:
         self.spans_episodes = False
         """Set this for a client that never says when an episode ends.
 
-        A new episode is then assumed when the state jumps, or when the robot moves during a latched fault.
+        A new episode is then assumed when the state jumps, or when the robot moves during a fault that would
+        otherwise last until the episode ends.
         """
         self._start_episode()
 

@@ -60,7 +60,7 @@ class TargetJoint(NamedTuple):
 
 
 def find_target_joints(motion: Motion) -> list[TargetJoint]:
-    """Returns the targets in `motion.joints`, each with its lead."""
+    """Returns the targets in `motion.joints`, each with its lead (the target minus the joint's position at rest)."""
     leads = {dimension: np.clip(0, least, most) for dimension, _, least, most in motion.leads}
     return [TargetJoint(dimension, joint, leads[dimension]) for dimension, joint in motion.joints.items()]
 
@@ -110,7 +110,7 @@ class StateChecks:
         self.max_push = np.maximum(MIN_PUSH * self.largest_state_steps, MARGIN * largest_push)
 
     def travel(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Returns [...]: the furthest that a dimension moved between states [..., S], as a fraction of its range."""
+        """Returns the furthest that any dimension moved between two states [..., S], as a fraction of its range."""
         return (np.abs(self.spec.motion.states.nearest(second, first) - first) / self.ranges).max(-1)
 
     def steps_taken(self, before: np.ndarray, now: np.ndarray) -> int:
@@ -122,18 +122,23 @@ class StateChecks:
         return min(max(round(float(self.travel(before, now)) / speed), 1), self.spec.horizon) if speed else 1
 
     def has_moved(self, before: np.ndarray, now: np.ndarray) -> np.ndarray:
-        """Returns bool [S]: whether each dimension has changed by more than its sensor noise."""
+        """Returns a mask, bool [S], of the dimensions that have changed by more than their sensor noise."""
         return np.abs(self.spec.motion.states.nearest(now, before) - before) > self.jitter
 
     def expected_changes(self, previous_action: np.ndarray, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """Returns the changes [1 + K, S] from `start` after `previous_action` [A] and each of `actions` [K, A]."""
+        """Returns the changes [1 + K, S] that the commands should make to the state `start` [S].
+
+        Row k is the total change after the first k of `actions` [K, A]. Row 0 is the way that remains to the targets of
+        `previous_action` [A].
+        """
         actions = np.concatenate([previous_action[None] * ~self.is_movement, actions])
         reached = self.spec.motion.near(actions, start) @ self.targets - self.leads
         return actions.cumsum(0) @ self.gains + (reached - start) * self.has_target
 
     def uncommanded_motion(self, excess: np.ndarray, slack: np.ndarray) -> np.ndarray:
-        """Returns [...]: the sum of `excess_motion` [..., S] beyond `slack`, in units of the largest step.
+        """Returns the total motion that no command explains, in units of the demonstrations' largest step.
 
+        `excess` [..., S] is from `excess_motion`. Only its part above the allowance `slack` [S] is summed over S.
         Joints with a target are left out, because `check_jump` already keeps them near that target.
         """
         return ((excess - slack).clip(0) / self.largest_state_steps * ~self.has_target).sum(-1)

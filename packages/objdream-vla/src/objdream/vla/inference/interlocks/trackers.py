@@ -72,7 +72,8 @@ class StateTracker:
         """Compares the movement since the last call with the commands, and updates the estimates in `commands`.
 
         A jump, or a motion against the commands, is stored in `latched_fault`. Returns True if a new episode seems to
-        have begun, which is possible only with `spans_episodes`.
+        have begun, which is possible only with `spans_episodes` (the client does not announce new episodes).
+        `sent` has the actions [k, A] that the robot has run since the last call, or is None if they are not known.
         """
         checks = self.checks
         before = self.state
@@ -105,7 +106,11 @@ class StateTracker:
         return False
 
     def observe(self, state: np.ndarray, reported_state: np.ndarray, cells: np.ndarray) -> InterlockFault | None:
-        """Records a call's state after `compare_with_commands`, and returns the fault that the state shows, if any."""
+        """Records a call's state after `compare_with_commands`, and returns the fault that the state shows, if any.
+
+        `state` has its angles moved to the turn that training used, and `reported_state` has them as the robot sent
+        them. `cells` [V, F] has the mean colours of the frames' cells.
+        """
         self.state = state
         self.reported_state = reported_state
         if self.response is None:
@@ -193,7 +198,10 @@ class VisibilityTracker:
     """The number of control steps since the encoder last saw each object."""
 
     def observe(self, phrases: Sequence[str], is_visible: np.ndarray, elapsed_steps: int) -> InterlockFault | None:
-        """Records which objects are visible now, and returns a fault if one has been hidden for too long."""
+        """Records which objects are visible now, and returns a fault if one has been hidden for too long.
+
+        `elapsed_steps` is the number of control steps since the last call.
+        """
         self.hidden_steps = np.where(is_visible, 0, self.hidden_steps + elapsed_steps)
         limits = self.max_hidden_steps[: len(phrases)]
         if not (limits.size and (self.hidden_steps > limits).any()):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 class VisionLayer(nn.Module):
     """The base class of the transformer layer that a vision tower repeats.
 
+    The base class has no behaviour, so a subclass supplies all the weights and `forward`.
     ObjDream finds these layers by their class, to compile, checkpoint, shard and quantise them, and to add LoRA.
     """
 
@@ -22,15 +23,21 @@ class VisionTower(nn.Module, ABC):
     """The part of a VLM that turns a square image into tokens for the language model.
 
     A subclass takes over the weights of transformers' model, and keeps only those that its forward pass uses.
+
+    A subclass must implement `token_stride` and `forward`. The base class has defaults for `positions` and
+    `deepstack_count`.
     """
 
     deepstack_count: int = 0
     """The number of DeepStack outputs, which are image features that are added after the first language layers."""
 
     def __init__(self, stock: Any, image_size: int) -> None:
-        """Sets `side` and `tokens_per_side`, the numbers of patches and of tokens along one side of an image.
+        """Computes `side` and `tokens_per_side`, the numbers of patches and of tokens along one side of an image.
 
         `stock` is the whole VLM, as transformers' `AutoModel` builds it. `image_size` is the image's side in pixels.
+
+        The base class sets both numbers. A subclass only calls `super().__init__(stock, image_size)`, and then takes
+        the modules that it needs from `stock`.
         """
         super().__init__()
         self.side: int = image_size // stock.config.vision_config.patch_size  # in patches
@@ -48,7 +55,7 @@ class VisionTower(nn.Module, ABC):
     def positions(self) -> Tensor:
         """Returns the rotary positions [3, P] of an image's tokens, counted from the first token.
 
-        The three rows are time, height and width. By default the tokens are numbered in order, as words are.
+        The three rows are time, height and width. The base class numbers the tokens in order, as words are numbered.
         """
         return sequential_positions(self.tokens_per_side**2)
 

@@ -56,7 +56,10 @@ class Backbone(nn.Module):
     axes: Tensor  # [head width / 2]: whether each frequency turns with time (0), height (1) or width (2)
 
     def __init__(self, stock: Any, template: PromptTemplate, settings: Config, views: int, block_length: int) -> None:
-        """Takes over the weights of `stock`, which is the VLM as transformers' `AutoModel` builds it."""
+        """Takes over the weights of `stock`, which is the VLM as transformers' `AutoModel` builds it.
+
+        `views` is the number of cameras, and `block_length` is the number of tokens in the object block.
+        """
         super().__init__()
         language_model = stock.get_decoder()
         config = stock.config.text_config
