@@ -8,7 +8,7 @@ NOISE = 16  # A pixel has not changed unless a channel differs by more than this
 
 
 def changed(current: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """Returns bool [...], which is true for the pixels that differ by more than `NOISE` in any channel."""
+    """Returns a bool mask [...] of the pixels that differ by more than `NOISE` in any channel."""
     differs = np.maximum(current, earlier) - np.minimum(current, earlier) > NOISE
     return differs[..., 0] | differs[..., 1] | differs[..., 2]
 
@@ -19,12 +19,12 @@ def colour_bins(pixels: np.ndarray) -> np.ndarray:
 
 
 def colour_histogram(pixels: np.ndarray) -> np.ndarray:
-    """Returns the fraction of the pixels that lies in each colour bin, as [LEVELS ** 3]."""
+    """Returns the colour histogram [LEVELS ** 3], which holds the fraction of the pixels in each colour bin."""
     return np.bincount(colour_bins(pixels).ravel(), minlength=LEVELS**3) / (pixels.size // 3)
 
 
 def palette(pixels: np.ndarray) -> np.ndarray:
-    """Returns bool [LEVELS ** 3], which marks the colour bins of an object's pixels and the neighbouring bins.
+    """Returns a bool mask [LEVELS ** 3] of the colour bins of an object's pixels, and of the neighbouring bins.
 
     A bin with under 2% of the pixels does not count, unless it is the fullest one, because rare colours are usually
     background that the outline of the mask has included.

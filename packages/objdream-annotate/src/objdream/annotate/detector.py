@@ -56,7 +56,7 @@ def read_detections(
     """Converts Grounding DINO's output to boxes [Q, 4] in pixels and each name's scores for them [len(spans), Q].
 
     `logits` is [Q, tokens]. `relative_boxes` [Q, 4] holds centres and sizes as fractions of the frame. Boxes that are
-    at most one pixel wide or high are dropped.
+    at most one pixel wide or high are dropped. `spans` holds the token positions of each name, from `caption`.
     """
     corners = box_convert(relative_boxes.float().cpu(), "cxcywh", "xyxy").clamp(0, 1)
     boxes = corners * torch.tensor(frame.shape[1::-1]).repeat(2)

@@ -25,7 +25,7 @@ def complete_prompts(
 
     An episode that is not in `given` takes its phrases from `phrases`, or else from a given episode with the same
     instruction, or else from the parser. Such an episode gets boxes only if `detect` is true. Every episode gets the
-    same number of gripper prompts.
+    same number of gripper prompts. `given` holds the prompts that are already known, by episode index.
     """
     camera = dataset.external_camera(config.data.camera)
     book = PhraseBook.collect(
@@ -128,7 +128,8 @@ def unify_wording(episodes: Sequence[Episode], parsed: dict[int, list[str]]) -> 
     """Gives all episodes with the same instruction the phrases that the parser returned most often for it.
 
     Returns the phrases by episode index, with an empty list where the instruction was never parsed. Each episode keeps
-    the "left" and "right" of its parsed phrases, because the layout differs between episodes.
+    the "left" and "right" of its parsed phrases, because the layout differs between episodes. `parsed` holds the
+    parser's phrases by episode index.
     """
     wordings: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
     for episode in episodes:

@@ -69,7 +69,7 @@ class Jobs:
 
         A result is computed only if none is cached under the episode's entry in `keys`, and `load_model` is called only
         if there is something to compute. `title` labels the progress bar and is also part of the cache key, so changing
-        it discards the cached results.
+        it discards the cached results. A value in `keys` must hold every input that the episode's result depends on.
         """
         paths = {
             episode: self.folder / "cache" / "annotation" / f"{digest(title, episode.index, key)}.json"
@@ -97,7 +97,11 @@ class Jobs:
 
 
 def free_memory_and_load(load_model: Callable[[], Any]) -> Any:
-    """Frees the previous model's memory and then loads a model, because the models do not all fit in memory at once."""
+    """Runs the garbage collector, empties the CUDA cache, and returns the result of `load_model`.
+
+    The models do not all fit in memory at once. This frees the previous model only if the caller has already dropped
+    every reference to that model.
+    """
     gc.collect()
     torch.cuda.empty_cache()
     return load_model()

@@ -29,7 +29,7 @@ def locate_objects(
 
     The search covers the first frame and up to `LATER_FRAMES` more, spread over the episode. Each box comes from the
     earliest of these frames in which its object was found. A phrase whose object is never found gets a prompt without a
-    box.
+    box. A box with a detector score below `threshold` is ignored.
     """
     # A detector does not understand left and right. It gets the name alone, and the side then selects a box.
     names = list(dict.fromkeys([*(split_side(phrase)[1] for phrase in phrases), GRIPPER]))

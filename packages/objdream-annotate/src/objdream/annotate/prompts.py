@@ -156,7 +156,8 @@ def with_grippers(episode: int, prompts: list[Prompt], grippers: Sequence[str]) 
     """Returns `prompts` with as many gripper prompts as `grippers` has phrases.
 
     If the number is already right, nothing changes. Otherwise the gripper boxes are matched by phrase. A box that
-    matches no phrase is dropped with a printed note, and a gripper that has no box gets an empty prompt.
+    matches no phrase is dropped with a printed note, and a gripper that has no box gets an empty prompt. `episode` is
+    the episode's index, for that note.
     """
     robots = [prompt for prompt in prompts if prompt.role == "robot"]
     if len(robots) == len(grippers):

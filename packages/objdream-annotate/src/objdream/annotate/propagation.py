@@ -35,7 +35,10 @@ class TrackingPlan(NamedTuple):
     """The number of frames to track, counted from the start of the episode."""
 
     def labelled(self, frames: int) -> np.ndarray:
-        """Returns bool [frames, N], which says for each frame and object whether the annotation has a label."""
+        """Returns a bool mask [frames, N], which is true where the annotation has a label for a frame and object.
+
+        `frames` is the episode's length.
+        """
         starts = []
         for first, *_ in self.prompts:
             if not first.box:
@@ -123,7 +126,10 @@ def _load_tracker(config: Config) -> Tracker | OriginalTracker:
 
 
 def _is_current(path: Path, parents: dict[str, str]) -> bool:
-    """Returns whether the annotation file exists, is undamaged, and was made from the inputs in `parents`."""
+    """Returns whether the annotation file exists, is undamaged, and was made from the inputs in `parents`.
+
+    `parents` holds the hashes of the episode's recording and of its tracking plan.
+    """
     try:
         verify(path)
         return read_header(path).parents == parents

@@ -130,7 +130,8 @@ def _failure_measures(
     """Returns the measure of each kind of failure in each frame, for track `n` from one box prompt to the next.
 
     `boxes` [T, N, 4] holds all the tracks, while `areas` [T] and `evidence` [4, T] hold only track `n`. Most failures
-    count only if they last for `span` frames.
+    count only if they last for `span` frames. `areas` holds the mask's area in each frame, and `evidence` comes from
+    `_pixel_evidence`.
     """
     visible = areas > 0
     foreign, scenery, stayed, replaced = evidence

@@ -78,7 +78,7 @@ class Reviewer:
         return {"tracks": rows, "fps": self.fps, "faults": list(status.quality.faults.values())}
 
     def masks(self, index: int) -> dict[str, Any]:
-        """Returns an episode's run-length encoded masks as JSON values."""
+        """Returns the run-length encoded masks of the episode with this `index`, as JSON values."""
         annotation = self.annotations[index]
         parts = {name: getattr(annotation, name).tolist() for name in ("edges", "offsets", "labelled")}
         return parts | {"size": annotation.size, "phrases": annotation.phrases}

@@ -62,7 +62,10 @@ class _Encoder(nn.Module):
         self.register_buffer("decoder_position", self.middle(model.get_image_wide_positional_embeddings(), 16))
 
     def middle(self, grid: Tensor, stride: int) -> Tensor:
-        """Returns the central part of a full-size grid [..., H, W] that a crop covers at this stride."""
+        """Returns the central part of a full-size grid [..., H, W] that a crop covers at this stride.
+
+        `stride` is the side of one grid cell, in pixels.
+        """
         span = slice(self.margin // stride, (self.margin + self.size) // stride)
         return grid[..., span, span]
 

@@ -71,7 +71,7 @@ class Sources:
         return source.camera if source else None
 
     def given(self, dataset: Dataset, camera: str) -> dict[int, list[Prompt]]:
-        """Returns the prompts of each episode that needs neither the parser nor the detector.
+        """Returns the prompts of each episode that needs neither the parser nor the detector, by episode index.
 
         The prompts come from the boxes file and from the last annotation. This also sets `user_episodes`, which `store`
         needs.
@@ -107,7 +107,10 @@ class Sources:
         return given
 
     def store(self, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]], selection: MaskedEpisodes) -> None:
-        """Writes the prompts and their origin to the run's `prompts.json`, for the next annotation to reuse."""
+        """Writes the prompts and their origin to the run's `prompts.json`, for the next annotation to reuse.
+
+        `selection` lists the episodes that get masks.
+        """
         for index, phrase in sorted(self.drawn):
             if index in prompts and all(prompt.phrase != phrase for prompt in prompts[index]):
                 say(f"Note: episode {index} no longer has {phrase!r}, so the box drawn for it is kept but not used.")

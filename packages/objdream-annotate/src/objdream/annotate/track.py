@@ -101,7 +101,10 @@ class Track:
         self.frames_reused = 0  # The number of consecutive frames, up to now, that reused the last mask.
 
     def window(self, zoom_out: float = 1, box: np.ndarray | None = None) -> Window:
-        """Returns a window around `box`, or by default around the place where the object is expected next."""
+        """Returns a window around `box`, or by default around the place where the object is expected next.
+
+        The window's side is its usual side multiplied by `zoom_out`.
+        """
         centre = _centre(self.box) + MOMENTUM * self.velocity if box is None else _centre(box)
         extent = max(self.first_side, *_sides(self.box if box is None else box))
         side = max(SMALLEST_WINDOW, CONTEXT * extent + MARGIN * max(self.frame.shape))
@@ -139,7 +142,7 @@ class Track:
         """Returns the best of SAM2's candidate masks for this object, or None if the object is not in the window.
 
         Pieces that belong to a similar object or to the background are removed first. The result is also None if no
-        candidate has a usable piece left.
+        candidate has a usable piece left. `others` holds the tracks of the other objects in the frame.
         """
         if self.frames_seen and not prediction.present:
             return None

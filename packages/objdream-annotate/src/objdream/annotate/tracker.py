@@ -90,7 +90,10 @@ class Tracker:
         return proposals
 
     def _follow(self, tracks: dict[int, Track], still: Container[int], frame: np.ndarray) -> dict[int, Proposal | None]:
-        """Proposes a mask for each track that is not in `still`, and tries again in a better window where needed."""
+        """Proposes a mask for each track that is not in `still`, and tries again in a better window where needed.
+
+        `still` holds the indices of the tracks that reuse their last mask in this frame.
+        """
         windows = {n: track.search_window() for n, track in tracks.items() if n not in still}
         proposals: dict[int, Proposal | None] = dict.fromkeys(windows)
         for _ in range(MAX_ATTEMPTS):

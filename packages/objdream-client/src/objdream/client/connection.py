@@ -48,7 +48,10 @@ class ServerError(ConnectionError):
 
 
 class Client:
-    """A connection to a policy server. Several threads may share it, and their requests run one at a time."""
+    """A connection to a policy server. Several threads may share it, and their requests run one at a time.
+
+    The client never reconnects. After the connection ends, create a new `Client` and start a new episode.
+    """
 
     def __init__(self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None, timeout: float = 120) -> None:
         """Connects to the server at `url`. Without `api_key`, the key is read from `OBJDREAM_API_KEY`.
@@ -109,7 +112,10 @@ class Client:
 
     @classmethod
     def open(cls, where: str | Path, program: str = "objdream") -> Client:
-        """Connects to `where` if it contains `://`. Otherwise launches a server with `where` as its `--run`."""
+        """Connects to `where` if it contains `://`. Otherwise launches a server with `where` as its `--run`.
+
+        `program` is the `objdream` command that starts that server.
+        """
         return cls(str(where)) if "://" in str(where) else cls.launch(where, program=program)
 
     @property
@@ -140,7 +146,7 @@ class Client:
         return RemoteRollout(self, {"episode_id": next(self._episode_ids), "interlocks": interlocks, **fields})
 
     def is_alive(self, timeout: float) -> bool:
-        """Returns whether the server answers a ping in time, which it does even while it is running the policy."""
+        """Returns whether the server answers a ping within `timeout` seconds. A server answers even during a call."""
         try:
             return self._socket.ping().wait(timeout)
         except WebSocketException:
@@ -220,7 +226,11 @@ class RemoteRollout:
         """The entries of `objects`, each with the object's mask and the routed attention that the object gets."""
 
     def act(self, images: Mapping[str, Any], state: Any, committed: Any = None, noise: Any = None) -> np.ndarray:
-        """Returns the next actions, float32 [horizon, A]. The arguments are those of `objdream.vla.Rollout.act`."""
+        """Returns the next actions, float32 [horizon, A]. The arguments are those of `objdream.vla.Rollout.act`.
+
+        `committed` holds the actions [k, A] that the chunk must start with, and `noise` replaces the sampler's random
+        noise.
+        """
         return self.send({"images": dict(images), "state": state, "committed": committed, "noise": noise})
 
     def send(self, observation: Mapping[str, Any]) -> np.ndarray:

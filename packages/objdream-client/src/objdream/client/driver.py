@@ -17,7 +17,7 @@ from objdream.client.connection import Interlock
 from objdream.client.limits import StepLimits
 
 DELAY_HISTORY = 10
-# The control loop may run this many times as fast as the dataset did. A faster loop would speed up the robot's motion.
+# The highest allowed ratio of the control loop's rate to the dataset's rate. A faster loop would speed up the robot.
 MAX_RATE_FACTOR = 1.1
 LONG_PAUSE_S = 0.5
 LONG_PAUSE_STEPS = 3  # This applies to a robot whose rate is so low that half a second is a normal gap.
@@ -50,8 +50,8 @@ class Driver:
     """A controller that turns a policy's action chunks into one action for each control step.
 
     Call `step` at the policy's rate, and send its result to the robot. The driver never runs out of actions as long as
-    a policy call takes at most half the horizon. After an interlock or the end of the task, the driver holds the robot
-    still until you call `resume`. After an error, every later step raises the same error.
+    a policy call takes no longer than the robot needs to run half a chunk. After an interlock or the end of the task,
+    the driver holds the robot still until you call `resume`. After an error, every later step raises the same error.
     """
 
     def __init__(
@@ -223,7 +223,10 @@ class Driver:
     def _request_chunk(
         self, images: Mapping[str, Any], state: np.ndarray, committed: np.ndarray | None
     ) -> _PendingCall:
-        """Starts a policy call in a background thread."""
+        """Starts a policy call in a background thread.
+
+        `committed` holds the planned actions [k, A] that the new chunk must start with, or is None.
+        """
         # The frames are copied, since a camera may write its next frame into the same memory.
         frames = {camera: np.array(frame) for camera, frame in images.items()}
         self.rollout.sent = np.reshape(self._sent, (-1, len(self._goal)))

@@ -48,7 +48,10 @@ class StepLimits:
 
     @property
     def reports_targets(self) -> bool:
-        """Whether the state gives the present position of every target dimension that changed in training."""
+        """Whether the state gives the present position of every target dimension that changed in training.
+
+        A target dimension commands an absolute position, and is not a delta, a velocity or a gripper command.
+        """
         is_in_state = np.isin(np.arange(len(self.largest_change)), [index for index, *_ in self.motion["leads"]])
         return bool((is_in_state | self.is_movement | self.is_gripper | (self.largest_change == 0)).all())
 
@@ -96,7 +99,10 @@ class StepLimits:
 
 
 def _nearest_equivalent(values: np.ndarray, anchor: np.ndarray, space: Mapping[str, Any]) -> np.ndarray:
-    """Returns the same pose as `values`, with each rotation in the equivalent form that is nearest to `anchor`."""
+    """Returns the same pose as `values`, with each rotation in the equivalent form that is nearest to `anchor`.
+
+    `space` lists the dimensions that are `angles`, `quaternions` and `rotation_vectors`.
+    """
     values = np.array(values, float)
     for index, period in space.get("angles", ()):
         values[index] -= period * np.round((values[index] - anchor[index]) / period)

@@ -26,8 +26,9 @@ class Model:
 def get_model(usr_args: Mapping[str, Any]) -> Model:
     """Connects to the policy that the settings in `deploy_policy.yml` name.
 
-    The setting `policy` is a server's address (by default ws://127.0.0.1:8000) or a run folder. `program` and `replan`
-    are optional.
+    The setting `policy` is a server's address (by default ws://127.0.0.1:8000) or a run folder. Two settings are
+    optional. `program` is the `objdream` command that serves a run folder, and `replan` is the number of actions to run
+    from each chunk.
     """
     client = Client.open(usr_args.get("policy") or "ws://127.0.0.1:8000", usr_args.get("program") or "objdream")
     return Model(client, int(usr_args.get("replan") or client.description["replan"]))

@@ -25,6 +25,7 @@ class ObjDreamServer(PredictModelServer):
         """Connects to `policy`, which is a server's address or a run folder.
 
         `replan` is the number of actions to run from each chunk. With 0, the policy's replanning interval is used.
+        `program` is the `objdream` command that starts the server for a run folder.
         """
         self.client = Client.open(policy, program)
         self.rollouts: dict[str, RemoteRollout] = {}

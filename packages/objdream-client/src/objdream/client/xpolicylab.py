@@ -28,7 +28,8 @@ class Model:
     def __init__(self, model_cfg: Mapping[str, Any]) -> None:
         """Connects to the policy that the settings in `deploy.yml` name.
 
-        The setting `policy` is a server's address or a run folder. `program` and `replan` are optional.
+        The setting `policy` is a server's address or a run folder. Two settings are optional. `program` is the
+        `objdream` command that serves a run folder, and `replan` is the number of actions to run from each chunk.
         """
         if (action_type := model_cfg.get("action_type")) not in (None, "joint", "qpos"):
             raise ValueError(f"action_type is {action_type}, but this plug-in commands joints: set it to joint")

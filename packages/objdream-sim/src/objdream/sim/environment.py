@@ -92,7 +92,10 @@ class ChunkResult(NamedTuple):
 
 
 class BenchmarkEnv(ABC):
-    """An environment in which a policy is evaluated, together with the list of episodes to run in it."""
+    """An environment in which a policy is evaluated, together with the list of episodes to run in it.
+
+    A subclass defines the abstract methods and sets `fps`. The base class provides `run`, `describe` and `versions`.
+    """
 
     gripper: ClassVar[Gripper | None] = None
     """The action values that open and close the gripper. With None, the policy's actions are passed on unchanged."""
@@ -103,7 +106,11 @@ class BenchmarkEnv(ABC):
 
     @abstractmethod
     def __init__(self, selection: Selection, policy: Mapping[str, Any]) -> None:
-        """Takes a policy's description, and refuses a policy that was trained for another robot."""
+        """Sets up the simulator for the episodes in `selection`.
+
+        `policy` is the policy's description. The base class checks nothing, so the subclass must itself raise an error
+        for a policy that was trained for another robot, for example with `require_widths`.
+        """
 
     @abstractmethod
     def cases(self) -> list[list[Case]]:
@@ -126,7 +133,10 @@ class BenchmarkEnv(ABC):
         """Runs one action [A], and returns whether the task has succeeded."""
 
     def has_ended(self) -> bool:
-        """Returns whether the last step ended the episode, so that the environment must not be stepped again."""
+        """Returns whether the last step ended the episode, so that the environment must not be stepped again.
+
+        The base class always returns False. A subclass overrides this if its simulator can end an episode.
+        """
         return False
 
     def run(self, actions: np.ndarray) -> ChunkResult:
@@ -162,14 +172,20 @@ class Attempt(NamedTuple):
 
 
 class ScriptedExpert(ABC):
-    """A scripted controller that demonstrates tasks in its simulator."""
+    """A scripted controller that demonstrates tasks in its simulator.
+
+    A subclass sets `robot` and defines `attempt`. `objdream collect` retries failed attempts and writes the dataset.
+    """
 
     robot: Robot
     """The robot that is recorded. Its first camera is the external one."""
 
     @abstractmethod
     def attempt(self, episode: int, rng: np.random.Generator) -> Attempt | None:
-        """Runs one episode. Returns None if the expert fails, or if an object is hidden at the start."""
+        """Runs one episode. Returns None if the expert fails, or if an object is hidden at the start.
+
+        `episode` is the demonstration's index in the dataset, which a subclass can use to choose the task.
+        """
 
     def describe(self) -> Robot:
         """Returns `robot`, for the main process, which cannot read a worker's attributes."""
@@ -190,7 +206,8 @@ def open_plugin(selection: Selection, policy: Mapping[str, Any]) -> BenchmarkEnv
 def select(option: str, given: Sequence[str], known: Sequence[str], default: Sequence[str] | None = None) -> list[str]:
     """Returns the `given` values of a repeatable option without repeats. A value not in `known` raises an error.
 
-    If no value was given, it returns `default`, or all the known values if there is no default.
+    If no value was given, it returns `default`, or all the known values if there is no default. `option` is the
+    option's name without its dashes, for the error message.
     """
     for name in given:
         if name not in known:
@@ -200,7 +217,10 @@ def select(option: str, given: Sequence[str], known: Sequence[str], default: Seq
 
 
 def require_widths(policy: Mapping[str, Any], action_width: int, state_width: int, benchmark: str) -> None:
-    """Raises an error unless the policy's actions and states have as many numbers as the benchmark's."""
+    """Raises an error unless the policy's actions and states have as many numbers as the benchmark's.
+
+    `policy` is the policy's description, and `benchmark` is the name to show in the error.
+    """
     if (policy["action_width"], policy["state_width"]) != (action_width, state_width):
         raise ObjDreamError(
             f"the policy was not trained on {benchmark}: its actions have {policy['action_width']} numbers and its "

@@ -198,7 +198,7 @@ def run_episode(
 
     A failed episode gets a video at `video_path`, made from the images rendered for the policy calls, which are the
     real ones even under `--control blank-images`. An episode that `is_sample` gets a video however it ends, and that
-    video also shows the policy's attention.
+    video also shows the policy's attention. `gripper` and `fps` are the `BenchmarkEnv` attributes of those names.
     """
     instruction = scene.wrong_instruction if settings.control == "wrong-instruction" else scene.instruction
     if instruction is None:

@@ -49,7 +49,10 @@ class GymnasiumBenchmark(BenchmarkEnv):
     # The methods that a subclass may override.
 
     def make_env(self, **env_args: Any) -> gymnasium.Env:
-        """Creates the environment. `env_args` has the values of `--env-arg`."""
+        """Creates the environment. `env_args` has the values of `--env-arg`.
+
+        A subclass must define this method. The base class only raises an error.
+        """
         raise ObjDreamError(f"{type(self).__name__} must define make_env(), which creates its Gymnasium environment")
 
     def read_images(self, observation: Any) -> Mapping[str, np.ndarray] | np.ndarray:

@@ -21,7 +21,10 @@ def make_renderer(model: Any, size: tuple[int, int]) -> Any:
 
 
 def true_masks(renderer: Any, geoms: Mapping[str, Collection[int]]) -> dict[str, np.ndarray]:
-    """Returns a mask, bool [H, W], for each set of `geoms` in the renderer's scene. Anti-aliasing must be off."""
+    """Returns a mask, bool [H, W], for each set of `geoms` in the renderer's scene. Anti-aliasing must be off.
+
+    `geoms` maps the name of each mask to the ids of its MuJoCo geoms.
+    """
     renderer.enable_segmentation_rendering()
     ids, kinds = np.moveaxis(renderer.render(), -1, 0)
     renderer.disable_segmentation_rendering()

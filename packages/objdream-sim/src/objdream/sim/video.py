@@ -33,7 +33,10 @@ def upscale_mask(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
 def write_video(
     path: Path, calls: Sequence[tuple[Mapping[str, np.ndarray], SlotDetails]], external_camera: str, fps: float
 ) -> None:
-    """Writes a frame for each policy call. The cameras lie side by side, with the external camera on the left."""
+    """Writes a frame for each policy call. The cameras lie side by side, with the external camera on the left.
+
+    Each entry of `calls` holds one call's images by camera name, and the details of its slots.
+    """
     rows = max(len(details) for _, details in calls)
     # A generator draws one frame at a time, which bounds the memory.
     frames = (_draw_frame(images, details, external_camera, rows) for images, details in calls)

@@ -131,7 +131,10 @@ class WorkerPool:
 
 @contextmanager
 def worker_pool(options: WorkerOptions, factory: str, *arguments: Any) -> Iterator[WorkerPool]:
-    """Opens a pool of workers, and ends their processes on exit."""
+    """Opens a pool of workers, and ends their processes on exit.
+
+    Each worker creates its simulator by calling `factory`, a `module:callable`, with `arguments`.
+    """
     pool = WorkerPool(options, factory, *arguments)
     try:
         yield pool

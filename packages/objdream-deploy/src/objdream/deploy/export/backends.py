@@ -70,7 +70,8 @@ def checked_error(
 ) -> float:
     """Runs an exported graph, and returns its `largest_error` against PyTorch's `outputs`.
 
-    Raises an error if that value is over the back end's entry in `TOLERANCES`.
+    Raises an error if that value is over the back end's entry in `TOLERANCES`. `name` is the graph's name, for the
+    error message.
     """
     error = largest_error(function, inputs, outputs)
     if error > TOLERANCES[backend]:

@@ -112,7 +112,7 @@ def record_graphs(policy: Policy, names: Sequence[str], observation: Calibration
     """Runs two calls of a rollout, and returns the named graphs with their last inputs and outputs.
 
     A graph that the policy does not have is left out. The policy keeps the recording functions in place of those steps,
-    so do not use it for inference afterwards.
+    so do not use it for inference afterwards. `names` holds keys of `GRAPHS`, and both calls use `observation`.
     """
     graphs = {}
 

@@ -21,7 +21,8 @@ from objdream.vla.storage.calibration_samples import CalibrationSample, load_cal
 def export_onnx(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any]:
     """Exports the named graphs to ONNX, and returns a summary with each graph's difference from PyTorch.
 
-    The export is in float32, which ONNX Runtime fully supports on both the CPU and CUDA.
+    The export is in float32, which ONNX Runtime fully supports on both the CPU and CUDA. `names` holds keys of
+    `GRAPHS`.
     """
     onnx_runtime()  # if ONNX Runtime is missing, fail before the slow export
     policy = Policy.eager(run.with_settings({"device": "cpu", "precision": "float32"}))
@@ -41,7 +42,7 @@ def export_onnx(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, An
 def export_trt(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any]:
     """Builds a TensorRT engine for each named graph, and returns a summary. Checks the engines if they run here.
 
-    The engines are in bfloat16, because float16 overflows in models of this kind.
+    The engines are in bfloat16, because float16 overflows in models of this kind. `names` holds keys of `GRAPHS`.
     """
     policy = Policy.eager(run.with_settings({"precision": "bfloat16"}))
     library = choose_library()
@@ -67,7 +68,10 @@ def export_trt(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any
 
 
 def write_engine(graph: Graph, path: Path, library: str) -> None:
-    """Builds the graph's TensorRT engine, by way of a temporary ONNX file."""
+    """Builds the graph's TensorRT engine, by way of a temporary ONNX file.
+
+    `library` is `tensorrt` or `tensorrt_rtx`.
+    """
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         onnx_file = Path(scratch) / f"{graph.name}.onnx"
         write_onnx(graph, onnx_file)

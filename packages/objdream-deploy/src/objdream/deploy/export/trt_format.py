@@ -32,7 +32,10 @@ def _import(library: str) -> Any:
 
 
 def build_engine(onnx_file: Path, path: Path, library: str) -> None:
-    """Builds a TensorRT engine from an ONNX file, and writes the engine to `path`."""
+    """Builds a TensorRT engine from an ONNX file, and writes the engine to `path`.
+
+    `library` is `tensorrt` or `tensorrt_rtx`.
+    """
     trt = _import(library)
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
@@ -55,7 +58,10 @@ class TrtEngine:
     """A TensorRT engine that is called with torch tensors, which all stay on the GPU."""
 
     def __init__(self, path: Path, library: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
-        """`inputs` and `outputs` are examples, which give the names, shapes and dtypes."""
+        """Loads the engine at `path` with the `library` that built it, which is `tensorrt` or `tensorrt_rtx`.
+
+        `inputs` and `outputs` are example tensors, which give the names, shapes and dtypes.
+        """
         trt = _import(library)
         self.inputs = inputs
         self.outputs = outputs

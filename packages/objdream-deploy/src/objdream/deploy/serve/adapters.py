@@ -123,7 +123,11 @@ def _accepted_camera_names(spec: PolicySpec, aliases: Mapping[str, str]) -> dict
 def _missing_camera_error(camera: str, received: Mapping[Any, Any]) -> ObjDreamError:
     names = [name for name, value in received.items() if isinstance(value, np.ndarray) and value.ndim > 2]
     listed = ", ".join(f"{name!r:.60}" for name in names[:MAX_LISTED_CAMERAS])
-    return ObjDreamError(f"camera {camera!r} is missing: got {listed or 'none'}", ErrorCode.INVALID_OBSERVATION)
+    return ObjDreamError(
+        f"camera {camera!r} is missing: send its frame under that name, as a uint8 array [H, W, 3] "
+        f"(keys in the request that hold an image array: {listed or 'none'})",
+        ErrorCode.INVALID_OBSERVATION,
+    )
 
 
 def _channels_last(frame: np.ndarray) -> np.ndarray:

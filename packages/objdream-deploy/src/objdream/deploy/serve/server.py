@@ -115,7 +115,11 @@ class Server:
     async def _answer(
         self, session: Session, message: str | bytes, timing: dict[str, float], started: float, wants_codes: bool
     ) -> bytes | str:
-        """Returns the encoded reply to one message, or the encoded error. An error does not close the connection."""
+        """Returns the encoded reply to one message, or the encoded error. An error does not close the connection.
+
+        `timing` holds earlier durations to add to the reply, and `started` is the `time.perf_counter()` at which the
+        message arrived.
+        """
         try:
             reply = await session.reply(_decode_request(message))
             self.counts["requests"] += 1

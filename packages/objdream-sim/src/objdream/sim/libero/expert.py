@@ -1,4 +1,4 @@
-"""A scripted expert for LIBERO's Object suite. It acts on the current state alone, so it recovers from a slip."""
+"""A scripted expert for LIBERO's Object suite. It acts on the current state alone, so it retries a failed grasp."""
 
 import itertools
 

@@ -98,7 +98,7 @@ class Simulator:
         self.step(np.array(IDLE_ACTION, float), SETTLING_STEPS)
 
     def step(self, action: np.ndarray, times: int) -> bool:
-        """Repeats the action `times` times, or until the task succeeds. Returns whether it has succeeded."""
+        """Runs the action for `times` simulator steps, or until the task succeeds. Returns whether it has succeeded."""
         for _ in range(times):
             self.observation, _, done, _ = self.env.step(action.astype(float))
             if done:
@@ -107,7 +107,7 @@ class Simulator:
         return bool(done)
 
     def state(self) -> np.ndarray:
-        """Returns float32 [8]: the hand's position, its rotation as an axis-angle, and the two fingers' positions."""
+        """Returns the state, float32 [8]: the hand's position and axis-angle rotation, and two finger positions."""
         position = self.observation["robot0_eef_pos"]
         rotation = quat2axisangle(self.observation["robot0_eef_quat"].copy())
         fingers = self.observation["robot0_gripper_qpos"]

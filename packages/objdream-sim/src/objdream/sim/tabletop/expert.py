@@ -1,4 +1,4 @@
-"""The tabletop's scripted expert. It acts on the current state alone, so it also shows how to recover from a slip."""
+"""The tabletop's scripted expert. It acts on the current state alone, so it also shows how to retry a failed grasp."""
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class TabletopExpert(ScriptedExpert):
     """Demonstrates the tabletop's pick-and-place task."""
 
     def __init__(self, absolute: bool = False, pause_s: float = 0) -> None:
-        """Records target positions if `absolute`, and otherwise moves. Each episode pauses once, for `pause_s`."""
+        """Records target positions if `absolute`, and otherwise moves. Each episode pauses for `pause_s` seconds."""
         self.simulator = Tabletop()
         self.absolute = absolute
         self.pause = round(pause_s * FPS)
@@ -77,7 +77,7 @@ class TabletopExpert(ScriptedExpert):
 def _miss_moves(rng: np.random.Generator) -> list[np.ndarray]:
     """Returns the moves of a missed grasp, which are run in place of the recorded actions.
 
-    The hand slips past the target and closes, and may then move on for up to two steps.
+    The hand moves sideways past the target and closes, and may then move on for up to two steps.
     """
     away = [[*rng.uniform(-0.03, 0.03, 2), 0.03, CLOSE]] * rng.integers(3)
     return list(np.array([[0, rng.choice([-1, 1]) * MAX_MOVE_M, 0.01, OPEN], [0, 0, 0, CLOSE], *away]))

@@ -86,7 +86,7 @@ def layout(simulator: Tabletop, rng: Rng) -> None:
 
 
 def light(simulator: Tabletop, rng: Rng) -> None:
-    """Makes the light 0.5 to 1.3 times as bright, and tints it by up to 15%.
+    """Multiplies the light's brightness by a factor from 0.5 to 1.3, and tints the light by up to 15%.
 
     The light comes from any side, at least 35 degrees above the horizon. It casts shadows in half of the scenes.
     """

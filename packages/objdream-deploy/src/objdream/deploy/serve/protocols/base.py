@@ -43,7 +43,10 @@ class RobotProtocol(ABC):
 
     @abstractmethod
     def recognises(self, request: Request) -> bool:
-        """Returns whether the request is in this protocol. The server also calls this for other clients' requests."""
+        """Returns whether the request is in this protocol. The server also calls this for other clients' requests.
+
+        A subclass must define this method.
+        """
 
     def read_images(self, request: Request) -> Mapping[Any, Any]:
         """Returns the request's frames by camera name or alias. Entries that name no camera are ignored.
@@ -60,7 +63,10 @@ class RobotProtocol(ABC):
         return {**request, **nested}
 
     def convert_frame(self, frame: np.ndarray) -> np.ndarray:
-        """Converts one of the client's frames [H, W, C] to upright RGB. Black padding has already been removed."""
+        """Converts one of the client's frames [H, W, C] to upright RGB. Black padding has already been removed.
+
+        The server removes that padding. The base class returns the frame unchanged.
+        """
         return frame
 
     def read_state(self, request: Request) -> Any:
@@ -72,7 +78,10 @@ class RobotProtocol(ABC):
         return read_field(request, "prompt")
 
     def write_actions(self, actions: np.ndarray, request: Request) -> dict[str, Any]:
-        """Returns the entries of the reply that carry `actions` [horizon, A], which are in the dataset's units."""
+        """Returns the entries of the reply that carry `actions` [horizon, A], which are in the dataset's units.
+
+        The base class returns them unchanged, under the key `actions`.
+        """
         return {"actions": actions}
 
     def read_actions(self, request: Request, key: str) -> Any:
