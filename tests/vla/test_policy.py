@@ -235,7 +235,8 @@ def test_an_error_late_in_a_batch_leaves_every_rollout_as_it_was(policy, episode
     monkeypatch.setattr("objdream.vla.inference.interlocks.monitor.InterlockMonitor.holding_chunk", no_holding_action)
     images = {camera: episode.frame(camera, 0) for camera in episode.cameras}
     rollouts = [policy.start(episode.instruction, interlocks=False), policy.start("lift it", phrases=["zebra"])]
-    monkeypatch.setattr(policy.runner.processor, "_object_fault", lambda call, _: call.rollout is rollouts[1] or None)
+    processor = type(policy.runner.processor)
+    monkeypatch.setattr(processor, "_object_fault", lambda _, call, outputs: call.rollout is rollouts[1] or None)
     with pytest.raises(ObjDreamError, match="hold this robot"):
         policy.act(rollouts, [images] * 2, [episode.states[0]] * 2)
     assert all(rollout.is_new for rollout in rollouts)
