@@ -1,4 +1,4 @@
-"""Runs a policy asynchronously: the next action chunk is computed while the robot runs the present chunk."""
+"""Runs a policy asynchronously: the next action chunk is computed while the robot runs the current chunk."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ log = logging.getLogger("objdream.client")
 
 
 class _CallResult(NamedTuple):
-    """The result of one policy call."""
+    """One call's action chunk, the interlock that holds the robot if any, and whether the task is finished."""
 
     chunk: np.ndarray
     interlock: Interlock | None

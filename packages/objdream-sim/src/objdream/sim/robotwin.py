@@ -123,7 +123,8 @@ def _camera(name: str, external: str) -> str:
     sides = [side for side in ("left", "right", "front") if side in name]
     if len(sides) != 1:
         raise ObjDreamError(
-            f"the policy's camera {name} matches no RoboTwin camera: its name must contain one of left, right and front"
+            f"the policy's camera {name} matches no RoboTwin camera: "
+            "its name must contain exactly one of left, right and front, so rename it in the dataset and train again"
         )
     return f"{sides[0]}_camera"
 

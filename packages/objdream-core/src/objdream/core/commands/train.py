@@ -36,7 +36,7 @@ def train(
     """Train the encoder (stage 1), the policy (2), then its action expert (3).
 
     A second `train` resumes an interrupted training, fine-tunes the policy on new episodes, or trains again the
-    stages that a changed setting affects. The present policy stays in use until the new one is finished.
+    stages that a changed setting affects. The current policy stays in use until the new one is finished.
 
     \b
     Examples:

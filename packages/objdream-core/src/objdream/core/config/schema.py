@@ -139,7 +139,9 @@ class DataConfig(Strict):
     pause_s: Positive = 1.0
     """Training skips any pause that lasts more than this many seconds, because a policy cannot time a wait."""
     cache_gb: NonNegative = 50
-    """The most gigabytes of exact pixels in each of the two frame caches. A cache that would be larger holds JPEGs
+    """The most gigabytes of uncompressed pixels in each of the two frame caches.
+
+    A cache that would be larger holds JPEGs
     instead, which can still exceed this size."""
 
 

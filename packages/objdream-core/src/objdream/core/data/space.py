@@ -142,9 +142,10 @@ class Space(Strict):
         return path[..., 1:, :].astype(values.dtype)
 
     def typical_ranges(self, ranges: np.ndarray) -> np.ndarray:
-        """Returns `ranges` [D], with each raised to at least the median non-zero range of dimensions in the same unit.
+        """Returns `ranges` [D], with each raised to at least the median non-zero range of comparable dimensions.
 
-        A unit in `MIN_RANGES` also has that minimum. For any other unit, the median is taken over all dimensions.
+        For a unit in `MIN_RANGES`, those are the dimensions in that unit, and its minimum applies too. For any other
+        unit, they are all the dimensions.
         The range of an unused joint would otherwise be only the size of its noise.
         """
         units = np.array(self.units or [UNKNOWN] * len(ranges))

@@ -158,7 +158,10 @@ def _keep_in_history(run: Run, number: int) -> Path:
 
 
 def _logs_folder(run: Run) -> Path:
-    """Returns the folder whose `logs` subfolder belongs to the current policy."""
+    """Returns the folder whose `logs` subfolder belongs to the current policy.
+
+    That is the run folder, except while an unfinished training writes to the run's `logs`. It is then in `NEXT`.
+    """
     return run.folder / NEXT / PRESENT_LOGS if run.latest.is_next else run.folder
 
 

@@ -36,7 +36,7 @@ LEAST_LINKED_BYTES = 1 << 20
 
 
 def results_folder(run: Path) -> Path:
-    """Returns the folder that holds the run's present policy: `INCOMING` if that has a `RUN_FILE`, or else `run`."""
+    """Returns the folder that holds the run's current policy: `INCOMING` if that has a `RUN_FILE`, or else `run`."""
     return run / INCOMING if (run / INCOMING / RUN_FILE).is_file() else run
 
 

@@ -31,7 +31,7 @@ class BestWeights:
         self.error: float = info["action_error"] if is_current else math.inf
 
     def update(self, step: int, error: float) -> None:
-        """Stores the model's present weights if their `error` is the lowest so far. Every process must call this."""
+        """Stores the model's current weights if their `error` is the lowest so far. Every process must call this."""
         if not error < self.error:
             return
         self.step = step

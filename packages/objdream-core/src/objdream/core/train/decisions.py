@@ -206,7 +206,7 @@ class Decider:
         start = self._recorded_start(number, result)
         message = f"Stage {number} is already trained, for {TrainState.from_header(result).steps} steps."
         if unseen := len(changes.added) + len(changes.changed):
-            message += f" It has not seen the present masks of {unseen} episodes: `--stage 1` would train it on those."
+            message += f" It has not seen the current masks of {unseen} episodes: `--stage 1` would train it on those."
         changed = {key: new for key, (_, new) in differences(result.config, self.run.config, number).items()}
         has_new_length = any(map(is_length, changed)) or (start.is_shortened and number in self.request.with_length)
         if number not in self.request.stages or not has_new_length:
@@ -223,7 +223,8 @@ class Decider:
                 f"{self.run.folder}, or add --restart",
                 ErrorCode.NOT_FOUND,
             )
-        return self._resume(number, checkpoint)
+        message = f"Stage {number} resumes from its checkpoint, since it is now given {lengths or 'a greater length'}."
+        return replace(self._resume(number, checkpoint), message=message)
 
     def _wants_more(self, number: int, result: Header, start: StageStart) -> bool:
         """Says whether the wanted length is greater than the length for which the result was trained."""
@@ -298,7 +299,7 @@ class Decider:
             earlier_steps=state.earlier_steps + state.steps,
         )
         return StageDecision(
-            "begin", f"Stage {number} fine-tunes its present weights, since {reason}.", start, header, origin
+            "begin", f"Stage {number} fine-tunes its current weights, since {reason}.", start, header, origin
         )
 
     def _recorded_start(self, number: int, header: Header) -> StageStart:

@@ -25,7 +25,7 @@ def cached_bytes(frames: int, views: int, size: int, budget_gb: float) -> tuple[
 
     Each of the `frames` frames has `views` square pictures, whose side is `size` pixels.
 
-    JPEG is used if the exact pixels would exceed `budget_gb`. The JPEG files can still exceed it.
+    JPEG is used if the uncompressed pixels would exceed `budget_gb`. The JPEG files can still exceed it.
     """
     exact = frames * views * 3 * size**2
     return (round(JPEG_FRACTION * exact), True) if exact > 1e9 * budget_gb else (exact, False)

@@ -49,7 +49,10 @@ class Muon(torch.optim.Optimizer):
 
 
 class WeightAverage(torch.optim.Optimizer):
-    """A running average of the weights, which a checkpoint stores as it does an optimiser's state."""
+    """An average of the weights over about the last fifth of the steps.
+
+    It is an `Optimizer` so that checkpoints store it.
+    """
 
     def __init__(self, weights: list[Tensor]) -> None:
         super().__init__(weights, {})
@@ -59,7 +62,7 @@ class WeightAverage(torch.optim.Optimizer):
 
     @torch.no_grad()
     def update(self, steps: int) -> None:
-        """Moves the average toward the present weights, after training step number `steps`."""
+        """Moves the average toward the current weights, after training step number `steps`."""
         averages = [self.state[weight]["exp_avg"] for weight in self.weights]
         torch._foreach_lerp_(averages, self.weights, min(1, 1 / (AVERAGED_FRACTION * steps)))
 

@@ -113,7 +113,7 @@ class TrainingSession:
         return {stage.number: time for stage, time in zip(stages, self.budget.plan(stages, speeds), strict=True)}
 
     def _prepare_folder(self) -> None:
-        """Records how each stage starts, and removes what it will replace. The run's present policy is not touched."""
+        """Records how each stage starts, and removes what it will replace. The run's current policy is not touched."""
         trained = {number: decision for number, decision in self.decisions.items() if decision.trains}
         self.run.save()
         if not trained:
@@ -183,7 +183,7 @@ class TrainingSession:
         run = self.run
         can_take_over = self.request.stages[-1] > 1 or not run.present.artifact(2).exists()
         if run.is_next and not can_take_over:
-            say("The run keeps its present policy until `objdream train` has trained the later stages too.")
+            say("The run keeps its current policy until `objdream train` has trained the later stages too.")
         elif run.is_next and (kept := promote_next(run)):
             say(f"The policy that this one replaces is kept in {kept}. `objdream rollback` brings it back.")
         # This comes last, so that a restart whose takeover failed is resumed, and not started over.

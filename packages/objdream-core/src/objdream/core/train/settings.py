@@ -92,7 +92,7 @@ def with_lengths_of_kept(run: Run, decisions: Mapping[int, StageDecision], hours
 
 
 def finished_times(decisions: Mapping[int, StageDecision]) -> list[tuple[float | None, float]]:
-    """Returns the hours allowed, and the seconds spent, for each finished stage of the present training."""
+    """Returns the hours allowed, and the seconds spent, for each finished stage of the current training."""
     training = next((decision.start.training for decision in decisions.values() if decision.trains), None)
     times = []
     for number, decision in decisions.items():

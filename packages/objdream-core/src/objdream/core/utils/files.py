@@ -106,7 +106,10 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Creates `folder` if necessary, and locks it during the block. A lock that is taken raises an error at once."""
+    """Creates `folder` if necessary, and locks it during the block.
+
+    If another process holds the lock, it raises an error.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with _acquire_lock(folder, f"another process is writing {folder}: wait, or choose another --run"):
         yield

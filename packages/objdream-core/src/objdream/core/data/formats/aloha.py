@@ -69,7 +69,7 @@ def read(file: Any, path: Path, index: int, config: DataConfig) -> Recording:
 def with_grippers(dataset: Dataset) -> Dataset:
     """Returns the dataset with the gripper convention "1 is open, 0 is closed", or unchanged if that does not fit.
 
-    It fits if the robot has ALOHA's 14 joints and the gripper actions run from about 0 to 1.
+    It fits if the robot has ALOHA's 14 joints, no gripper action is below -0.5, and the highest is from 0.5 to 1.5.
 
     Other arms use the same file layout with grippers in metres or radians.
     """
