@@ -1,11 +1,12 @@
 """A dataset and a run side by side, with models so small that training takes a second. And a way to kill a command."""
 
+import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import signal
 import sys
-import traceback
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,32 +83,36 @@ class Project:
         return np.array([rollout.act(shown.images[t], shown.states[t]) for t in range(2)])
 
 
-def killed(work, folder, change):
-    """Does `work` in a copy of this process, which is killed just before it makes change number `change` to `folder`.
+def forkserver():
+    """Its processes start at once, with torch imported. A plain fork cannot train once its parent has used autograd."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["objdream.vla.train.stages", "objdream.encoder.training", "objdream.annotate.pipeline"]
+    )
+    return context
 
-    Returns whether it was, and so False if it finished sooner.
+
+def killed(work, folder, change, context=None):
+    """Does `work` in another process, which is killed just before it makes change number `change` to `folder`.
+
+    Returns whether it was killed, and so False if it finished sooner. Without a `context`, the process is a fork.
     """
+    child = (context or multiprocessing.get_context("fork")).Process(target=_work_until, args=(work, folder, change))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the child uses no other thread
-        child = os.fork()
-    if child:
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert code in (0, -signal.SIGKILL), "the command failed"
-        return bool(code)
-    left = [change]
+        child.start()
+    child.join()
+    assert child.exitcode in (0, -signal.SIGKILL), "the command failed"
+    return bool(child.exitcode)
+
+
+def _work_until(work, folder, change):
+    changes = itertools.count()
 
     def count(event, arguments):
         # Within a folder that is being removed, names are relative.
-        if event in CHANGES and (str(arguments[0]).startswith(str(folder)) or not os.path.isabs(arguments[0])):  # noqa: PTH117
-            left[0] -= 1
-            if left[0] < 0:
-                os.kill(os.getpid(), signal.SIGKILL)
+        name = str(arguments[0]) if event in CHANGES else os.sep
+        if (name.startswith(str(folder)) or not name.startswith(os.sep)) and next(changes) == change:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    try:
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # the parent's threads do not exist here
-        sys.addaudithook(count)
-        work()
-    except BaseException:
-        traceback.print_exc(file=sys.__stderr__)
-        os._exit(1)
-    os._exit(0)
+    sys.addaudithook(count)
+    work()

@@ -1,5 +1,6 @@
 """Random sequences of commands, edits and kills. `WALKS=20 pytest` takes more of them than the usual one."""
 
+import functools
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ from objdream.core.storage.annotation_status import Quality, Review
 from objdream.core.storage.history import earlier_policies
 from objdream.core.storage.run import Run
 from objdream.core.train import loop
-from tests.projects import BLOCK, Project, killed, row_of
+from tests.projects import BLOCK, Project, forkserver, killed, row_of
 
 STEPS = 24
 KILLED = 0.5
@@ -33,8 +34,25 @@ REFUSALS = (
 )
 
 
+def invoke(arguments, rates):
+    """Runs a command, and returns whether it succeeded. The learning rate of every step is appended to `rates`."""
+    step = loop.Trainer.step
+
+    def noted(trainer, batches):
+        rate = trainer.peak_rates[-1] / trainer.stage.schedule.rate_scale
+        with rates.open("a") as file:
+            print(json.dumps([trainer.state.begun, trainer.state.steps, rate]), file=file)
+        return step(trainer, batches)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop.Trainer, "step", noted)
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert not result.exit_code or any(why in result.stderr.splitlines()[-1] for why in REFUSALS), result.stderr
+    return not result.exit_code
+
+
 class Walk:
-    def __init__(self, project, seed, monkeypatch):
+    def __init__(self, project, seed):
         self.project = project
         self.rng = np.random.default_rng(seed)
         self.episodes = 5
@@ -45,23 +63,6 @@ class Walk:
         # What each training really used is noted outside ObjDream's own records, by killed processes too.
         self.rates = project.folder.parent / "rates"
         self.rates.touch()
-        step = loop.Trainer.step
-
-        def noted(trainer, batches):
-            with self.rates.open("a") as file:
-                print(
-                    json.dumps(
-                        [
-                            trainer.state.begun,
-                            trainer.state.steps,
-                            trainer.peak_rates[-1] / trainer.stage.schedule.rate_scale,
-                        ]
-                    ),
-                    file=file,
-                )
-            return step(trainer, batches)
-
-        monkeypatch.setattr(loop.Trainer, "step", noted)
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -72,14 +73,10 @@ class Walk:
         arguments = [*map(str, words), "--run", str(self.project.run)]
         if self.rng.random() < KILLED:
             change = int(self.rng.integers(MOST_CHANGES[words[0]]))
-            print("  killed at", change, killed(lambda: self.invoke(arguments), self.project.folder, change))
+            work = functools.partial(invoke, arguments, self.rates)
+            print("  killed at", change, killed(work, self.project.folder, change, forkserver()))
             return False
-        return self.invoke(arguments)
-
-    def invoke(self, arguments):
-        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-        assert not result.exit_code or any(why in result.stderr.splitlines()[-1] for why in REFUSALS), result.stderr
-        return not result.exit_code
+        return invoke(arguments, self.rates)
 
     def train(self):
         stage = self.pick(2, 3, 2, 1)
@@ -157,14 +154,14 @@ class Walk:
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WALKS", 1))))
-def test_no_sequence_of_commands_edits_and_kills_loses_work(project, seed, monkeypatch):
-    walk = Walk(project, seed, monkeypatch)
+def test_no_sequence_of_commands_edits_and_kills_loses_work(project, seed):
+    walk = Walk(project, seed)
     for _ in range(STEPS):
         walk.pick(*[walk.train] * 6, walk.go_back, walk.go_back, walk.annotate, walk.record, walk.draw, walk.move)()
         walk.check()
     # Whatever has happened, the usual commands lead to a finished policy.
     walk.project.do("annotate")
-    if not walk.invoke(["train", "--run", str(walk.project.run)]):
+    if not invoke(["train", "--run", str(walk.project.run)], walk.rates):
         walk.project.do("train", "--restart")
     walk.check()
     assert not Run.open(walk.project.run).latest.is_next

@@ -1,7 +1,6 @@
 """Training that is killed, spread over processes, short of memory or built on other weights."""
 
 import json
-import multiprocessing
 import resource
 import shutil
 import subprocess
@@ -34,6 +33,7 @@ from objdream.vla.storage.loading import load_stage2
 from objdream.vla.train.memory import joint_footprint
 from objdream.vla.train.stages import JointStage
 from random_models import ARCHITECTURES, random_spec
+from tests.projects import forkserver
 from tests.support import TORCHRUN, objdream, refusal
 
 KINDS = ("encoder", "policy", "expert")
@@ -67,10 +67,7 @@ def first_actions(run, tabletop):
 def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, trained_run, tmp_path):
     run = shutil.copytree(annotated_run, tmp_path / "run")
     rng = np.random.default_rng(0)
-    context = multiprocessing.get_context("forkserver")  # so that the imports are paid for once
-    context.set_forkserver_preload(
-        ["objdream.vla.train.stages", "objdream.encoder.training", "objdream.core.train.session"]
-    )
+    context = forkserver()
     words = ("train", "--steps", 20, "--run", run, "--set=training.checkpoint_s=0")
     in_a_save = 0
 
