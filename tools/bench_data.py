@@ -96,7 +96,12 @@ def opening_seconds(folder: Path, episodes: int) -> dict[str, float]:
     column = rows.schema.get_field_index("episode_index")
     tables = [rows.set_column(column, "episode_index", pa.array([n] * LENGTH)) for n in range(episodes)]
     pq.write_table(pa.concat_tables(tables), rows_file)
-    pq.write_table(pa.Table.from_pylist([metadata | {"episode_index": n} for n in range(episodes)]), metadata_file)
+    # Episodes must not claim the same frames, so each gets its own name for the one video.
+    indices = ["episode_index", *(key for key in metadata if key.startswith("videos/") and key.endswith("file_index"))]
+    pq.write_table(pa.Table.from_pylist([metadata | dict.fromkeys(indices, n) for n in range(episodes)]), metadata_file)
+    for first in list(v3.rglob("*.mp4")):
+        for n in range(1, episodes):
+            os.link(first, first.with_name(f"file-{n:03d}.mp4"))
 
     for name in ("meta", "data", *CAMERAS):
         (v2 / name).mkdir(parents=True)

@@ -30,6 +30,11 @@ def _stock_backbone(source: str) -> nn.Module:
     return load_model(Sam2VideoModel, source).vision_encoder.backbone
 
 
+def forget_backbone() -> None:
+    """Frees the spare copy of SAM2's backbone that `load_backbone` keeps. A later call reads it from disk again."""
+    _stock_backbone.cache_clear()
+
+
 def load_backbone(config: EncoderConfig) -> Hiera:
     """Returns a frozen copy of SAM2's image backbone, with the configured image size and number of stages."""
     stock = copy.deepcopy(_stock_backbone(config.backbone))

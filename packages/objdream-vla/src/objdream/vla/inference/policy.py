@@ -21,7 +21,7 @@ from objdream.core.runtime.device import pick_device, pick_dtype
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest
 from objdream.core.utils.hub import locate_policy
-from objdream.encoder.frozen import Patches
+from objdream.encoder.frozen import Patches, forget_backbone
 from objdream.encoder.perception import EncoderStep, Perception
 from objdream.vla.inference.inputs import validate_instruction, validate_phrases
 from objdream.vla.inference.interlocks.calibration import calibrate_on_frames
@@ -117,6 +117,7 @@ class Policy:
         local_settings = {name: getattr(run.config, name) for name in LOCAL_SETTINGS}
         dynamics = model.dynamics if with_dynamics else None
         policy = cls(header.config.model_copy(update=local_settings), spec, model, perception)
+        forget_backbone()  # The policy has its own copies, and may run for days.
         policy.run = run
         policy.weights = weights
         policy.dynamics = dynamics.to(policy.device) if dynamics else None
