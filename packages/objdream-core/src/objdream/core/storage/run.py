@@ -207,8 +207,11 @@ class Run:
     @property
     def has_begun(self) -> bool:
         """Whether any stage has been trained, wholly or in part."""
-        paths = (path for stage in STAGE_KINDS for path in (self.artifact(stage), self.checkpoint(stage)))
-        return self.latest.is_next or any(path.exists() for path in paths)
+        return self.latest.is_next or any(path.exists() for path in self.stage_files())
+
+    def stage_files(self) -> list[Path]:
+        """Returns the paths of each stage's trained weights and then its checkpoint. The files might not exist."""
+        return [path for stage in STAGE_KINDS for path in (self.artifact(stage), self.checkpoint(stage))]
 
     def artifact(self, stage: int) -> Path:
         """Returns the path of the stage's trained weights. The file might not exist."""

@@ -12,7 +12,6 @@ from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.annotations import Annotation, load_annotations
 from objdream.core.storage.artifacts import read_header
-from objdream.core.storage.layout import STAGE_KINDS
 from objdream.core.storage.records import EpisodeRecord
 from objdream.core.storage.run import Run
 from objdream.core.storage.run_migration import upgrade
@@ -39,7 +38,8 @@ class TrainingData:
         this run, or the run `origin` that gives the starting weights, held it out. A run of an older format is upgraded
         on disk.
         """
-        status = load_annotations(run.folder).status
+        annotations = load_annotations(run.folder)
+        status = annotations.status
         if not status.quality.finished:
             raise ObjDreamError(
                 f"the annotation of {run.folder} was interrupted: run `objdream annotate` again to finish it",
@@ -56,7 +56,6 @@ class TrainingData:
             )
         if fault := _new_fault(dataset, cameras, status.quality.episodes):
             raise ObjDreamError(f"{fault}, or run `objdream annotate` to go on without it", ErrorCode.INVALID_DATASET)
-        annotations = load_annotations(run.folder)
         for episode in dataset:
             annotations.require_current(episode, camera)
         record = EpisodeRecord.describe(dataset, annotations, cameras)
@@ -118,7 +117,7 @@ def _earlier_records(run: Run, origin: Run | None) -> list[EpisodeRecord]:
 def _records(run: Run) -> Iterator[tuple[EpisodeRecord, float | None]]:
     """Yields the record of each result and checkpoint, with its `training.held_out`."""
     headers = {}
-    for path in (path for stage in STAGE_KINDS for path in (run.artifact(stage), run.checkpoint(stage))):
+    for path in run.stage_files():
         with suppress(ObjDreamError, FileNotFoundError):
             header = read_header(path)
             headers[header.parents.get("episodes")] = header
