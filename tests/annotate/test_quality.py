@@ -5,24 +5,33 @@ from hypothesis.extra.numpy import arrays
 
 from corruptions import corrupted
 from objdream.annotate.quality import _sample_positions, assess, score_tracks
+from objdream.annotate.reasons import REASONS, UNCHECKED
 from objdream.core import open_dataset
 from objdream.core.data.masks import encode_mask
 from objdream.core.data.phrases import Phrase
 from objdream.core.storage.annotation_status import FLAG_SCORE
 from objdream.core.storage.annotations import Annotation
-from tests.support import BLUE, GREEN, RED, drawn_scene
+from tests.support import BLUE, GREEN, RED, drawn_scene, iou
 
 
 def assessed(frames, masks, starts=None):
+    """Assesses the tracks of an episode. Its frames are labelled as far as `masks` goes."""
     phrases = [Phrase(text=f"thing {n}") for n in range(masks.shape[1])]
-    annotation = Annotation.from_masks(phrases, "", masks.shape[2:], np.ones(masks.shape[:2], bool), masks)
+    labelled = np.tile(np.arange(len(frames))[:, None] < len(masks), len(phrases))
+    annotation = Annotation.from_masks(phrases, "", masks.shape[2:], labelled, masks)
     return assess(annotation, frames, starts or [[0]] * len(phrases))
 
 
-def reasons(*scene):
+def scored(*scene):
     tracks = score_tracks({0: assessed(*scene)})[0]
-    assert all(bool(track.reasons) == (track.score < FLAG_SCORE) for track in tracks)
-    return [track.reasons for track in tracks]
+    for track in tracks:
+        assert set(track.reasons) <= set(REASONS)
+        assert bool(set(track.reasons) - UNCHECKED) == (track.score < FLAG_SCORE)
+    return tracks
+
+
+def reasons(*scene):
+    return [track.reasons for track in scored(*scene)]
 
 
 @pytest.fixture
@@ -35,6 +44,36 @@ def test_each_corruption_is_named(scene):
     assert reasons(*scene) == [[], []]
     for kind, n, masks in corrupted(scene[1], np.random.default_rng(0)):
         assert names.get(kind, kind) in reasons(scene[0], masks)[n]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_frame_is_the_first_in_which_a_mask_is_wrong(scene, seed):
+    frames, truth = scene
+    for kind, n, masks in corrupted(truth, np.random.default_rng(seed)):
+        overlap = iou(masks[:, n], truth[:, n])
+        latest = np.argmax(overlap <= max(0.4, overlap.min()))
+        assert np.argmax(overlap < 1) <= scored(frames, masks)[n].frame <= latest, kind
+
+
+@pytest.mark.parametrize(("length", "reason"), [(0, "no masks"), (1, "not tracked"), (5, "not tracked")])
+def test_an_episode_that_is_not_tracked_ranks_below_good_tracks_and_is_not_flagged(scene, length, reason):
+    frames, masks = scene
+    for track in scored(frames, masks[:length]):
+        assert track.reasons == [reason] and FLAG_SCORE <= track.score < min(good.score for good in scored(*scene))
+
+
+def test_a_box_in_the_last_frame_does_not_make_a_good_track(scene):
+    frames, masks = scene
+    masks[:-1, 0] = False
+    late, _ = scored(frames, masks, [[29], [0]])
+    assert (late.reasons, late.frame) == (["not tracked"], 29)
+
+
+@pytest.mark.parametrize("seen", [0, 1])
+def test_a_tracked_object_with_a_mask_in_one_frame_or_none_is_lost(seen):
+    frames, masks = drawn_scene(30, [(RED, lambda t: (5, 10) if t == 0 else (60, 60))])
+    masks[seen:] = False
+    assert [(track.reasons, track.frame) for track in scored(frames, masks)] == [(["lost"], seen)]
 
 
 def test_being_covered_or_leaving_the_picture_is_no_fault():
@@ -57,7 +96,7 @@ def test_a_drawn_box_is_no_jump_and_a_missing_one_is_flagged(scene):
 
 def test_a_track_unlike_its_phrase_elsewhere_is_flagged():
     colours = [RED, (205, 45, 40), (235, 25, 35), GREEN, (215, 30, 20)]
-    episodes = {n: assessed(*drawn_scene(1, [(colour, lambda t: (9, 9))])) for n, colour in enumerate(colours)}
+    episodes = {n: assessed(*drawn_scene(2, [(colour, lambda t: (9, 9))])) for n, colour in enumerate(colours)}
     assert {n: track.reasons for n, [track] in score_tracks(episodes).items() if track.reasons} == {
         3: ["unlike other episodes"]
     }

@@ -7,16 +7,24 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
 from objdream.annotate.colours import LEVELS, changed, colour_bins, colour_histogram, palette
+from objdream.annotate.reasons import NO_MASKS, NOT_TRACKED, UNCHECKED
 from objdream.core.config.schema import Strict
 from objdream.core.data.phrases import split_side
 from objdream.core.storage.annotation_status import TrackQuality
 from objdream.core.storage.annotations import Annotation
+from objdream.core.utils.files import digest
 
+SCORING_HASH = digest([Path(__file__).with_name(name).read_text("utf-8") for name in ("quality.py", "colours.py")])
+"""A hash of the code that measures tracks. It belongs in the key of a cached `Assessment`, which it then outdates."""
+
+CERTAIN = 10.0  # The measure of a failure that is beyond doubt.
+BRIEF = 0.05  # A track that has a mask in less than this fraction of its frames has lost its object.
 SAMPLES = 256  # The number of pixels that are sampled from each mask.
 LASTING = 0.1  # A failure must last for this fraction of the episode, because a brief one does little harm.
 SUBSTANTIAL = 0.3  # An object that is being covered shrinks below this fraction of its usual area before it vanishes.
@@ -42,9 +50,14 @@ class Assessment(Strict):
     key: str
     """A hash of the track's phrase, index and geometry."""
     measures: dict[str, tuple[float, int]]
-    """The highest measure of each kind of failure, and the frame of that peak. A measure above 1 flags the track."""
+    """The highest measure of each kind of failure, and the frame in which that failure starts.
+
+    A measure above 1 flags the track. The frame of a lower measure is that of its peak.
+    """
     colours: dict[int, float]
     """The colour histogram of the mask at the track's latest box, as the fraction of pixels by bin index."""
+    box_frame: int
+    """The frame of the track's latest box."""
 
 
 def assess(
@@ -62,18 +75,35 @@ def assess(
     span = max(2, round(LASTING * length))
     assessments = []
     for n, phrase in enumerate(annotation.phrases):
-        measures: dict[str, tuple[float, int]] = {}
+        series: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(length))
         for start, end in itertools.pairwise([*box_frames[n], length] if length else []):
-            series = _failure_measures(boxes[start:end], n, areas[start:end, n], evidence[:, start:end, n], span)
-            for kind, values in series.items():
-                peak = float(values.max()), start + int(values.argmax())
-                measures[kind] = max(measures.get(kind, (0.0, 0)), peak)
+            part = _failure_measures(boxes[start:end], n, areas[start:end, n], evidence[:, start:end, n], span)
+            for kind, values in part.items():
+                series[kind][start:end] = values
+        measures = {kind: (float(values.max()), _onset(values)) for kind, values in series.items()}
+        # A measure of exactly 1 ranks a track below every good one, but does not flag it.
         if not box_frames[n]:
-            measures["not found"] = np.finfo(np.float16).max.item(), 0
+            measures["not found"] = CERTAIN, 0
+        elif not length:
+            measures[NO_MASKS] = 1.0, box_frames[n][0]
+        elif length < len(annotation.labelled) or length - box_frames[n][0] < span:
+            measures[NOT_TRACKED] = 1.0, box_frames[n][0]
         key = hashlib.sha256(f"{phrase} {n}".encode() + annotation.geometry[:, n].tobytes()).hexdigest()[:16]
         colours = {int(index): float(first_histograms[n, index]) for index in np.flatnonzero(first_histograms[n])}
-        assessments.append(Assessment(phrase=phrase, key=key, measures=measures, colours=colours))
+        box_frame = max(box_frames[n], default=0)
+        assessments.append(Assessment(phrase=phrase, key=key, measures=measures, colours=colours, box_frame=box_frame))
     return assessments
+
+
+def _onset(values: np.ndarray) -> int:
+    """Returns the frame in which a failure starts, or the frame with the highest measure if there is no failure.
+
+    A failure may build up slowly, so it starts where its measure was last half of the way from its first value to 1.
+    """
+    if values.max() <= 1:
+        return int(values.argmax())
+    before = values[: np.argmax(values > 1)]
+    return int(np.flatnonzero(before <= (values[0] + 1) / 2).max(initial=-1)) + 1
 
 
 def _pixel_evidence(
@@ -136,7 +166,7 @@ def _failure_measures(
     visible = areas > 0
     foreign, scenery, stayed, replaced = evidence
     if not visible[0]:
-        return {"lost": np.array([10.0])}
+        return {"lost": CERTAIN * ~visible}
 
     def lasting(values: np.ndarray) -> np.ndarray:
         """Returns for each frame the minimum of the `span` values that start there."""
@@ -147,6 +177,7 @@ def _failure_measures(
     # A mask that shrinks to a few pixels and stays so small has also lost its object.
     collapsed = np.r_[0, lasting(np.divide(1, areas, np.zeros_like(areas), where=visible))[1:] * areas[:-1]] / 5
     collapsed *= np.r_[0, areas[:-1]] > SUBSTANTIAL * areas[0]
+    is_brief = len(areas) >= span and visible.sum() < max(2, BRIEF * len(areas))
 
     centres = (boxes[..., :2] + boxes[..., 2:]) / 2
     sides = boxes[..., 2:] - boxes[..., :2]
@@ -166,7 +197,7 @@ def _failure_measures(
     largest_before = np.maximum.accumulate(np.r_[areas[0], areas[:-1]])
     is_substantial = areas > SUBSTANTIAL * usual_area
     return {
-        "lost": np.maximum(vanished * lasting(~visible), collapsed),
+        "lost": np.max([vanished * lasting(~visible), collapsed, CERTAIN * is_brief * ~visible], 0),
         "jumped": jumps * (took_over < 0.5),
         "swapped": np.maximum((took_over - kept_place) / 0.3 * was_visible, lasting(coincides) / SAME_BOX),
         "leaked": np.maximum(lasting(leak), lasting(areas) / largest_before / SUDDEN_GROWTH),
@@ -180,7 +211,8 @@ def score_tracks(episodes: Mapping[int, Sequence[Assessment]]) -> dict[int, list
     """Returns the score of every track, by episode index.
 
     The score combines the track's measures with a comparison to the tracks of the same phrase in other episodes. With m
-    as the highest of all these measures, the score is 1 / (1 + m ** 4), so a measure above 1 gives under 0.5.
+    as the highest of all these measures, the score is 1 / (1 + m ** 4), so a measure above 1 gives under 0.5. A track
+    with too few masks to be judged scores exactly 0.5, unless the masks that it has are flagged.
     """
     by_name = defaultdict(list)
     for index, tracks in episodes.items():
@@ -193,9 +225,11 @@ def score_tracks(episodes: Mapping[int, Sequence[Assessment]]) -> dict[int, list
         outlier_measures |= dict(zip(track_ids, values, strict=True))
 
     def scored(index: int, n: int, track: Assessment) -> TrackQuality:
-        measures = track.measures | {"unlike other episodes": (outlier_measures.get((index, n), 0.0), 0)}
+        measures = track.measures | {"unlike other episodes": (outlier_measures.get((index, n), 0.0), track.box_frame)}
         worst, frame = max(measures.values())
-        reasons = [kind for kind in sorted(measures, key=measures.__getitem__, reverse=True) if measures[kind][0] > 1]
+        failures = [kind for kind in sorted(measures, key=measures.__getitem__, reverse=True) if measures[kind][0] > 1]
+        frame = min((measures[kind][1] for kind in failures), default=frame)
+        reasons = failures or sorted(UNCHECKED & measures.keys())
         key = f"{index}:{track.key}"
         return TrackQuality(phrase=track.phrase, key=key, score=1 / (1 + worst**4), reasons=reasons, frame=frame)
 
