@@ -1,18 +1,25 @@
 """Annotates a run's dataset: finds prompts, tracks masks, and scores the tracks. Unchanged work is not repeated."""
 
+import functools
+import shlex
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from objdream.annotate.activity import publishing_progress
+from objdream.annotate.corrections import corrected
+from objdream.annotate.found_boxes import Prompts, find_missing_boxes, with_found_boxes
 from objdream.annotate.grounding import complete_prompts, require_enough_slots
 from objdream.annotate.jobs import Jobs
 from objdream.annotate.original_sam2 import is_original
+from objdream.annotate.plans import TrackingPlan, make_plans, select_episodes
 from objdream.annotate.prompts import MaskedEpisodes
-from objdream.annotate.propagation import TrackingPlan, make_plans, propagate, select_episodes
-from objdream.annotate.quality import Assessment, assess, score_tracks
+from objdream.annotate.propagation import propagate
+from objdream.annotate.scoring import score_run
 from objdream.annotate.sources import SourceOptions, Sources
+from objdream.core.config.schema import Config
 from objdream.core.data.checks import check_dataset
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.joining import DATASET_STRIDE
@@ -20,14 +27,12 @@ from objdream.core.data.motion_problems import motion_problems
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import pin_revision
 from objdream.core.runtime.distributed import distributed_context
-from objdream.core.storage.annotation_status import AnnotationStatus, Quality, Review, TrackQuality
-from objdream.core.storage.annotations import Annotation, Annotations, annotation_path
-from objdream.core.storage.artifacts import read_header
+from objdream.core.storage.annotation_status import AnnotationStatus, Quality, Review
+from objdream.core.storage.annotations import Annotations
+from objdream.core.storage.artifacts import FORMAT_VERSION, read_header
 from objdream.core.storage.run import Run
 from objdream.core.storage.run_migration import upgrade
 from objdream.core.utils.progress import say
-
-SCORING_THREADS = 4
 
 
 def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Path] = ()) -> dict[str, Any]:
@@ -53,37 +58,54 @@ def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Pa
     for reason in dataset.faults.values():
         say(f"Left out: {reason}.")
 
-    with distributed_context(run) as distributed:
+    with distributed_context(run) as distributed, ExitStack() as stack:
+        if distributed.is_main:
+            stack.enter_context(publishing_progress(run.folder))
+            _upgrade_review(run.folder)
+        # The page may save a decision at any moment, and every process must work from the same decisions.
+        status = distributed.gather(AnnotationStatus(run.folder))[0]
         jobs = Jobs(run.folder, distributed)
-        prompts = complete_prompts(jobs, dataset, run.config, given, sources.phrases, sources.detects)
+        given = sources.identified(complete_prompts(jobs, dataset, run.config, given, sources.phrases, sources.detects))
+        prompts = corrected(given, status.review)
+        require_enough_slots(prompts, run.config)
+        found = {}
+        if run.config.annotate.by_example:
+            search = functools.partial(_search, jobs, dataset.with_faults(jobs.faults), camera, run.config)
+            found = find_missing_boxes(search, prompts, sources.found_earlier(camera), status)
+        prompts = with_found_boxes(prompts, found)
         dataset = dataset.with_faults(jobs.faults)
-        review = Review.load(run.folder)
         earlier_selection = sources.earlier.selection if sources.earlier else MaskedEpisodes()
-        selection = select_episodes(dataset, prompts, run.config, earlier_selection)
-        plans = make_plans(dataset, prompts, review, selection)
+        selection = select_episodes(dataset, prompts, status.corrections, run.config, earlier_selection)
+        plans = make_plans(dataset, prompts, status.corrections, selection)
         has_boxes = any(plan.length for plan in plans.values())
-        if not has_boxes and sources.detects:
+        if not has_boxes and sources.detects and not sources.has_detected(dataset, camera):
             raise ObjDreamError(
                 "the detector found no object in any episode: "
                 "lower the setting annotate.detector_threshold, or add --boxes FILE or --draw",
                 ErrorCode.NOT_FOUND,
             )
         if distributed.is_main:
-            Quality.load(run.folder).model_copy(update={"finished": False}).save(run.folder)
-            sources.store(dataset, camera, prompts, selection)
+            status.quality.model_copy(update={"finished": False}).save(run.folder)
+            sources.store(dataset, camera, given, found, selection)
             run.save()
         distributed.barrier()
+        _say_limit(plans, run.config)
         frames = propagate(jobs, plans, camera, run.config)
-        scores = _score(jobs, plans, camera)
+        quality = score_run(jobs, plans, camera, status.review)
         dataset = dataset.with_faults(jobs.faults)
         if distributed.is_main:
-            _save_scores(run, dataset, scores)
+            _save_scores(run, dataset, quality)
     status = AnnotationStatus(run.folder)
     flagged = sum(len(status.flagged(episode.index)) for episode in dataset)
+    firsts = [chain[0] for plan in plans.values() for chain in plan.prompts]
+    unboxed = sum(not any(chain[0].box for chain in plan.prompts) for plan in plans.values())
+    review = f"`objdream review --run {shlex.quote(str(run.folder))}`"
     if not has_boxes:
-        say(f"Draw each object's box in a few episodes with `objdream review --run {run.folder}`, then annotate again.")
-    elif flagged:
-        say(f"Training will ignore {flagged} doubtful tracks. Look at them with `objdream review --run {run.folder}`.")
+        say(f"No object has a box yet. Draw each object's box in one episode with {review}.")
+    elif unboxed:
+        say(f"{unboxed} of {len(plans)} episodes have no boxes, so they train the actions only.")
+    if has_boxes and flagged:
+        say(f"Training will ignore {flagged} doubtful tracks. Look at them with {review}.")
     return {
         "run": run.folder,
         "preset": run.config.preset,
@@ -92,10 +114,33 @@ def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Pa
         "episodes_left_out": list(dataset.faults.values()),
         "frames_tracked": frames,
         "phrases": sorted({prompt.phrase for episode_prompts in prompts.values() for prompt in episode_prompts}),
-        "tracks_without_a_box": sum(not chain[0].box for plan in plans.values() for chain in plan.prompts),
+        "tracks_found_by_example": sum(first.origin == "example" and bool(first.box) for first in firsts),
+        "tracks_without_a_box": sum(not first.box for first in firsts),
         "tracks_flagged": flagged,
         "seconds": time.monotonic() - started,
     }
+
+
+def _search(jobs: Jobs, dataset: Dataset, camera: str, config: Config, prompts: Prompts, exemplars: Prompts) -> Prompts:
+    return prompts
+
+
+def _say_limit(plans: dict[Episode, TrackingPlan], config: Config) -> None:
+    """Says so if `annotate.tracked_frames` keeps some episodes from being tracked, because a preset may have set it."""
+    whole = sum(plan.length == len(episode) for episode, plan in plans.items())
+    with_boxes = sum(any(chain[0].box for chain in plan.prompts) for plan in plans.values())
+    if whole < with_boxes and config.annotate.tracked_frames and not config.annotate.tracked_episodes:
+        say(
+            f"Only {whole} of {with_boxes} episodes are tracked to their end, to save time. "
+            "To track them all, add --set annotate.tracked_frames=null."
+        )
+
+
+def _upgrade_review(folder: Path) -> None:
+    """Rewrites an older `review.json`, whose boxes can be matched to objects only while the older scores exist."""
+    with Review.locked(folder) as review:
+        if review.format_version < FORMAT_VERSION:
+            review.save(folder)
 
 
 def _pin_tracker(source: str) -> str:
@@ -132,26 +177,10 @@ def _require_same_recordings(run: Run, dataset: Dataset, earlier: Sequence[Path]
             )
 
 
-def _score(jobs: Jobs, plans: dict[Episode, TrackingPlan], camera: str) -> dict[int, list[TrackQuality]]:
-    """Returns the quality of every track, by episode index."""
-    paths = {
-        episode: annotation_path(jobs.folder, episode.index) for episode in plans if episode.index not in jobs.faults
-    }
-
-    def measure(_: None, episode: Episode) -> list[dict[str, Any]]:
-        box_frames = [[prompt.frame for prompt in chain if prompt.box] for chain in plans[episode].prompts]
-        assessments = assess(Annotation.load(paths[episode]), episode.stream(camera), box_frames)
-        return [assessment.model_dump() for assessment in assessments]
-
-    keys = {episode: read_header(path).model_dump(include={"hash", "parents"}) for episode, path in paths.items()}
-    found = jobs.run_cached("Scoring tracks", keys, None, measure, SCORING_THREADS)
-    return score_tracks({index: [Assessment(**fields) for fields in tracks] for index, tracks in found.items()})
-
-
-def _save_scores(run: Run, dataset: Dataset, scores: dict[int, list[TrackQuality]]) -> None:
+def _save_scores(run: Run, dataset: Dataset, quality: Quality) -> None:
     """Deletes the annotations of episodes that have left the dataset, and saves the quality scores."""
     for index, path in Annotations(run.folder).paths.items():
-        if index not in scores and not dataset.may_contain(index):
+        if index not in quality.episodes and not dataset.may_contain(index):
             path.unlink()
     faults = {index: reason for index, reason in dataset.faults.items() if isinstance(index, int)}
-    Quality(episodes=scores, faults=faults).save(run.folder)
+    quality.model_copy(update={"faults": faults}).save(run.folder)

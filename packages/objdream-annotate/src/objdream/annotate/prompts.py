@@ -3,20 +3,21 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, StringConstraints
 
 from objdream.core.config.overrides import validate
-from objdream.core.config.schema import Strict
+from objdream.core.config.schema import Fraction, Strict
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
 from objdream.core.errors import ErrorCode, ObjDreamError
-from objdream.core.storage.annotation_status import Box
+from objdream.core.storage.quality import Box, Origin
 from objdream.core.utils.progress import say
 
 MAX_FILE_BYTES = 100 << 20
 EDGE_TOLERANCE = 0.05  # A box may reach past the edge of the frame by this fraction of the frame's side.
+DOUBTFUL = 0.5  # A box with more doubt than this flags its track.
 
 _Canonical = BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)
 
@@ -32,9 +33,35 @@ class Prompt(Strict):
     """The index of the frame that the box is in. Tracking starts, or starts again, at this frame."""
     before: Annotated[Literal["hidden", "unknown"], _Canonical] = "hidden"
     """The label of the earlier frames: "hidden" trains the object as invisible, and "unknown" leaves it unlabelled."""
+    object_id: Annotated[str, StringConstraints(max_length=64)] = ""
+    """The object's identity, which is the same in every episode. It is empty until `identity.identify` sets it."""
+    origin: Origin | None = None
+    """Where the box came from, or who said that there is none. It is None while nothing is known."""
+    doubt: Fraction = 0
+    """How likely it is that a box which a model found is wrong."""
+
+    @property
+    def is_from_user(self) -> bool:
+        return self.origin in ("file", "drawn")
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.doubt > DOUBTFUL
+
+    @property
+    def is_open(self) -> bool:
+        """Whether grounding by example may give this prompt a box."""
+        return not self.is_from_user and (self.box is None or self.is_doubtful)
 
     def as_phrase(self) -> Phrase:
         return Phrase(text=self.phrase, role=self.role)
+
+    def without_box(self, origin: Origin | None = None) -> Self:
+        return type(self)(phrase=self.phrase, role=self.role, box=None, object_id=self.object_id, origin=origin)
+
+    def as_given(self) -> dict[str, Any]:
+        """Returns the fields that a user's boxes file has, as JSON values."""
+        return self.model_dump(mode="json", exclude={"object_id", "origin", "doubt"})
 
 
 class MaskedEpisodes(Strict):
@@ -56,6 +83,8 @@ class BoxesFile(Strict):
     camera: str | None = None
     episodes: Annotated[dict[NonNegativeInt, list[Prompt]], Field(min_length=1)]
     """The prompts of each episode, by episode index."""
+    found: dict[NonNegativeInt, list[Prompt]] = Field(default_factory=dict)
+    """The prompts that were found by example. Each was used in place of the prompt in `episodes` with the same id."""
     detected_with: str | None = None
     """A hash of the settings with which the detector found the boxes, or None if the detector was not used."""
     own_episodes: list[NonNegativeInt] = Field(default_factory=list)
@@ -137,6 +166,17 @@ def box_fits(box: Box, size: tuple[int, int]) -> bool:
         -EDGE_TOLERANCE * side <= low < min(high, side) - 1 and 1 < high <= (1 + EDGE_TOLERANCE) * side
         for low, high, side in zip(box[:2], box[2:], size[::-1], strict=True)
     )
+
+
+def box_iou(first: Box | None, second: Box | None) -> float:
+    """Returns the intersection over union of two boxes, or 0 if either is missing."""
+    if not (first and second):
+        return 0.0
+    width = min(first[2], second[2]) - max(first[0], second[0])
+    height = min(first[3], second[3]) - max(first[1], second[1])
+    overlap = max(width, 0) * max(height, 0)
+    areas = sum((x1 - x0) * (y1 - y0) for x0, y0, x1, y1 in (first, second))
+    return overlap / (areas - overlap) if overlap else 0.0
 
 
 def in_slot_order(prompts: Sequence[Prompt], episode: Episode) -> list[Prompt]:

@@ -16,8 +16,9 @@ from objdream.core.config.overrides import validate
 from objdream.core.config.schema import Strict
 from objdream.core.data.video import video_writer
 from objdream.core.errors import ErrorCode, ObjDreamError
-from objdream.core.storage.annotation_status import AnnotationStatus, Box, DrawnBox, Quality, Review
+from objdream.core.storage.annotation_status import AnnotationStatus, Box, Quality, Review
 from objdream.core.storage.annotations import load_annotations
+from objdream.core.storage.review import PlacedBox as DrawnBox
 from objdream.core.storage.run import Run
 
 PAGE_FILES = {"": "text/html", "review.js": "text/javascript", "review.css": "text/css"}

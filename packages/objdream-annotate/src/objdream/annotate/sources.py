@@ -4,15 +4,18 @@ The command's options take priority over the prompts that the run has stored. Th
 boxes file lists their episode or is for another camera.
 """
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from objdream.annotate.identity import identify
 from objdream.annotate.prompts import BoxesFile, MaskedEpisodes, Prompt, check_boxes, in_slot_order, read_boxes
 from objdream.core.data.dataset import Dataset
 from objdream.core.errors import ErrorCode, ObjDreamError
-from objdream.core.storage.annotation_status import Review
+from objdream.core.storage.quality import Origin
+from objdream.core.storage.review import Review
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import digest, write_text
 from objdream.core.utils.progress import say
@@ -40,7 +43,7 @@ class Sources:
         detects: Whether the detector finds boxes for the episodes that have none.
         recordings: A hash of each episode's length and instruction, by episode index.
         replaced: The indices of the episodes whose hash has changed since the last annotation.
-        drawn: The episode index and phrase of each box that was drawn in review.
+        drawn: The episode index and object id of each box that was drawn in review.
         user_episodes: The indices of the episodes whose boxes came from the user. `given` sets this.
     """
 
@@ -48,9 +51,9 @@ class Sources:
         self.run = run
         self.options = options
         self.path = run.folder / PROMPTS_FILE
-        self.earlier = read_boxes(self.path) if self.path.exists() else None
+        self.earlier = read_prompts(run.folder) if self.path.exists() else None
         self.file = options.boxes or self._edited_file()
-        self.boxes = read_boxes(self.file) if self.file else None
+        self.boxes = _as_users(read_boxes(self.file)) if self.file else None
         self.phrases = list(options.phrases or (self.earlier.phrases if self.earlier else ()))
         used_detector = not self.earlier or bool(self.earlier.detected_with)
         self.detects = options.detect or (used_detector and not (options.boxes or options.draw))
@@ -60,7 +63,7 @@ class Sources:
         stored = self.earlier.recordings if self.earlier else {}
         self.replaced = {index for index, current in self.recordings.items() if stored.get(index, current) != current}
         self.review = Review.load(run.folder)
-        self.drawn = {(box.episode, box.phrase) for box in self.review.boxes}
+        self.drawn = {(box.episode, box.object_id) for box in self.review.boxes}
         self.user_episodes: set[int] = set()
         self._refuse_renumbered()
 
@@ -101,20 +104,47 @@ class Sources:
                 for episode in dataset
                 if episode.index in given
             }
-            objects = {prompt.phrase for prompts in given.values() for prompt in prompts if prompt.role == "object"}
-            for phrase in sorted(objects - set(self.phrases)):
-                say(f"Note: {phrase!r} is kept because it has boxes. To remove it, delete it from {self.path}.")
+            objects = {prompt for prompts in given.values() for prompt in prompts if prompt.role == "object"}
+            for phrase in sorted({prompt.phrase for prompt in objects if not self._names(prompt) & {*self.phrases}}):
+                say(
+                    f"Note: {phrase!r} is kept because it has boxes. "
+                    "To rename or remove it, use the page of `objdream review`."
+                )
         return given
 
-    def store(self, dataset: Dataset, camera: str, prompts: dict[int, list[Prompt]], selection: MaskedEpisodes) -> None:
+    def identified(self, prompts: dict[int, list[Prompt]]) -> dict[int, list[Prompt]]:
+        """Returns the prompts with the ids that their objects had in the last annotation, or with new ids."""
+        earlier = self.earlier.absent | self.earlier.episodes if self.earlier else {}
+        prompts = {index: _with_origin(prompts[index], "detector") for index in prompts}
+        return identify(prompts, earlier, self.review.edits)
+
+    def found_earlier(self, camera: str) -> dict[int, list[Prompt]]:
+        """Returns the prompts that the last annotation found by example, where the recording is still the same."""
+        found = self.earlier.found if self.earlier and self.earlier.camera == camera else {}
+        return {index: prompts for index, prompts in found.items() if index not in self.replaced}
+
+    def has_detected(self, dataset: Dataset, camera: str) -> bool:
+        """Returns whether the last annotation used the detector with the present settings."""
+        return bool(self.earlier and self.earlier.detected_with == self._detector_hash(dataset, camera))
+
+    def store(
+        self,
+        dataset: Dataset,
+        camera: str,
+        prompts: dict[int, list[Prompt]],
+        found: dict[int, list[Prompt]],
+        selection: MaskedEpisodes,
+    ) -> None:
         """Writes the prompts and their origin to the run's `prompts.json`, for the next annotation to reuse.
 
-        `selection` lists the episodes that get masks.
+        `prompts` must be without the corrections made in review, so that those can be undone. `found` holds the prompts
+        that were found by example, and `selection` lists the episodes that get masks.
         """
-        for index, phrase in sorted(self.drawn):
-            if index in prompts and all(prompt.phrase != phrase for prompt in prompts[index]):
-                say(f"Note: episode {index} no longer has {phrase!r}, so the box drawn for it is kept but not used.")
         earlier = self.earlier
+        added = {edit.object_id for edit in self.review.edits if edit.change == "add"}
+        for index, identity in sorted(self.drawn):
+            if index in prompts and identity not in added | {prompt.object_id for prompt in prompts[index]}:
+                say(f"Note: episode {index} has lost an object, so the box drawn for it is kept but not used.")
         if earlier and earlier.camera != camera:
             kept = self.path.with_name(f"prompts-{_hash(earlier)}.json")
             write_text(kept, earlier.model_dump_json(indent=1))
@@ -127,6 +157,7 @@ class Sources:
         stored = BoxesFile(
             camera=camera,
             episodes=prompts,
+            found=found,
             detected_with=self._detector_hash(dataset, camera) if self.detects else None,
             own_episodes=sorted(self.user_episodes | set(filter(self._is_from_user, absent))) if self.detects else [],
             absent=absent,
@@ -154,7 +185,7 @@ class Sources:
         present = {episode.index for episode in dataset} - self.replaced
         reusable = {}
         for index, prompts in (earlier.absent | earlier.episodes).items():
-            is_drawn = any((index, prompt.phrase) in self.drawn for prompt in prompts)
+            is_drawn = any((index, prompt.object_id) in self.drawn for prompt in prompts)
             has_boxes = is_drawn or any(prompt.box for prompt in prompts)
             if not has_boxes and (self.boxes or self.options.phrases or self.options.detect):
                 continue  # This episode's phrases were inferred from other episodes, which may have changed.
@@ -167,10 +198,20 @@ class Sources:
 
         Any other object is left out, unless it has a box in `prompts` or a box drawn in review.
         """
-        wanted = {*self.phrases, *(phrase for episode, phrase in self.drawn if episode == index)}
-        kept = [prompt for prompt in prompts if prompt.box or prompt.role == "robot" or prompt.phrase in wanted]
-        known = {prompt.phrase for prompt in kept}
+        kept = [
+            prompt
+            for prompt in prompts
+            if prompt.box
+            or prompt.role == "robot"
+            or (index, prompt.object_id) in self.drawn
+            or self._names(prompt) & {*self.phrases}
+        ]
+        known = {name for prompt in kept for name in self._names(prompt)}
         return kept + [Prompt(phrase=phrase, box=None) for phrase in self.phrases if phrase not in known]
+
+    def _names(self, prompt: Prompt) -> set[str]:
+        """Returns the prompt's phrase, together with every phrase that its object was given in review."""
+        return {prompt.phrase, *(edit.phrase for edit in self.review.edits if edit.object_id == prompt.object_id)}
 
     def _is_from_user(self, index: int) -> bool:
         """Returns whether an episode's stored boxes came from the user, and not from the detector."""
@@ -197,7 +238,9 @@ class Sources:
 
         This can happen because deleting an episode can renumber the episodes after it.
         """
-        reviewed = self.replaced & {*self.review.excluded, *(index for index, _ in self.drawn)}
+        review = self.review
+        marked = {entry.episode for entry in (*review.boxes, *review.discarded, *review.absent)}
+        reviewed = self.replaced & {*review.excluded, *marked, *(edit.episode for edit in review.edits)}
         earlier = self.earlier.episodes if self.earlier else {}
         unlisted = self.replaced - set(self.boxes.episodes if self.boxes else ())
         boxed = {
@@ -222,4 +265,38 @@ class Sources:
 
 
 def _hash(boxes: BoxesFile) -> str:
-    return digest(boxes.model_dump(mode="json", include={"camera", "episodes"}))
+    episodes = {str(index): [prompt.as_given() for prompt in prompts] for index, prompts in boxes.episodes.items()}
+    return digest({"camera": boxes.camera, "episodes": episodes})
+
+
+def read_prompts(folder: Path) -> BoxesFile:
+    """Reads a run's `prompts.json`. Before format version 6 it had no ids and origins, so these are filled in."""
+    stored = read_boxes(folder / PROMPTS_FILE)
+    own = set(stored.own_episodes)
+    prompts = stored.absent | stored.episodes
+    if all(prompt.object_id and (prompt.origin or not prompt.box) for prompt in itertools.chain(*prompts.values())):
+        return stored
+    for index in prompts:
+        prompts[index] = _with_origin(
+            prompts[index], "detector" if stored.detected_with and index not in own else "file"
+        )
+    prompts = identify(prompts)
+    parts = {name: {index: prompts[index] for index in getattr(stored, name)} for name in ("episodes", "absent")}
+    return stored.model_copy(update=parts)
+
+
+def _with_origin(prompts: list[Prompt], origin: Origin) -> list[Prompt]:
+    """Returns the prompts with `origin` given to each box that has none."""
+    return [
+        prompt.model_copy(update={"origin": prompt.origin or origin}) if prompt.box else prompt for prompt in prompts
+    ]
+
+
+def _as_users(boxes: BoxesFile) -> BoxesFile:
+    """Marks a boxes file's prompts as the user's, including those without a box, unless the file states an origin."""
+
+    def marked(prompt: Prompt) -> Prompt:
+        is_stated = "origin" in prompt.model_fields_set and (prompt.origin or not prompt.box)
+        return prompt if is_stated else prompt.model_copy(update={"origin": "file"})
+
+    return boxes.model_copy(update={"episodes": {index: [*map(marked, own)] for index, own in boxes.episodes.items()}})

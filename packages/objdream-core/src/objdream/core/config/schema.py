@@ -154,6 +154,10 @@ class AnnotateConfig(Strict):
     """The Grounding DINO model that finds a box for each phrase."""
     detector_threshold: Fraction = 0.3
     """The lowest score of the detector at which a phrase counts as found."""
+    by_example: bool = True
+    """Whether an object that has a box in some episodes is searched for in the others, by its appearance."""
+    matcher: str = "facebook/dinov2-small"
+    """The DINOv2 model whose features find an object from its box in another episode."""
     tracker: str = "facebook/sam2.1-hiera-small"
     """The SAM2 model that propagates masks. An original `.pt` checkpoint runs through the `sam2` package."""
     tracker_size: Pixels = 224
@@ -164,7 +168,10 @@ class AnnotateConfig(Strict):
     """How strongly the tracker avoids a mask that has suddenly grown. With 0 it chooses as SAM2 does."""
     tracked_episodes: Count | None = None
     """Masks are propagated through only this many episodes, and the others get a mask where they have a box. If unset,
-    all are tracked."""
+    `tracked_frames` decides."""
+    tracked_frames: Count | None = None
+    """Masks are propagated through as many episodes as have about this many frames together, and through at least one.
+    If this and `tracked_episodes` are unset, all episodes are tracked."""
     masked_episodes: Count | None = None
     """Only this many of the episodes that are not tracked get a mask where they have a box, and the others keep only
     their phrases. If unset, all get one."""

@@ -3,62 +3,15 @@
 A track is the sequence of one object's masks through an episode.
 """
 
+from functools import cached_property
 from pathlib import Path
 
-from pydantic import Field, NonNegativeInt
+from objdream.core.storage.quality import AppliedBox, Box, Quality, TrackQuality
+from objdream.core.storage.review import Corrections, Review
 
-from objdream.core.config.schema import Fraction, Strict
-from objdream.core.storage.artifacts import Document
+__all__ = ["FLAG_SCORE", "AnnotationStatus", "Box", "Quality", "Review", "TrackQuality"]
 
 FLAG_SCORE = 0.5  # a track with a lower quality score is flagged, and training ignores it
-
-Box = tuple[float, float, float, float]
-
-
-class TrackQuality(Strict):
-    """The quality score of one track, with the reasons for a low score."""
-
-    phrase: str
-    key: str
-    """A hash of the track's masks. Review accepts a track by this key, so the acceptance ends when the masks change."""
-    score: Fraction
-    reasons: list[str]
-    frame: int
-    """The index of the frame in which the track looks worst."""
-
-
-class Quality(Document):
-    """The contents of `quality.json`, which `objdream annotate` writes: the scores of every episode's tracks."""
-
-    FILE = "quality.json"
-
-    episodes: dict[int, list[TrackQuality]] = Field(default_factory=dict)
-    faults: dict[int, str] = Field(default_factory=dict)
-    """The error message of every episode that could not be annotated, by episode index."""
-    finished: bool = True
-    """Whether the scores cover all masks. It is false while annotation is running, or after it was interrupted."""
-
-
-class DrawnBox(Strict):
-    """A box that a person drew in review to correct a track, as x0, y0, x1, y1 in pixels."""
-
-    episode: NonNegativeInt
-    track: NonNegativeInt
-    phrase: str
-    frame: NonNegativeInt
-    box: Box
-
-
-class Review(Document):
-    """The contents of `review.json`: the decisions that a person made in `objdream review`."""
-
-    FILE = "review.json"
-
-    accepted: list[str] = Field(default_factory=list)
-    """The keys of tracks that are trusted whatever their score."""
-    excluded: list[int] = Field(default_factory=list)
-    """The indices of the episodes that are left out of training."""
-    boxes: list[DrawnBox] = Field(default_factory=list)
 
 
 class AnnotationStatus:
@@ -67,9 +20,50 @@ class AnnotationStatus:
     def __init__(self, run: Path) -> None:
         self.quality = Quality.load(run)
         self.review = Review.load(run)
-        self._accepted = set(self.review.accepted)
+        self.corrections = Corrections(self.review)
+        self.accepted = set(self.review.accepted)
 
     def flagged(self, episode: int) -> list[int]:
-        """Returns the indices of the episode's tracks that training ignores: low-scoring ones that nobody accepted."""
-        tracks = enumerate(self.quality.episodes.get(episode, ()))
-        return [index for index, track in tracks if track.score < FLAG_SCORE and track.key not in self._accepted]
+        """Returns the indices of the episode's tracks that training ignores.
+
+        These are the low-scoring tracks that nobody accepted, and the tracks that a correction has outdated.
+        """
+        return [
+            index
+            for index, track in enumerate(self.quality.episodes.get(episode, ()))
+            if (track.score < FLAG_SCORE and track.key not in self.accepted) or self.is_outdated(episode, track)
+        ]
+
+    def is_outdated(self, episode: int, track: TrackQuality) -> bool:
+        """Returns whether the track has been corrected in review since its masks were made."""
+        is_absent = (episode, track.object_id) in self.corrections.absent
+        if is_absent != track.is_absent or self.corrections.is_removed(episode, track.object_id):
+            return True
+        if track.boxes is None:
+            return False
+        drawn = [(box.frame, box.box) for box in self.corrections.drawn(episode, track.object_id)]
+        return (
+            drawn != [(box.frame, box.box) for box in track.boxes if box.origin == "drawn"]
+            or not all(self.stands(episode, track.object_id, box) for box in track.boxes)
+            or (any(box.origin == "example" for box in track.boxes) and track.object_id not in self._exemplified)
+        )
+
+    def stands(self, episode: int, object_id: str, box: AppliedBox) -> bool:
+        """Returns whether a box that was tracked from has not since been removed in review."""
+        if box.origin == "drawn":
+            return any(
+                (box.frame, box.box) == (own.frame, own.box) for own in self.corrections.drawn(episode, object_id)
+            )
+        discarded = self.corrections.discarded(episode, object_id)
+        return all((box.frame, box.box) != (wrong.frame, wrong.box) for wrong in discarded)
+
+    @cached_property
+    def _exemplified(self) -> set[str]:
+        """The ids of the objects that still have one of the boxes from which they were found in other episodes."""
+        return {
+            track.object_id
+            for episode, tracks in self.quality.episodes.items()
+            for track in tracks
+            for box in track.boxes or ()
+            if box.origin != "example" and self.stands(episode, track.object_id, box)
+        }

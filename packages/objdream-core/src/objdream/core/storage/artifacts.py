@@ -21,7 +21,7 @@ from objdream.core.errors import ErrorCode, ObjDreamError, first_line
 from objdream.core.storage.migration import migrated
 from objdream.core.utils.files import atomic, write_text
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 HEADER_KEY = "objdream"
 CHECKSUM_KEY = "objdream_sha256"  # the metadata key that holds the checksum of the header's text
 
@@ -61,7 +61,12 @@ class Document(Strict):
         except (ValueError, RecursionError) as error:
             raise ObjDreamError(f"{path} is not valid JSON: {error}", ErrorCode.DAMAGED_FILE) from None
         _check_version(values, path)
-        return validate(cls, migrated(values), str(path), ErrorCode.DAMAGED_FILE)
+        return validate(cls, cls.migrate(values, path), str(path), ErrorCode.DAMAGED_FILE)
+
+    @classmethod
+    def migrate(cls, values: Any, path: Path) -> Any:
+        """Converts the JSON `values` that were read from `path` to the current format."""
+        return migrated(values)
 
     def save(self, folder: Path) -> None:
         """Writes the document to the file named `FILE` in `folder`."""

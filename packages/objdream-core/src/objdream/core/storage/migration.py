@@ -1,5 +1,7 @@
 """Converts a header or JSON document of an older format version to the current one, while it is being read."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from objdream.core.config.overrides import merge, preset_config, validate
@@ -43,14 +45,53 @@ _BEFORE_4 = {
 
 
 def migrated(document: Any) -> Any:
-    """Returns the document in the current format. Only documents that have a `config` differ between versions."""
+    """Returns a header, or a document that has a `config`, in the current format. Any other is returned unchanged."""
     if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
         return document
     if document.get("format_version") in (1, 2, 3):
         document = _to_version_4(document)
     if document.get("format_version") in (1, 2, 3, 4):
         document = _to_version_5(document)
+    if document.get("format_version") in (1, 2, 3, 4, 5):
+        # Finding more boxes would change the masks that an older run was trained on.
+        document = document | {"config": merge(document["config"], {"annotate.by_example": False})}
     return document
+
+
+def object_id(phrase: str, number: int = 0) -> str:
+    """Returns the id of a new object. `number` tells apart the objects that were first given the same phrase.
+
+    Versions before 6 stored no ids, so their files agree on an object only through this function.
+    """
+    return digest(phrase, number)[:10]
+
+
+def identified_tracks(quality: Any) -> Any:
+    """Returns the contents of a `quality.json` with an object id for every track, which version 6 added."""
+    with suppress(AttributeError, KeyError, TypeError):  # Validation reports a malformed file.
+        for tracks in quality["episodes"].values():
+            phrases = [track["phrase"] for track in tracks]
+            for n, track in enumerate(tracks):
+                if "object_id" not in track:
+                    track["object_id"] = object_id(phrases[n], phrases[:n].count(phrases[n]))
+    return quality
+
+
+def identified_boxes(review: Any, read_phrases: Callable[[], dict[int, list[str]]]) -> Any:
+    """Returns the contents of a `review.json` in which every drawn box names its object by id, as from version 6 on.
+
+    Older boxes have a phrase, and a position that tells equal phrases apart. `read_phrases` returns the phrases of each
+    episode's tracks.
+    """
+    with suppress(AttributeError, KeyError, TypeError):  # Validation reports a malformed file.
+        old = [box for box in review["boxes"] if "object_id" not in box]
+        phrases = read_phrases() if old else {}
+        for box in old:
+            phrase = box.pop("phrase")
+            track = box.pop("track")
+            matches = [n for n, text in enumerate(phrases.get(box["episode"], ())) if text == phrase]
+            box["object_id"] = object_id(phrase, matches.index(track) if track in matches else 0)
+    return review
 
 
 def _to_version_5(document: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ REESTIMATE_FACTOR = 1.3  # a new estimate is printed when the total time has cha
 
 _console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 _console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, only the first process prints
+_watchers: list[Callable[[str, float, float], None]] = []
 
 
 def format_duration(seconds: float) -> str:
@@ -41,6 +42,16 @@ def silence() -> Iterator[None]:
 
 
 @contextmanager
+def watching(watcher: Callable[[str, float, float], None]) -> Iterator[None]:
+    """Calls `watcher(title, done, total)` whenever a progress bar starts or moves during the block."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+@contextmanager
 def progress(title: str, total: float, done: float = 0, estimates: bool = False) -> Iterator[Callable[..., None]]:
     """Shows a progress bar, and yields the function `advance(amount=1, note="")` that moves it.
 
@@ -57,9 +68,14 @@ def progress(title: str, total: float, done: float = 0, estimates: bool = False)
     logged = time.monotonic()
     estimate = _TimeEstimate(title, total) if estimates else None
 
+    def notify() -> None:
+        for watcher in _watchers if total else ():
+            watcher(title, bar.tasks[0].completed, total)
+
     def advance(amount: float = 1, note: str = "") -> None:
         nonlocal logged
         bar.update(task, advance=amount, note=note)
+        notify()
         if estimate:
             estimate.update(bar.tasks[0].completed)
         if not _console.is_terminal and time.monotonic() - logged > LOG_INTERVAL_S:
@@ -67,6 +83,7 @@ def progress(title: str, total: float, done: float = 0, estimates: bool = False)
             say(f"{title} {bar.tasks[0].percentage:.0f}% {note}")
 
     with bar:
+        notify()
         yield advance
 
 
