@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from objdream.annotate.jobs import Jobs
-from objdream.annotate.prompts import Prompt, in_slot_order, with_grippers
+from objdream.annotate.prompts import DOUBTFUL, Prompt, in_slot_order, with_grippers
 from objdream.core.config.schema import Config
 from objdream.core.data.dataset import Dataset, Episode
-from objdream.core.data.phrases import GRIPPER, PhraseBook, canonical, slot_indices, split_side
+from objdream.core.data.phrases import PhraseBook, canonical, gripper_count, gripper_phrases, slot_indices, split_side
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.models.pretrained import locate_model
 from objdream.core.utils.progress import say
@@ -49,12 +49,12 @@ def complete_prompts(
     if uses_detector:
         wanted = {episode: named[episode.index] for episode in remaining if episode.index in named}
         found = detect_boxes(jobs, wanted, camera, config)
-    elif remaining:
-        say(f"{len(remaining)} of {len(dataset)} episodes have no boxes, so they train the actions only.")
     prompts = given | {
         episode.index: in_slot_order(found[episode.index], episode) for episode in remaining if episode.index in found
     }
-    grippers = _usual_grippers(given or prompts, book.grippers if given else None)
+    # Until a box tells the number of grippers, the actions must tell it.
+    assumed = gripper_phrases(1 if given or uses_detector else gripper_count(dataset[0].actions.shape[1]))
+    grippers = _usual_grippers(given or prompts, book.grippers if given else None) or assumed
     return {index: with_grippers(index, episode_prompts, grippers) for index, episode_prompts in prompts.items()}
 
 
@@ -72,14 +72,14 @@ def _usual_grippers(prompts: dict[int, list[Prompt]], count: int | None) -> tupl
 
     A user names every gripper at least once, so given boxes tell the count. A detector also finds grippers that are not
     there, so for detected boxes `count` is None, and every episode that has a gripper is considered. If no episode
-    qualifies, the result is a single gripper.
+    qualifies, the result is empty.
     """
     candidates = []
     for episode_prompts in prompts.values():
         grippers = tuple(prompt.phrase for prompt in episode_prompts if prompt.role == "robot")
         if len(grippers) == count or (count is None and grippers):
             candidates.append(grippers)
-    return statistics.mode(candidates or [(GRIPPER,)])
+    return statistics.mode(candidates or [()])
 
 
 def require_enough_slots(prompts: dict[int, list[Prompt]], config: Config) -> None:
@@ -162,4 +162,16 @@ def detect_boxes(jobs: Jobs, phrases: dict[Episode, list[str]], camera: str, con
     settings = config.annotate.detector, config.annotate.detector_threshold
     keys = {episode: (episode.fingerprint(camera), texts, settings) for episode, texts in phrases.items()}
     found = jobs.run_cached("Finding objects", keys, lambda: Detector(config), detect)
-    return {index: [Prompt(**fields) for fields in stored] for index, stored in found.items()}
+    return _trust_best_boxes({index: [Prompt(**fields) for fields in stored] for index, stored in found.items()})
+
+
+def _trust_best_boxes(prompts: dict[int, list[Prompt]]) -> dict[int, list[Prompt]]:
+    """Returns the prompts with each phrase's surest box not doubtful, so that it can be an exemplar for the others."""
+    boxed = (prompt for episode_prompts in prompts.values() for prompt in episode_prompts if prompt.box)
+    best = {prompt.phrase: prompt for prompt in sorted(boxed, key=lambda prompt: -prompt.doubt)}
+
+    def trusted(prompt: Prompt) -> Prompt:
+        is_best = prompt is best.get(prompt.phrase)
+        return prompt.model_copy(update={"doubt": min(prompt.doubt, DOUBTFUL)}) if is_best else prompt
+
+    return {index: list(map(trusted, episode_prompts)) for index, episode_prompts in prompts.items()}

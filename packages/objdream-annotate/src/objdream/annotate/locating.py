@@ -1,21 +1,21 @@
 """Assigns a detector's boxes to the phrases and the grippers, so that no two of them get the same box."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou, nms
 
-from objdream.annotate.prompts import Prompt
+from objdream.annotate.prompts import DOUBTFUL, Prompt
 from objdream.core.config.schema import ROBOT_SLOTS
 from objdream.core.data.dataset import Episode
-from objdream.core.data.phrases import GRIPPER, gripper_phrases, split_side
-from objdream.core.storage.annotation_status import Box
+from objdream.core.data.phrases import GRIPPER, gripper_count, gripper_phrases, split_side
 
 SAME_OBJECT_IOU = 0.5  # Two boxes that overlap this much are treated as one object.
 LATER_FRAMES = 8  # An object that is missing from the first frame is searched for in this many later frames.
-TWO_ARM_ACTION_WIDTH = 12  # A robot with fewer action dimensions is assumed to have one gripper.
+SURE_MARGIN = 0.1  # A box is doubtful unless its score exceeds the threshold by this much.
 
 # A detector takes a uint8 frame [H, W, 3] and a list of names. It returns boxes [Q, 4] in pixels, and the score of
 # each name for each box [len(names), Q].
@@ -35,7 +35,7 @@ def locate_objects(
     names = list(dict.fromkeys([*(split_side(phrase)[1] for phrase in phrases), GRIPPER]))
     objects = [Prompt(phrase=phrase, box=None) for phrase in phrases]
     grippers: list[Prompt] = []
-    expected_grippers = 2 if episode.actions.shape[1] >= TWO_ARM_ACTION_WIDTH else 1
+    expected_grippers = gripper_count(episode.actions.shape[1])
     for t in np.unique(np.linspace(0, len(episode), LATER_FRAMES + 1, endpoint=False, dtype=int)).tolist():
         boxes, scores = detect(episode.frame(camera, t), names)
         candidates = {}
@@ -44,7 +44,7 @@ def locate_objects(
             candidates[name] = torch.column_stack([boxes, score])[kept[score[kept] >= threshold]]
         # The detector may simply have missed the object until now, so the earlier frames stay unlabelled.
         late = {"frame": t, "before": "unknown"} if t else {}
-        found = [prompt.model_copy(update=late) for prompt in assign_boxes(phrases, candidates)]
+        found = [prompt.model_copy(update=late) for prompt in assign_boxes(phrases, candidates, threshold)]
         objects = [old if old.box or not new.box else new for old, new in zip(objects, found, strict=False)]
         if len(grippers) < expected_grippers:
             grippers = _merge_grippers(grippers, found[len(phrases) :])
@@ -66,11 +66,12 @@ def _merge_grippers(known: list[Prompt], found: list[Prompt]) -> list[Prompt]:
     return found
 
 
-def assign_boxes(phrases: Sequence[str], candidates: dict[str, Tensor]) -> list[Prompt]:
+def assign_boxes(phrases: Sequence[str], candidates: dict[str, Tensor], threshold: float = 0) -> list[Prompt]:
     """Returns a prompt for each phrase, followed by a prompt for each gripper from left to right.
 
     `candidates` maps each name to its boxes and scores [K, 5], with the highest score first. If two phrases match the
     same box, the phrase with the higher score gets that box. A phrase that is left with no box gets `box=None`.
+    The nearer a score is to `threshold`, the more doubtful its box is.
     """
     # A claim pairs a box with the index of its phrase. The grippers' indices follow those of the phrases.
     claims = []
@@ -92,19 +93,21 @@ def assign_boxes(phrases: Sequence[str], candidates: dict[str, Tensor]) -> list[
         if index not in taken and all(overlap < SAME_OBJECT_IOU for overlap in overlaps):
             taken[index] = box
     prompts = [
-        Prompt(phrase=text, box=_corners(taken[index]) if index in taken else None)
+        _detected(text, "object", taken[index], threshold) if index in taken else Prompt(phrase=text, box=None)
         for index, text in enumerate(phrases)
     ]
     grippers = [box for index, box in taken.items() if index >= len(phrases)][:ROBOT_SLOTS]
     grippers.sort(key=lambda box: box[0] + box[2])
     for text, box in zip(gripper_phrases(len(grippers)), grippers, strict=True):
-        prompts.append(Prompt(phrase=text, role="robot", box=_corners(box)))
+        prompts.append(_detected(text, "robot", box, threshold))
     return prompts
 
 
-def _corners(box: Tensor) -> Box:
-    x0, y0, x1, y1, _ = box.tolist()
-    return x0, y0, x1, y1
+def _detected(phrase: str, role: Literal["object", "robot"], box: Tensor, threshold: float) -> Prompt:
+    x0, y0, x1, y1, score = box.tolist()
+    sure = min(threshold + SURE_MARGIN, (threshold + 1) / 2)
+    doubt = float(np.interp(score, [threshold, sure, 1], [1, DOUBTFUL, 0]))
+    return Prompt(phrase=phrase, role=role, box=(x0, y0, x1, y1), origin="detector", doubt=doubt)
 
 
 def _left_to_right(boxes: Tensor) -> Tensor:

@@ -122,7 +122,9 @@ def annotate_run(run: Run, options: SourceOptions, earlier_datasets: Sequence[Pa
 
 
 def _search(jobs: Jobs, dataset: Dataset, camera: str, config: Config, prompts: Prompts, exemplars: Prompts) -> Prompts:
-    return prompts
+    from objdream.annotate.by_example import find_by_example  # It imports torchvision, which takes seconds.
+
+    return find_by_example(jobs, dataset, camera, config, prompts, exemplars)
 
 
 def _say_limit(plans: dict[Episode, TrackingPlan], config: Config) -> None:

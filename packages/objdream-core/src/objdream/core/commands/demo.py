@@ -2,6 +2,7 @@
 
 import json
 import time
+from typing import Any
 
 import click
 
@@ -22,14 +23,16 @@ from objdream.core.cli import Options, Result, command
 def demo(options: Options, demonstrations: int, episodes: int) -> Result:
     """Collect, annotate, train, export and evaluate on a simulated tabletop.
 
-    The demo uses the `tiny` preset and needs no GPU. The dataset and the report are written to the run folder. If the
-    demo is interrupted, run the same command again to resume it.
+    The demo uses the `tiny` preset and needs no GPU. It gives each object one box, and the other episodes' boxes are
+    found by example. The dataset and the report are written to the run folder. If the demo is interrupted, run the same
+    command again to resume it.
 
     \b
     Example:
       objdream demo --run first_try
     """
     from objdream.core.commands.subcommands import objdream
+    from objdream.core.utils.files import write_text
     from objdream.core.utils.progress import say
 
     options.check_settings()
@@ -41,7 +44,9 @@ def demo(options: Options, demonstrations: int, episodes: int) -> Result:
     settings += [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
     if not dataset.exists():
         objdream("collect", "tabletop", dataset, "--episodes", demonstrations)
-    objdream("annotate", dataset, "--boxes", dataset / "boxes.json", *settings, "--run", folder)
+    boxes = dataset / "one_box_each.json"
+    write_text(boxes, json.dumps(one_box_each(json.loads((dataset / "boxes.json").read_bytes()))))
+    objdream("annotate", dataset, "--boxes", boxes, *settings, "--run", folder)
     objdream("train", "--run", folder)
     objdream("export", "--onnx", "--run", folder)
     score = objdream("eval", "tabletop", "--backend", "onnx", "--episodes", episodes, "--run", folder)
@@ -51,3 +56,19 @@ def demo(options: Options, demonstrations: int, episodes: int) -> Result:
     )
     kept = {key: score[key] for key in ("success_rate", "interval_95", "episodes", "report")}
     return kept | {"minutes": (time.monotonic() - started) / 60}
+
+
+def one_box_each(boxes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the contents of a boxes file with only each object's first box, as a user would have drawn it.
+
+    Only the episodes that have such a box are listed. Their other objects are left to be found by example.
+    """
+    episodes = {}
+    seen: set[str] = set()
+    for index, prompts in boxes["episodes"].items():
+        phrases = {prompt["phrase"] for prompt in prompts}
+        if phrases - seen:
+            to_find = {"box": None, "origin": "example"}
+            episodes[index] = [prompt | to_find if prompt["phrase"] in seen else prompt for prompt in prompts]
+        seen |= phrases
+    return boxes | {"episodes": episodes}

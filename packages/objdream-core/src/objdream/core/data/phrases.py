@@ -11,6 +11,7 @@ from objdream.core.errors import ObjDreamError
 
 GRIPPER = "robot gripper"
 MAX_PHRASE_CHARS = 200
+TWO_ARM_ACTION_WIDTH = 12  # A robot with fewer action dimensions is assumed to have one gripper.
 PREPOSITIONS = "on|onto|in|into|inside|to|at|from|under|over|above|below|beside|behind|near|next to|between|against"
 
 
@@ -30,6 +31,11 @@ def split_side(phrase: str) -> tuple[str, str]:
     """Splits a phrase into its side and the rest. "left cup" gives ("left", "cup"), and "cup" gives ("", "cup")."""
     match = re.fullmatch(r"(left|right) (.+)|(.+) on the (left|right)", phrase)
     return (match[1] or match[4], match[2] or match[3]) if match else ("", phrase)
+
+
+def gripper_count(action_width: int) -> int:
+    """Returns how many grippers a robot is assumed to have, where nothing but the width of its actions is known."""
+    return 2 if action_width >= TWO_ARM_ACTION_WIDTH else 1
 
 
 def gripper_phrases(count: int) -> list[str]:
