@@ -19,7 +19,6 @@ from objdream.annotate.tracker import Tracker
 from objdream.core import ObjDreamError, load_annotations, open_dataset
 from objdream.core.config.overrides import override, preset_config
 from objdream.core.models.parser import PhraseParser
-from objdream.core.models.pretrained import load_model_config
 from objdream.core.storage.artifacts import read_header
 from objdream.core.storage.run import Run
 from objdream.encoder.training import EncoderStage
@@ -35,8 +34,6 @@ from tests.support import (
     write_lerobot,
     write_video,
 )
-
-BERT = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def test_one_episode_is_tracked_and_the_others_get_their_first_frame(tabletop, annotated_run):
@@ -154,29 +151,6 @@ def test_two_processes_under_torchrun_give_the_result_of_one(scenes, tmp_path):
     )
     assert json.loads(done.stdout)["frames_tracked"] == 26
     assert stored(tmp_path) == expected
-
-
-@pytest.fixture(scope="module")
-def detector(tmp_path_factory):
-    """A small random checkpoint of the real class."""
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("detector")
-    swin = {"model_type": "swin", "embed_dim": 16, "depths": [1] * 4, "num_heads": [1] * 4, "out_indices": [2, 3, 4]}
-    bert = {
-        "model_type": "bert",
-        "hidden_size": 32,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "intermediate_size": 32,
-    }
-    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
-    config = transformers.GroundingDinoConfig(backbone_config=swin, text_config=bert, num_queries=30, **sizes)
-    transformers.GroundingDinoForObjectDetection(config).save_pretrained(folder)
-    images = transformers.GroundingDinoImageProcessor(size={"shortest_edge": 256, "longest_edge": 256})
-    transformers.GroundingDinoProcessor(images, load_model_config(transformers.AutoTokenizer, BERT)).save_pretrained(
-        folder
-    )
-    return folder
 
 
 def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, tmp_path, monkeypatch):

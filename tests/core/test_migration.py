@@ -28,4 +28,5 @@ def test_settings_of_version_3_keep_their_meaning():
     assert (config.policy.relative_actions, config.policy.prediction) == ("joints", "velocity")
     assert (config.stage2.committed_share, config.training.held_out) == (0.5, 0.05)
     assert {name for name, value in config.stage2.regularise if value} == {"identity", "words"}
-    assert migrated({"format_version": 5, "config": {}}) == {"format_version": 5, "config": {}}
+    assert not config.annotate.by_example
+    assert migrated({"format_version": 6, "config": {}}) == {"format_version": 6, "config": {}}

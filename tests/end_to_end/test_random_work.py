@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from objdream.annotate.review import ReviewAction, Reviewer
+from objdream.annotate.review.decisions import Decision, Decisions
 from objdream.core import load_annotations
 from objdream.core.cli import main
 from objdream.core.config.provenance import differences
@@ -111,11 +111,11 @@ class Walk:
 
     def draw(self):
         episode = int(self.rng.integers(5))
-        tracks = [track.phrase for track in Quality.load(self.project.run).episodes[episode]]
+        ids = {track.phrase: track.object_id for track in Quality.load(self.project.run).episodes[episode]}
         if Quality.load(self.project.run).finished and all(own != episode for own, _ in self.drawn):
             box = 12, row_of(episode), 28, row_of(episode) + 16
-            decision = ReviewAction(action="draw", episode=episode, track=tracks.index(BLOCK), frame=1, box=box)
-            Reviewer(Run.open(self.project.run)).decide(decision)
+            decision = Decision(action="draw", episode=episode, object_id=ids[BLOCK], frame=1, box=box)
+            Decisions(Run.open(self.project.run)).decide(decision)
             self.drawn.add((episode, 1))
             self.annotate()
 

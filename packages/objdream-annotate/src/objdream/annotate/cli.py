@@ -16,10 +16,13 @@ from objdream.core.cli import PATH, PRESETS, Options, Result, command
     "--phrases", metavar="LIST", help="The objects of every episode, separated by commas. The parser is then not used."
 )
 @click.option(
-    "--boxes", type=PATH, metavar="FILE", help="A JSON file of boxes to track from. The detector is then not used."
+    "--boxes",
+    type=PATH,
+    metavar="FILE",
+    help="A JSON file of boxes for some or all episodes, in place of the detector.",
 )
 @click.option(
-    "--draw", is_flag=True, help="Do not use the detector. Draw the boxes in `objdream review`, then annotate again."
+    "--draw", is_flag=True, help="Do not use the detector. Draw one box for each object in `objdream review`."
 )
 @click.option(
     "--detect", is_flag=True, help="Use the detector for episodes without boxes, in a run that used --boxes or --draw."
@@ -35,6 +38,8 @@ def annotate(
     detect: bool,
 ) -> Result:
     """Find each episode's objects and track their masks. This starts a run.
+
+    An object that has a box in one episode is found in the others by its appearance.
 
     If you run the command again, it annotates only the episodes that are new or whose inputs have changed. It keeps the
     boxes that you gave, unless a new boxes file replaces them.
@@ -72,24 +77,27 @@ def annotate(
 def review(options: Options, port: int, browser: bool) -> Result:
     """Check and correct the tracked masks in a web page.
 
-    The page lists the worst tracks first. Press Ctrl-C to stop the server.
+    The page lists the most doubtful tracks first. On it you can draw boxes, change the objects and track again. Press
+    Ctrl-C to stop the server.
 
     \b
     Examples:
       objdream review
       objdream review --port 8080 --no-browser
     """
-    from objdream.annotate.review import ReviewServer
-    from objdream.core.storage.annotation_status import Review
+    from objdream.annotate.review.server import ReviewServer
     from objdream.core.utils.progress import say
 
     run = options.open_run()
-    with ReviewServer(run, port) as server, contextlib.suppress(KeyboardInterrupt):
+    settings = [f"--config={options.config_file}"] if options.config_file else []
+    settings += [f"--set={assignment}" for assignment in options.assignments]
+    with ReviewServer(run, port, settings) as server, contextlib.suppress(KeyboardInterrupt):
         say(f"Review the tracks at {server.url} (press Ctrl-C to stop)")
         if browser:
             click.launch(server.url)
         server.serve_forever()
-    decided = Review.load(run.folder)
-    if decided.boxes:
-        say(f"To track from the drawn boxes, run `objdream annotate --run {run.folder}`.")
+    snapshot = server.snapshot()
+    decided = snapshot.status.review
+    if snapshot.listing["is_corrected"] or not snapshot.status.quality.finished:
+        say(f"To apply your corrections, run `{server.state()['command']}`.")
     return {"accepted": len(decided.accepted), "excluded_episodes": decided.excluded, "boxes_drawn": len(decided.boxes)}

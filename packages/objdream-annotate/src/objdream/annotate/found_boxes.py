@@ -1,10 +1,11 @@
 """Chooses the exemplars for grounding by example, and reconciles its boxes with those of the last annotation."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from objdream.annotate.corrections import is_discarded, with_drawn_boxes
 from objdream.annotate.prompts import Prompt, box_iou
-from objdream.core.storage.annotation_status import AnnotationStatus
+from objdream.core.storage.annotation_status import AnnotationStatus, Review
 
 UNCHANGED_IOU = 0.8  # A box that overlaps the earlier one this much is not worth tracking the episode again.
 
@@ -20,18 +21,16 @@ def find_missing_boxes(
     `earlier` is the result of the last annotation. A box from there is kept if the new box is almost the same, or if
     its track was accepted in review.
     """
-    exemplars: Prompts = {}
-    wanted: Prompts = {index: [] for index in prompts}
-    for index, episode_prompts in prompts.items():
-        for prompt in episode_prompts:
-            chain = with_drawn_boxes(prompt, status.corrections.drawn(index, prompt.object_id))
-            # A box drawn in a later frame corrects a track from there on, so the track still needs its first box.
-            wanted[index].append(chain[0] if chain[0].frame == 0 else prompt)
-            # An episode is often excluded because its boxes are wrong, but a drawn box was placed deliberately.
-            is_excluded = index in status.review.excluded
-            for link in chain:
-                if link.box and not link.is_open and (link.origin == "drawn" or not is_excluded):
-                    exemplars.setdefault(index, []).append(link)
+    chains = {
+        index: [with_drawn_boxes(prompt, status.corrections.drawn(index, prompt.object_id)) for prompt in own]
+        for index, own in prompts.items()
+    }
+    exemplars = _exemplars(chains, status.review)
+    # A box drawn in a later frame corrects a track from there on, so the track still needs its first box.
+    wanted = {
+        index: [chain[0] if chain[0].frame == 0 else prompt for prompt, chain in zip(own, chains[index], strict=True)]
+        for index, own in prompts.items()
+    }
     known = {exemplar.object_id for boxes in exemplars.values() for exemplar in boxes}
     targets = [
         (index, n)
@@ -52,6 +51,22 @@ def find_missing_boxes(
         if new != wanted[index][n] and not is_discarded(new, discarded):
             found.setdefault(index, []).append(new)
     return found
+
+
+def _exemplars(chains: dict[int, list[list[Prompt]]], review: Review) -> Prompts:
+    """Returns the trusted boxes among each episode's `chains`, with the most recently corrected episodes last.
+
+    The search tries the earliest exemplars in every episode, so this order lets it reuse most of its work.
+    """
+    exemplars: Prompts = {}
+    for index, episode_chains in chains.items():
+        for link in itertools.chain(*episode_chains):
+            # An episode is often excluded because its boxes are wrong, but a drawn box was placed deliberately.
+            if link.box and not link.is_open and (link.origin == "drawn" or index not in review.excluded):
+                exemplars.setdefault(index, []).append(link)
+    given = [index for index, links in exemplars.items() if any(link.origin != "drawn" for link in links)]
+    order = (*given, *(box.episode for box in review.boxes))
+    return {index: exemplars[index] for index in order if index in exemplars}
 
 
 def _reconciled(new: Prompt, old: Prompt, is_accepted: bool) -> Prompt:

@@ -12,7 +12,7 @@ from objdream.core.config.schema import Fraction, Strict
 from objdream.core.data.dataset import Dataset, Episode
 from objdream.core.data.phrases import MAX_PHRASE_CHARS, Phrase, canonical, mention_order
 from objdream.core.errors import ErrorCode, ObjDreamError
-from objdream.core.storage.quality import Box, Origin
+from objdream.core.storage.quality import AppliedBox, Box, Origin
 from objdream.core.utils.progress import say
 
 MAX_FILE_BYTES = 100 << 20
@@ -55,6 +55,10 @@ class Prompt(Strict):
 
     def as_phrase(self) -> Phrase:
         return Phrase(text=self.phrase, role=self.role)
+
+    def as_applied(self) -> AppliedBox:
+        """Returns the record of this prompt's box. The prompt must have a box and an origin."""
+        return AppliedBox(**self.model_dump(include=set(AppliedBox.model_fields)))
 
     def without_box(self, origin: Origin | None = None) -> Self:
         return type(self)(phrase=self.phrase, role=self.role, box=None, object_id=self.object_id, origin=origin)

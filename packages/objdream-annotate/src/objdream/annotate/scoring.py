@@ -12,7 +12,7 @@ from objdream.annotate.quality import SCORING_HASH, Assessment, assess, score_tr
 from objdream.core.data.dataset import Episode
 from objdream.core.storage.annotations import Annotation, annotation_path
 from objdream.core.storage.artifacts import read_header
-from objdream.core.storage.quality import AppliedBox, Quality, TrackQuality
+from objdream.core.storage.quality import Quality, TrackQuality
 from objdream.core.storage.review import Review
 from objdream.core.utils.files import digest
 
@@ -57,7 +57,7 @@ def score_run(jobs: Jobs, plans: dict[Episode, TrackingPlan], camera: str, revie
 def _with_boxes(track: TrackQuality, chain: list[Prompt], plan: TrackingPlan) -> TrackQuality:
     """Returns the track's score with its boxes. The score is lowered to reflect the doubt about the first box."""
     first = chain[0]
-    boxes = [AppliedBox(**link.model_dump(include=set(AppliedBox.model_fields))) for link in chain if link.box]
+    boxes = [link.as_applied() for link in chain if link.box]
     changes: dict[str, Any] = {"object_id": first.object_id, "boxes": boxes}
     if first.object_id in plan.absent:
         changes |= {"score": 1.0, "reasons": [ABSENT], "frame": 0, "is_absent": True}

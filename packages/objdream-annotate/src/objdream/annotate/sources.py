@@ -44,6 +44,7 @@ class Sources:
         recordings: A hash of each episode's length and instruction, by episode index.
         replaced: The indices of the episodes whose hash has changed since the last annotation.
         drawn: The episode index and object id of each box that was drawn in review.
+        boxed: The ids of the objects to which the user has given a box in any episode.
         user_episodes: The indices of the episodes whose boxes came from the user. `given` sets this.
     """
 
@@ -64,6 +65,9 @@ class Sources:
         self.replaced = {index for index, current in self.recordings.items() if stored.get(index, current) != current}
         self.review = Review.load(run.folder)
         self.drawn = {(box.episode, box.object_id) for box in self.review.boxes}
+        stored_prompts = itertools.chain(*self.earlier.episodes.values()) if self.earlier else ()
+        self.boxed = {prompt.object_id for prompt in stored_prompts if prompt.box and prompt.is_from_user}
+        self.boxed |= {identity for _, identity in self.drawn}
         self.user_episodes: set[int] = set()
         self._refuse_renumbered()
 
@@ -100,7 +104,7 @@ class Sources:
         self.user_episodes = {index for index in given if index in listed or self._is_from_user(index)}
         if self.options.phrases and not self.options.boxes:
             given = {
-                episode.index: in_slot_order(self._with_phrases(episode.index, given[episode.index]), episode)
+                episode.index: in_slot_order(self._with_phrases(given[episode.index]), episode)
                 for episode in dataset
                 if episode.index in given
             }
@@ -187,23 +191,25 @@ class Sources:
         for index, prompts in (earlier.absent | earlier.episodes).items():
             is_drawn = any((index, prompt.object_id) in self.drawn for prompt in prompts)
             has_boxes = is_drawn or any(prompt.box for prompt in prompts)
+            if self.options.phrases and not (self.boxes or self.detects):  # Its objects may be found by example.
+                has_boxes |= any(prompt.object_id in self.boxed for prompt in prompts)
             if not has_boxes and (self.boxes or self.options.phrases or self.options.detect):
                 continue  # This episode's phrases were inferred from other episodes, which may have changed.
             if index in present and (self._is_from_user(index) or is_drawn or detections_are_valid):
                 reusable[index] = prompts
         return reusable
 
-    def _with_phrases(self, index: int, prompts: list[Prompt]) -> list[Prompt]:
+    def _with_phrases(self, prompts: list[Prompt]) -> list[Prompt]:
         """Returns an episode's prompts with the objects of `--phrases` added.
 
-        Any other object is left out, unless it has a box in `prompts` or a box drawn in review.
+        Any other object is left out, unless it has a box in `prompts` or the user has given it a box anywhere.
         """
         kept = [
             prompt
             for prompt in prompts
             if prompt.box
             or prompt.role == "robot"
-            or (index, prompt.object_id) in self.drawn
+            or prompt.object_id in self.boxed
             or self._names(prompt) & {*self.phrases}
         ]
         known = {name for prompt in kept for name in self._names(prompt)}

@@ -15,8 +15,6 @@ from objdream.core.storage.migration import identified_boxes
 from objdream.core.storage.quality import Box, Quality
 from objdream.core.utils.files import digest
 
-CORRECTIONS = ("boxes", "discarded", "absent", "edits")  # The fields of `Review` that take effect only by tracking.
-
 
 class TrackId(Strict):
     """One object in one episode."""
@@ -80,7 +78,8 @@ class Review(Document):
     @property
     def corrections_hash(self) -> str:
         """A hash of the decisions that take effect only when the run is annotated again."""
-        return digest(self.model_dump(include=set(CORRECTIONS)))
+        marks = [sorted(mark.model_dump_json() for mark in own) for own in (self.boxes, self.discarded, self.absent)]
+        return digest(marks, [edit.model_dump() for edit in self.edits])
 
 
 class Corrections:
