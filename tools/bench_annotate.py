@@ -1,6 +1,7 @@
 """Measures the speed and accuracy of annotation on a dataset that has true masks.
 
-The true masks of an episode are the array `masks` [T, N, H, W] in a file such as `truth/episode_000000.npz`.
+The true masks of an episode are the array `masks` [T, N, H, W] in a file such as `truth/episode_000000.npz`. The
+last of the N objects is the gripper. `record_true_masks.py` makes such a dataset.
 
 \b
 There are three measurements:
@@ -33,7 +34,7 @@ from objdream.core.cli import PRESETS
 from objdream.core.config.overrides import override, preset_config
 from objdream.core.config.schema import Config
 from objdream.core.data.masks import BOX, mask_geometry
-from objdream.core.data.phrases import Phrase
+from objdream.core.data.phrases import GRIPPER, Phrase
 from objdream.core.models.pretrained import load_model, load_model_config
 from objdream.core.runtime.device import pick_device, pick_dtype
 from objdream.core.storage.annotation_status import FLAG_SCORE
@@ -52,13 +53,22 @@ class Clip(NamedTuple):
         """The box of each object in the first frame, in pixels."""
         return (mask_geometry(self.truth[0])[:, BOX] * np.tile(self.frames.shape[2:0:-1], 2)).round().tolist()
 
+    @property
+    def phrases(self) -> list[Phrase]:
+        """A phrase for each object, of which the last is the gripper."""
+        objects = [Phrase(text=f"thing {n}") for n in range(self.truth.shape[1] - 1)]
+        return [*objects, Phrase(text=GRIPPER, role="robot")]
+
 
 def ours(config: Config) -> Callable[[Clip], np.ndarray]:
     """Returns a function that tracks a clip with ObjDream's tracker."""
     tracker = Tracker(config)
 
     def track(clip: Clip) -> np.ndarray:
-        prompts = [[Prompt(phrase="it", box=box)] for box in clip.boxes]
+        prompts = [
+            [Prompt(phrase=phrase.text, role=phrase.role, box=box)]
+            for phrase, box in zip(clip.phrases, clip.boxes, strict=True)
+        ]
         return np.stack(list(tracker.track(clip.frames, prompts)))
 
     return track
@@ -105,11 +115,10 @@ def compare_with_stock(config: Config, clips: list[Clip]) -> dict[str, Any]:
     }
 
 
-def flags(frames: np.ndarray, masks: np.ndarray) -> list[bool]:
+def flags(clip: Clip, masks: np.ndarray) -> list[bool]:
     """Returns for each track whether the quality score flags it."""
-    phrases = [Phrase(text=str(n)) for n in range(masks.shape[1])]
-    annotation = Annotation.from_masks(phrases, "", masks.shape[2:], np.ones(masks.shape[:2], bool), masks)
-    tracks = score_tracks({0: assess(annotation, frames, [[0]] * len(phrases))})[0]
+    annotation = Annotation.from_masks(clip.phrases, "", masks.shape[2:], np.ones(masks.shape[:2], bool), masks)
+    tracks = score_tracks({0: assess(annotation, clip.frames, [[0]] * masks.shape[1])})[0]
     return [track.score < FLAG_SCORE for track in tracks]
 
 
@@ -121,19 +130,20 @@ def every_frame(config: Config, clips: list[Clip]) -> dict[str, Any]:
     tracked = [track(clip) for clip in clips]
     seconds = time.perf_counter() - started
     good = []
+    poor = []
     bad = defaultdict(list)
     for clip, masks in zip(clips, tracked, strict=True):
-        for n, is_flagged in enumerate(flags(clip.frames, masks)):
-            if mean_iou(masks[:, n], clip.truth[:, n]) > 0.75:
-                good.append(is_flagged)
+        for n, is_flagged in enumerate(flags(clip, masks)):
+            (good if mean_iou(masks[:, n], clip.truth[:, n]) > 0.75 else poor).append(is_flagged)
         for kind, n, changed in corrupted(masks, rng):
-            bad[kind].append(flags(clip.frames, changed)[n])
+            bad[kind].append(flags(clip, changed)[n])
     all_bad = list(itertools.chain(*bad.values()))
     return {
         "iou": mean_iou(np.concatenate(tracked), np.concatenate([clip.truth for clip in clips])),
         "seconds_per_frame": seconds / sum(map(len, tracked)),
         "good_tracks": len(good),
         "good_flagged": np.mean(good),
+        "poor_flagged": f"{sum(poor)} of {len(poor)}",
         "corrupted_tracks": len(all_bad),
         "corrupted_flagged": np.mean(all_bad),
         "flagged_by_kind": {kind: f"{sum(flagged)} of {len(flagged)}" for kind, flagged in bad.items()},

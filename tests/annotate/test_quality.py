@@ -14,24 +14,24 @@ from objdream.core.storage.annotations import Annotation
 from tests.support import BLUE, GREEN, RED, drawn_scene, iou
 
 
-def assessed(frames, masks, starts=None):
+def assessed(frames, masks, starts=None, role="object"):
     """Assesses the tracks of an episode. Its frames are labelled as far as `masks` goes."""
-    phrases = [Phrase(text=f"thing {n}") for n in range(masks.shape[1])]
+    phrases = [Phrase(text=f"thing {n}", role=role) for n in range(masks.shape[1])]
     labelled = np.tile(np.arange(len(frames))[:, None] < len(masks), len(phrases))
     annotation = Annotation.from_masks(phrases, "", masks.shape[2:], labelled, masks)
     return assess(annotation, frames, starts or [[0]] * len(phrases))
 
 
-def scored(*scene):
-    tracks = score_tracks({0: assessed(*scene)})[0]
+def scored(*scene, **options):
+    tracks = score_tracks({0: assessed(*scene, **options)})[0]
     for track in tracks:
         assert set(track.reasons) <= set(REASONS)
         assert bool(set(track.reasons) - UNCHECKED) == (track.score < FLAG_SCORE)
     return tracks
 
 
-def reasons(*scene):
-    return [track.reasons for track in scored(*scene)]
+def reasons(*scene, **options):
+    return [track.reasons for track in scored(*scene, **options)]
 
 
 @pytest.fixture
@@ -81,6 +81,44 @@ def test_being_covered_or_leaving_the_picture_is_no_fault():
         30, [(RED, lambda t: (60, 10)), (BLUE, lambda t: (5 * t, 60)), (GREEN, lambda t: (min(60, 3 * t), 10))]
     )
     assert not truth[-1, :2].any() and reasons(frames, truth) == [[], [], []]
+
+
+def test_being_uncovered_or_a_change_of_light_is_no_fault():
+    frames, truth = drawn_scene(12, [(RED, lambda t: (40, 40)), (BLUE, lambda t: (41, 41 + 5 * max(t - 3, 0)))])
+    truth[:4, 0, 41:59, 41:59] = False
+    assert "left behind" not in reasons(frames, truth)[0]
+    frames, truth = drawn_scene(20, [((230, 230, 230), lambda t: (5 + 3 * t, 10))])
+    frames[10:] //= 3
+    assert reasons(frames, truth) == [[]]
+
+
+def test_a_mask_that_vanishes_from_a_fast_object_is_lost():
+    frames, masks = drawn_scene(8, [(RED, lambda t: (5 + 13 * t, 10))])
+    masks[4:] = False
+    assert [(track.reasons, track.frame) for track in scored(frames, masks)] == [(["lost"], 4)]
+
+
+def test_a_gripper_may_near_the_camera_but_may_not_take_in_an_arm_of_its_own_colour():
+    frames, hand = drawn_scene(40, [(RED, lambda t: (90 - t, 30))])
+    nearing = hand.copy()
+    with_arm = hand.copy()
+    for t in range(40):
+        nearing[t, 0, 30 : 48 + t // 3, 90 - t : 108 - t + t // 3] = True
+        with_arm[t, 0, 34:44, 90 - t : 108] = True
+    for masks, expected in ((nearing, []), (with_arm, ["up the arm"])):
+        assert reasons(np.where(masks[:, 0, ..., None], np.uint8(RED), frames), masks, role="robot") == [expected]
+
+
+def test_a_real_hand_that_takes_in_its_grey_forearm_is_flagged(shared_data):
+    frames = open_dataset(shared_data / "gr1_sim_v20")[0].frames("observation.images.ego_view")[::12]
+    brightness = frames.max(-1)
+    is_grey = brightness - frames.min(-1) < 12
+    hand = np.zeros((len(frames), 1, 256, 256), bool)
+    with_forearm = hand.copy()
+    place = np.s_[:, 125:206, 135:]
+    hand[:, 0][place] = (brightness < 30)[place]
+    with_forearm[:, 0][place] = (is_grey & (brightness < 120))[place]
+    assert "drifted" not in reasons(frames, hand)[0] and "drifted" in reasons(frames, with_forearm)[0]
 
 
 def test_two_phrases_on_one_object_are_both_flagged(scene):

@@ -104,6 +104,34 @@ def test_a_thin_pen_and_its_gripper_do_not_run_up_the_arm(tracker, shared_data):
     assert areas[:, 0].all() and (areas / areas[0]).max() < 2
 
 
+def tracked_alone(tracker, shared_data, name, episode, track, frames):
+    """Tracks one object of a sample dataset through the chosen frames. Returns those frames and its masks [T, H, W]."""
+    boxes = read_boxes(shared_data / f"boxes/{name}.json")
+    [recording] = [each for each in open_dataset(shared_data / name) if each.index == episode]
+    chosen = np.stack(
+        [frame for t, frame in zip(range(frames[-1] + 1), recording.stream(boxes.camera), strict=False) if t in frames]
+    )
+    return chosen, np.concatenate(list(tracker.track(chosen, [[boxes.episodes[episode][track]]])))
+
+
+def test_a_lifted_pen_does_not_take_in_the_black_fingers(tracker, shared_data):
+    frames, masks = tracked_alone(tracker, shared_data, "piper_real_v30", 0, 0, np.r_[0, 140:230:15, 230:262:4])
+    on_fingers = (masks & (frames.max(-1) < 50)).sum((1, 2)) / masks.sum((1, 2))
+    assert on_fingers[-5:].max() < 0.25
+
+
+def test_a_black_hand_does_not_take_in_its_grey_forearm(tracker, shared_data):
+    frames, masks = tracked_alone(tracker, shared_data, "gr1_sim_v20", 2, 3, np.r_[0:110:8])
+    on_forearm = (masks & (frames.max(-1) > 60)).sum((1, 2)) / masks.sum((1, 2))
+    assert on_forearm[-5:].max() < 0.3
+
+
+def test_a_hand_does_not_take_in_a_forearm_of_its_own_colours(tracker, shared_data):
+    _, masks = tracked_alone(tracker, shared_data, "g1_real_v21", 2, 2, np.r_[0, 45:170:9])
+    # The hand stays in the upper 300 rows, and the forearm runs down to row 480.
+    assert masks[-3:, :300].sum((1, 2)).min() > 10_000 and not masks[-3:, 340:].any()
+
+
 def test_threads_share_batches_and_each_gets_its_own_answers():
     sizes = []
 

@@ -1,7 +1,6 @@
 """Pixel and colour comparisons for the tracker and the quality score. Every function takes uint8 pixels [..., 3]."""
 
 import numpy as np
-from scipy import ndimage
 
 LEVELS = 8  # A colour histogram has this many bins along each of its three channels.
 NOISE = 16  # A pixel has not changed unless a channel differs by more than this, out of 255.
@@ -21,14 +20,3 @@ def colour_bins(pixels: np.ndarray) -> np.ndarray:
 def colour_histogram(pixels: np.ndarray) -> np.ndarray:
     """Returns the colour histogram [LEVELS ** 3], which holds the fraction of the pixels in each colour bin."""
     return np.bincount(colour_bins(pixels).ravel(), minlength=LEVELS**3) / (pixels.size // 3)
-
-
-def palette(pixels: np.ndarray) -> np.ndarray:
-    """Returns a bool mask [LEVELS ** 3] of the colour bins of an object's pixels, and of the neighbouring bins.
-
-    A bin with under 2% of the pixels does not count, unless it is the fullest one, because rare colours are usually
-    background that the outline of the mask has included.
-    """
-    histogram = colour_histogram(pixels)
-    is_common = histogram >= min(0.02, histogram.max())
-    return ndimage.maximum_filter(is_common.reshape(LEVELS, LEVELS, LEVELS), 3).ravel()

@@ -12,15 +12,19 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from objdream.annotate.colours import LEVELS, changed, colour_bins, colour_histogram, palette
+from objdream.annotate.appearance import Appearance
+from objdream.annotate.colours import LEVELS, changed, colour_histogram
 from objdream.annotate.reasons import NO_MASKS, NOT_TRACKED, UNCHECKED
+from objdream.annotate.shape import Shape
 from objdream.core.config.schema import Strict
+from objdream.core.data.masks import decode_mask
 from objdream.core.data.phrases import split_side
 from objdream.core.storage.annotation_status import TrackQuality
 from objdream.core.storage.annotations import Annotation
 from objdream.core.utils.files import digest
 
-SCORING_HASH = digest([Path(__file__).with_name(name).read_text("utf-8") for name in ("quality.py", "colours.py")])
+_SOURCES = "quality.py", "appearance.py", "colours.py", "shape.py"
+SCORING_HASH = digest([Path(__file__).with_name(name).read_text("utf-8") for name in _SOURCES])
 """A hash of the code that measures tracks. It belongs in the key of a cached `Assessment`, which it then outdates."""
 
 CERTAIN = 10.0  # The measure of a failure that is beyond doubt.
@@ -33,10 +37,12 @@ JUMP = 0.75  # The largest move, in object sizes, that the speed in the frames b
 GROWTH = 3.0
 SUDDEN_GROWTH = 1.7
 # The fraction of a mask that may have colours which the object lacked in its box, and the same for a growing mask.
-FOREIGN = 0.6
-FOREIGN_WITH_GROWTH = 0.25
+FOREIGN = 0.3
+FOREIGN_WITH_GROWTH = 0.15
+STRETCH = 1.5  # The factor by which a gripper's mask may become longer without becoming thicker.
 SCENERY = 0.35  # The fraction of a mask that may lie on pixels which have not changed since they were outside it.
 REPLACED = 0.6  # The fraction of a resting mask under which the image may change.
+TAKEOVER = 0.5  # A box has taken another track's place if its IoU with that track's last box is above this.
 SAME_BOX = 0.9  # Two boxes with at least this IoU count as the same box.
 MIN_EPISODES = 4  # The tracks of a phrase are compared only if the phrase occurs in at least this many episodes.
 MAX_PEERS = 200  # A track is compared with at most this many tracks of the same phrase.
@@ -113,44 +119,52 @@ def _pixel_evidence(
 
     A track's reference mask is its mask in the latest frame in which it was given a box.
 
-    Returns the evidence [4, T, N], and the colour histogram of each track's reference mask [N, LEVELS ** 3]. The four
+    Returns the evidence [5, T, N], and the colour histogram of each track's reference mask [N, LEVELS ** 3]. The five
     rows of the evidence are:
 
     - foreign: the fraction of the mask in colours that the reference mask did not have.
     - scenery: the fraction of the mask that lies outside the reference mask, on pixels that have not changed since.
-    - stayed: where a mask has just vanished, how similar the colours in its last place still are.
+    - stayed: where a mask has just vanished, how similar the colours in or next to its last place are.
     - replaced: the fraction of the mask whose pixels have changed since the mask came to rest.
+    - stretch: for a gripper, how much longer the mask is than the reference mask and its thickness explain.
     """
     length = len(boxes)
     count = len(annotation.objects)
     visible = annotation.visible[:length]
-    evidence = np.zeros((4, length, count))
-    foreign, scenery, stayed, replaced = evidence
+    is_gripper = annotation.is_gripper
+    evidence = np.zeros((5, length, count))
+    foreign, scenery, stayed, replaced, stretch = evidence
     first_histograms = np.zeros((count, LEVELS**3))
     last_samples: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # The positions and colours from the last mask.
-    origins = {}  # The palette, the frame and the mask at each track's latest box prompt.
-    rests = {}  # The box and the frame at which each track last moved.
+    origins = {}  # The appearance, the shape, the frame and the mask at each track's latest box prompt.
+    rests = {}  # The box, the frame and the mask at which each track last moved.
     for t, frame in enumerate(itertools.islice(frames, length)):
         pixels = frame.reshape(-1, 3)
         for n in range(count):
             if not visible[t, n]:
                 if n in last_samples:
                     positions, before = last_samples.pop(n)
-                    stayed[t, n] = np.sqrt(colour_histogram(before) * colour_histogram(pixels[positions])).sum()
+                    stayed[t, n] = _likeness_nearby(frame, positions, before, boxes[t - 1, n])
                 continue
-            positions = _sample_positions(annotation.run_lengths(t, n), len(pixels))
+            runs = annotation.run_lengths(t, n)
+            positions = _sample_positions(runs, len(pixels))
             samples = pixels[positions]
             last_samples[n] = positions, samples
+            mask = decode_mask(runs, annotation.size)
             if t in box_frames[n] or n not in origins:
-                origins[n] = palette(samples), pixels, annotation.masks_at([t])[0, n].ravel()
+                origins[n] = Appearance(frame, mask), Shape.of(mask), pixels, mask.ravel()
                 first_histograms[n] = colour_histogram(samples)
-                rests[n] = boxes[t, n], pixels
-            first_palette, first_pixels, first_mask = origins[n]
-            foreign[t, n] = 1 - first_palette[colour_bins(samples)].mean()
+                rests[n] = boxes[t, n], pixels, mask.ravel()
+            appearance, first_shape, first_pixels, first_mask = origins[n]
+            foreign[t, n] = appearance.foreign_fraction(frame, mask)
+            if is_gripper[n]:
+                stretch[t, n] = Shape.of(mask).stretch(first_shape)
             scenery[t, n] = 1 - (first_mask[positions] | changed(samples, first_pixels[positions])).mean()
             if _box_iou(boxes[t, n], rests[n][0]) < SAME_BOX:
-                rests[n] = boxes[t, n], pixels
-            replaced[t, n] = _replaced_fraction(samples, rests[n][1][positions])
+                rests[n] = boxes[t, n], pixels, mask.ravel()
+            _, rest_pixels, rest_mask = rests[n]
+            # Pixels that were outside the mask do not count, because they also change when an object is uncovered.
+            replaced[t, n] = (rest_mask[positions] & _is_replaced(samples, rest_pixels[positions])).mean()
     return evidence, first_histograms
 
 
@@ -159,18 +173,22 @@ def _failure_measures(
 ) -> dict[str, np.ndarray]:
     """Returns the measure of each kind of failure in each frame, for track `n` from one box prompt to the next.
 
-    `boxes` [T, N, 4] holds all the tracks, while `areas` [T] and `evidence` [4, T] hold only track `n`. Most failures
+    `boxes` [T, N, 4] holds all the tracks, while `areas` [T] and `evidence` [5, T] hold only track `n`. Most failures
     count only if they last for `span` frames. `areas` holds the mask's area in each frame, and `evidence` comes from
     `_pixel_evidence`.
     """
     visible = areas > 0
-    foreign, scenery, stayed, replaced = evidence
+    foreign, scenery, stayed, replaced, stretch = evidence
     if not visible[0]:
         return {"lost": CERTAIN * ~visible}
 
     def lasting(values: np.ndarray) -> np.ndarray:
         """Returns for each frame the minimum of the `span` values that start there."""
         return np.lib.stride_tricks.sliding_window_view(np.pad(values, (0, span - 1)), span).min(1)
+
+    def frequent(values: np.ndarray) -> np.ndarray:
+        """Returns the values, cut down to the highest one that `span` frames reach, even if not in a row."""
+        return np.minimum(values, np.sort(np.pad(values, (span, 0)))[-span])
 
     usual_area = np.median(areas[visible])
     vanished = np.r_[0, np.minimum(areas[:-1] / min(usual_area, areas[0]) / SUBSTANTIAL, (stayed[1:] / 0.7) ** 2)]
@@ -192,18 +210,21 @@ def _failure_measures(
     kept_place = _box_iou(boxes[:, n], np.concatenate([boxes[:1, n], boxes[:-1, n]]))
     coincides = _box_iou(boxes[:, n, None], others).max(1, initial=0)
 
+    swaps = np.minimum((took_over - kept_place) / 0.3, took_over / TAKEOVER) * was_visible
+
     growth = areas / areas[0]
     leak = np.minimum(growth / SUDDEN_GROWTH, np.maximum(foreign / FOREIGN_WITH_GROWTH, growth / GROWTH / 1.5))
     largest_before = np.maximum.accumulate(np.r_[areas[0], areas[:-1]])
     is_substantial = areas > SUBSTANTIAL * usual_area
     return {
         "lost": np.max([vanished * lasting(~visible), collapsed, CERTAIN * is_brief * ~visible], 0),
-        "jumped": jumps * (took_over < 0.5),
-        "swapped": np.maximum((took_over - kept_place) / 0.3 * was_visible, lasting(coincides) / SAME_BOX),
+        "jumped": jumps * (took_over < TAKEOVER),
+        "swapped": np.maximum(swaps, lasting(coincides) / SAME_BOX),
         "leaked": np.maximum(lasting(leak), lasting(areas) / largest_before / SUDDEN_GROWTH),
+        "up the arm": frequent(stretch) / STRETCH,
         "on the background": lasting(scenery * is_substantial) / SCENERY,
         "left behind": lasting(replaced) / REPLACED,
-        "drifted": lasting(foreign * is_substantial) / FOREIGN,
+        "drifted": frequent(foreign * is_substantial) / FOREIGN,
     }
 
 
@@ -269,10 +290,25 @@ def _sample_positions(runs: np.ndarray, pixel_count: int) -> np.ndarray:
     return ends[run] - (totals[run] - ranks)
 
 
-def _replaced_fraction(now: np.ndarray, then: np.ndarray) -> float:
-    """Returns the fraction of the pixels [K, 3] that have changed by more than a uniform shadow would explain."""
+def _likeness_nearby(frame: np.ndarray, positions: np.ndarray, colours: np.ndarray, box: np.ndarray) -> float:
+    """Returns how closely, from 0 to 1, `frame` shows a mask's `colours` [K, 3] at or near its `positions` [K].
+
+    The object may have been moving when its mask vanished, so the search covers half its `box` in each direction.
+    """
+    rows, columns = np.divmod(positions, frame.shape[1])
+    shifts = (np.linspace(-0.5, 0.5, 9) * (box[2:] - box[:2]).max()).astype(int)
+    places = [
+        frame[(rows + down).clip(0, frame.shape[0] - 1), (columns + right).clip(0, frame.shape[1] - 1)]
+        for down, right in itertools.product(shifts, shifts)
+    ]
+    histogram = colour_histogram(colours)
+    return max(np.sqrt(histogram * colour_histogram(pixels)).sum() for pixels in places)
+
+
+def _is_replaced(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """Returns whether each of the pixels [K, 3] has changed by more than a uniform shadow would explain."""
     light = np.clip((now.sum() + 1) / (then.sum() + 1), 2 / 3, 3 / 2)
-    return float((changed(now, then) & changed(now, (then * light).clip(0, 255).astype(np.uint8))).mean())
+    return changed(now, then) & changed(now, (then * light).clip(0, 255).astype(np.uint8))
 
 
 def _box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:

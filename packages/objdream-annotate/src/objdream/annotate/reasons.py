@@ -10,9 +10,10 @@ REASONS = {
     "jumped": "The mask moves further in one frame than its speed explains, so draw a box on the object in that frame.",
     "swapped": "The mask lands on the object of another track, so draw a box on each of the two objects in that frame.",
     "leaked": "The mask spreads beyond its object, so draw a tight box on the object where the mask starts to grow.",
+    "up the arm": "The gripper's mask takes in the arm, so draw a box on a frame that shows the whole gripper.",
     "on the background": "The mask covers scenery that has not moved, so draw a box on the object in that frame.",
     "left behind": "The mask stays in place while its object moves away, so draw a box on the object in its new place.",
-    "drifted": "The mask has slid onto something else, so draw a box on the object where the mask leaves it.",
+    "drifted": "The mask has slid onto something of another colour, so draw a box on the object in that frame.",
     "unlike other episodes": (
         "The mask has other colours than this object has in other episodes, so draw the box again if it is on the "
         "wrong thing."

@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
-from objdream.annotate.colours import changed
+from objdream.annotate.appearance import Appearance
+from objdream.annotate.colours import NOISE, changed
+from objdream.annotate.prompts import Prompt
 from objdream.annotate.sam2 import MaskPrediction, TrackerMemory
+from objdream.annotate.shape import Shape, bounding_slices
 from objdream.core.config.schema import AnnotateConfig
-from objdream.core.storage.annotation_status import Box
 
 # A window's side is CONTEXT times the object's side, plus MARGIN times the frame's side.
 CONTEXT = 1.5
@@ -27,6 +29,9 @@ STILL_FRACTION = 0.01
 STILL_FRAMES = 15
 ARRIVAL_FRACTION = 0.3  # An object that moves to a new place changes at least this fraction of the pixels there.
 SCENERY_FRACTION = 0.8  # A piece of a mask is background if more than this fraction of it was there before the object.
+TRIM_FRACTION = 0.1  # A mask is trimmed if more than this fraction of it has colours that its object did not have.
+TRIM_STRETCH = 1.25  # A gripper's mask is trimmed if it is more than this many times as long as expected.
+KEPT_LENGTH = 0.8  # The fraction of the expected length that is kept. SAM2 extends a short mask to the gripper's end.
 
 
 class Window(NamedTuple):
@@ -52,6 +57,12 @@ class Window(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return self.y1 - self.y0, self.x1 - self.x0
+
+    def edge(self, frame: np.ndarray) -> np.ndarray:
+        """Returns a bool mask of this window's outermost pixels, and of those in or beside the video's black bars."""
+        inside = np.zeros(frame.shape[:2], bool)
+        inside[bounding_slices(frame[..., 1] > NOISE)] = True
+        return ~ndimage.minimum_filter(inside[self.slices], 5, mode="constant")
 
     def crop(self, frame: np.ndarray, size: int) -> Tensor:
         """Returns this part of `frame`, resized to uint8 [3, size, size]."""
@@ -85,10 +96,11 @@ class Track:
     SAM2 sees the object through a window that moves with it.
     """
 
-    def __init__(self, config: AnnotateConfig, box: Box, frame: np.ndarray) -> None:
+    def __init__(self, config: AnnotateConfig, prompt: Prompt, frame: np.ndarray) -> None:
         self.config = config
+        self.is_gripper = prompt.role == "robot"
         # The box, frame and mask from the last time that SAM2 found the object.
-        self.box = np.array(box, float)
+        self.box = np.array(prompt.box, float)
         self.frame = frame
         self.mask = np.zeros(frame.shape[:2], bool)
         self.velocity = np.zeros(2)
@@ -150,6 +162,8 @@ class Track:
             logits = F.interpolate(prediction.logits[None, choice, None], window.shape, mode="bilinear")[0, 0].numpy()
             if self.frames_seen:
                 logits[self._distractors(frame, window, logits > 0, others)] = -1
+                logits[self._attachments(frame, window, logits > 0)] = -1
+                logits[self._arm(frame, window, logits > 0)] = -1
             else:  # Holes are filled, because SAM2 may segment only the rim when it is given a plate's box.
                 logits[ndimage.binary_fill_holes(logits > 0) & (logits <= 0)] = 1
             # A later candidate is tried only if nothing was left of the best one. It must not exceed the object's size.
@@ -189,6 +203,36 @@ class Track:
         scenery = fraction_in(~first & unchanged) > SCENERY_FRACTION
         return mask & (look_alike | scenery)[pieces]
 
+    def _attachments(self, frame: np.ndarray, window: Window, mask: np.ndarray) -> np.ndarray:
+        """Returns a bool mask of the parts of `mask` that belong to something which only touches the object.
+
+        Examples are a hand's forearm and the fingers around a pen. Such a part has colours that the object did not
+        have, and those colours continue to the window's edge. A side of the object that comes into view does not.
+        """
+        whole = np.zeros_like(self.mask)
+        whole[window.slices] = mask
+        if not mask.any() or self.appearance.foreign_fraction(frame, whole) < TRIM_FRACTION:
+            return np.zeros_like(mask)
+        foreign = self.appearance.foreign_pixels(frame, whole, window.slices)
+        attached = mask & ndimage.binary_propagation(foreign & window.edge(frame), mask=foreign)
+        # The opening also removes the outline of the attached part, whose colours are mixed with the background's.
+        return mask & ~ndimage.binary_opening(mask & ~attached) if attached.any() else attached
+
+    def _arm(self, frame: np.ndarray, window: Window, mask: np.ndarray) -> np.ndarray:
+        """Returns a bool mask of the part of a gripper's `mask` that has run up the arm to the window's edge.
+
+        This finds an arm that has the gripper's colours. It starts one gripper's length from the mask's far end.
+        """
+        arm = np.zeros_like(mask)
+        if not self.is_gripper:
+            return arm
+        exits = np.argwhere(mask & window.edge(frame))
+        if len(exits) and (shape := Shape.of(mask)).stretch(self.first_shape) > TRIM_STRETCH:
+            points = np.argwhere(mask)
+            tip = points[np.linalg.norm(points - exits.mean(0), axis=1).argmax()]
+            arm[mask] = np.linalg.norm(points - tip, axis=1) > KEPT_LENGTH * shape.expected_length(self.first_shape)
+        return arm
+
     def better_window(self, proposal: Proposal | None) -> Window | None:
         """Returns another window to try in the same frame, or None if there is no need.
 
@@ -222,6 +266,8 @@ class Track:
         else:
             self.areas[:] = area
             self.first_mask = mask
+            self.appearance = Appearance(frame, mask)
+            self.first_shape = Shape.of(mask)
         # The mask for SAM2's memory is resized from the logits, which give a finer outline than the binary mask.
         logits = torch.from_numpy(np.where(inside, proposal.logits, -np.abs(proposal.logits)))
         remembered = F.interpolate(logits[None, None], self.config.tracker_size, mode="bilinear")[0] > 0
@@ -238,9 +284,8 @@ class Track:
 
 def _bounds(mask: np.ndarray) -> np.ndarray:
     """Returns the bounding box x0, y0, x1, y1 of a bool mask [H, W], or zeros if the mask is empty."""
-    columns = np.flatnonzero(mask.any(0))
-    rows = np.flatnonzero(mask.any(1))
-    return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0] * 4, float)
+    rows, columns = bounding_slices(mask)
+    return np.array([columns.start, rows.start, columns.stop, rows.stop], float)
 
 
 def _centre(box: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ class Tracker:
         tracks: dict[int, Track] = {}
         for t, frame in enumerate(frames):
             started = {
-                n: Track(self.config, prompt.box, frame)
+                n: Track(self.config, prompt, frame)
                 for n, object_prompts in enumerate(prompts)
                 for prompt in object_prompts
                 if prompt.frame == t and prompt.box
