@@ -36,6 +36,7 @@ class Project:
         project.record(range(5))
         project.give_boxes([0, 1])
         settings = {key: value for key, value in SETTINGS.items() if key != "preset"} | {"stage2.augmentations": 1}
+        settings["annotate.by_example"] = False
         (folder / "settings.json").write_text(json.dumps(settings))
         project.do(
             "annotate",

@@ -17,7 +17,10 @@ from pathlib import Path
 import click
 import numpy as np
 
+from objdream.annotate.review.decisions import Decision, Decisions
 from objdream.core import load_annotations, open_dataset
+from objdream.core.storage.quality import Quality
+from objdream.core.storage.run import Run
 from objdream.sim.recorder import Demonstration, Robot, record
 from objdream.vla import Policy
 
@@ -43,17 +46,24 @@ def demonstration(row: int) -> Demonstration:
     return Demonstration("push the red block", [{"front": frame} for frame in frames], values, row - values)
 
 
+def objdream(words: str) -> None:
+    subprocess.run([sys.executable, "-m", "objdream.core", *words.split()], check=True)
+
+
 @click.command(help=__doc__)
 @click.argument("archive", type=Path)
 def main(archive: Path) -> None:
     archive = archive.resolve()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         record(Path("dataset"), Robot("drawn", 10, ["front"], (64, 64), "xy", "xy"), map(demonstration, (8, 32)))
-        boxes = {n: [{"phrase": "red block", "box": [8, row, 24, row + 16]}] for n, row in enumerate((8, 32))}
+        boxes = {0: [{"phrase": "red block", "box": [8, 8, 24, 24]}]}  # The block of episode 1 is found by example.
         Path("boxes.json").write_text(json.dumps({"episodes": boxes}))
         Path("settings.json").write_text(json.dumps(SETTINGS))
-        for words in "annotate dataset --boxes boxes.json --config settings.json", "train":
-            subprocess.run([sys.executable, "-m", "objdream.core", *words.split()], check=True)
+        objdream("annotate dataset --boxes boxes.json --config settings.json")
+        block = {"episode": 1, "object_id": Quality.load(Path("run")).episodes[1][0].object_id}
+        Decisions(Run.open("run")).decide(Decision(action="draw", frame=2, box=(16, 32, 32, 48), **block))
+        objdream("annotate")
+        objdream("train")
         episode = open_dataset("dataset")[0]
         rollout = Policy.load("run", "torch", "cpu", "float32").start(episode.instruction, seed=0)
         actions = [rollout.act({"front": episode.frames("front")[t]}, episode.states[t]) for t in range(3)]

@@ -112,6 +112,21 @@ def test_renaming_and_reordering_keep_masks_and_acceptance_and_track_nothing(ann
     assert Review.load(run).accepted == [Quality.load(run).episodes[0][1].key]
 
 
+def test_a_doubtful_box_flags_its_track_and_doubt_ranks_the_unchecked_tracks(annotated_run, tmp_path):
+    run = shutil.copytree(annotated_run, tmp_path / "run")
+    prompts = json.loads((run / "prompts.json").read_text()) | {"file": None}
+    for (episode, track), doubt in {(1, 0): 0.2, (2, 0): 0.4, (2, 1): 0.9}.items():
+        prompts["episodes"][str(episode)][track] |= {"origin": "detector", "doubt": doubt}
+    (run / "prompts.json").write_text(json.dumps(prompts))
+    assert objdream("annotate", "--run", run, "--set=annotate.by_example=false")["frames_tracked"] == 0
+    rows = Snapshot(run).listing["tracks"][:3]
+    assert [(row["doubt"], row["state"]) for row in rows] == [(0.9, "flagged"), (0.4, "unchecked"), (0.2, "unchecked")]
+    assert rows[0]["reasons"][0] == "doubtful box" and load_annotations(run)[2].trusted[0].tolist() == [1, 0, 1]
+    accept = Decision(action="accept", episode=2, object_id=rows[0]["id"], masks=Quality.load(run).masks[2])
+    Decisions(Run.open(run)).decide(accept)
+    assert load_annotations(run)[2].trusted[0].all()
+
+
 def test_the_decisions_of_an_older_format_stay_with_their_objects(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).parents[1] / "stored/v5.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -127,7 +142,7 @@ def test_the_decisions_of_an_older_format_stay_with_their_objects(tmp_path, monk
         return [(track["state"], [(box["origin"], box["applied"]) for box in track["boxes"]]) for track in tracks]
 
     assert listed() == [("accepted", [("file", True)]), ("unchecked", [("file", True), ("drawn", False)])]
-    objdream("annotate")
+    assert objdream("annotate")["frames_tracked"] == 5  # Only the episode with the drawn box.
     assert listed()[1][1] == [("file", True), ("drawn", True)] and listed()[0][0] == "accepted"
     assert "track" not in json.loads((run / "review.json").read_text())["boxes"][0]
 

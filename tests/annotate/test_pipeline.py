@@ -35,6 +35,8 @@ from tests.support import (
     write_video,
 )
 
+NO_SEARCH = "--set=annotate.by_example=false"
+
 
 def test_one_episode_is_tracked_and_the_others_get_their_first_frame(tabletop, annotated_run):
     annotations = load_annotations(annotated_run)
@@ -63,7 +65,7 @@ def test_a_deleted_episode_leaves_the_run(tmp_path):
     dataset = write_lerobot(tmp_path / "data", "v2.1", {0: 2, 2: 2})
     run = tmp_path / "run"
     (boxes := tmp_path / "boxes.json").write_text('{"episodes": {"0": [{"phrase": "cup", "box": [1, 1, 30, 30]}]}}')
-    objdream("annotate", dataset, "--boxes", boxes, "--preset=tiny", "--run", run, *FAST)
+    objdream("annotate", dataset, "--boxes", boxes, "--preset=tiny", "--run", run, *FAST, NO_SEARCH)
     assert load_annotations(run)[2].phrases == ["cup"] and not load_annotations(run)[2].labelled.any()
     (dataset / "data/chunk-000/episode_000002.parquet").unlink()
     assert objdream("annotate", "--run", run)["frames_tracked"] == 0
@@ -165,7 +167,7 @@ def test_annotation_without_boxes_parses_detects_and_tracks(tabletop, detector, 
 
         monkeypatch.setattr(kind, "__init__", watched)
     settings = [*FAST, f"--set=annotate.detector={detector}", "--set=annotate.detector_threshold=0"]
-    settings.append("--set=precision=auto")
+    settings += ["--set=precision=auto", NO_SEARCH]
     objdream("annotate", tabletop, "--preset", "tiny", "--run", tmp_path, *settings, "--set=annotate.tracker_size=128")
     for episode, objects in zip(open_dataset(tabletop), load_annotations(tmp_path).values(), strict=True):
         target, destination, *grippers = objects.phrases
@@ -183,7 +185,7 @@ def test_an_instruction_that_cannot_be_parsed_costs_only_its_own_objects(detecto
     replies = {"lift the cup": '["cup"]', "push the box": "Sure! I can help."}
     monkeypatch.setattr(PhraseParser, "__init__", lambda *_: None)
     monkeypatch.setattr(PhraseParser, "__call__", lambda _, asked, frame: read_reply(replies[asked], asked))
-    words = ["annotate", write_lerobot(tmp_path / "data", "v2.1", {0: 2, 1: 2}), "--preset=tiny", *FAST]
+    words = ["annotate", write_lerobot(tmp_path / "data", "v2.1", {0: 2, 1: 2}), "--preset=tiny", *FAST, NO_SEARCH]
     words += [f"--set=annotate.detector={detector}", "--set=annotate.detector_threshold=0"]
     objdream(*words, "--run", tmp_path / "run")
     annotations = load_annotations(tmp_path / "run").values()
@@ -194,7 +196,7 @@ def test_an_instruction_that_cannot_be_parsed_costs_only_its_own_objects(detecto
 
 
 def test_given_phrases_replace_the_parser_and_a_missing_detector_is_an_error(tabletop, detector, tmp_path):
-    words = ["annotate", tabletop, "--preset=tiny", "--run", tmp_path, "--phrases", "Cube, plate", *FAST]
+    words = ["annotate", tabletop, "--preset=tiny", "--run", tmp_path, "--phrases", "Cube, plate", *FAST, NO_SEARCH]
     words += [f"--set=annotate.detector={detector}", "--set=annotate.parser=/absent", "--set=annotate.tracker_size=64"]
     assert {"cube", "plate"} < set(objdream(*words, "--set=annotate.detector_threshold=0")["phrases"])
     assert "cube" in objdream("annotate", "--run", tmp_path, "--set=annotate.detector_threshold=1e-9")["phrases"]

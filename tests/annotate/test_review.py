@@ -46,6 +46,8 @@ def mistaken(tmp_path_factory):
     words = record_scenes(folder, [(FRAMES, TRUTH)] * 2, MARKUP)
     boxes = json.loads((folder / "boxes.json").read_text())
     boxes["episodes"]["1"][0]["box"] = boxes["episodes"]["1"][1]["box"]
+    for prompts in boxes["episodes"].values():
+        prompts.append({"phrase": "robot gripper", "role": "robot", "box": None})
     (folder / "boxes.json").write_text(json.dumps(boxes))
     assert objdream(*words, "--run", folder / "run")["tracks_flagged"] == 4  # The gripper has no box in either.
     return folder

@@ -115,7 +115,7 @@ class Decisions:
         for phrase, count in Counter(prompt.phrase for prompt in prompts).items():
             if count > max(1, counts[phrase]):
                 raise _invalid(f"episode {index} already has an object called {phrase!r}: choose another name")
-        if all(prompt.role != "robot" for prompt in prompts):
+        if "robot" in {prompt.role for prompt in before} - {prompt.role for prompt in prompts}:
             raise _invalid("the robot needs a gripper: if it is never in view, mark it as not in the episode")
         try:
             slot_indices([prompt.as_phrase() for prompt in prompts], self.run.config.encoder.slots)

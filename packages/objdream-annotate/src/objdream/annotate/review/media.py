@@ -26,13 +26,14 @@ BOX = (255, 230, 0)
 
 
 class Media:
-    """The source of a run's pictures. It opens the dataset on first use, and again after the run has changed."""
+    """The source of a run's pictures. It opens the dataset again whenever `annotate` has run, to see new episodes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._opening = threading.Lock()
         self._opened = lru_cache(1)(self._open)
         self._video = lru_cache(8)(_encode_video)
+        self._opened(revision(folder, RUN_FILE))
 
     def _open(self, _revision: str) -> tuple[Dataset, dict[int, Episode]]:
         dataset = Run.open(self.folder).open_dataset()

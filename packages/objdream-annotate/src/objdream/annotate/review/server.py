@@ -39,11 +39,11 @@ class ReviewServer(ThreadingHTTPServer):
     def __init__(self, run: Run, port: int = 0, options: Sequence[str] = ()) -> None:
         load_annotations(run.folder)
         self.run = run
+        self._snapshot = Snapshot(run.folder)
         self.media = Media(run.folder)
         self.decisions = Decisions(run)
         self.tracking = Tracking(run.folder, options)
         self.secret = secrets.token_urlsafe(16)
-        self._snapshot = Snapshot(run.folder)
         self._reading = threading.Lock()
         super().__init__(("127.0.0.1", port), _Handler)
 

@@ -99,7 +99,8 @@ class Snapshot:
             for episode, prompts in self.objects.items()
             for place, prompt in enumerate(prompts)
         ]
-        rows.sort(key=lambda row: (row["score"], row["episode"], row["place"]))
+        # Tracks that are too short to be judged all have the same score, so their boxes' doubt ranks them.
+        rows.sort(key=lambda row: (row["score"], -row["doubt"], row["episode"], row["place"]))
         return {
             "revision": self.revision,
             "tracks": rows,
@@ -115,6 +116,7 @@ class Snapshot:
     def _row(self, episode: int, place: int, prompt: Prompt) -> dict[str, Any]:
         track = self.track(episode, prompt.object_id)
         scores = track.model_dump(include={"key", "score", "reasons", "frame"}) if track else {}
+        boxes = self.boxes(episode, prompt)
         return {
             "episode": episode,
             "place": place,
@@ -124,5 +126,6 @@ class Snapshot:
             "state": self.state(episode, prompt),
             "is_absent": (episode, prompt.object_id) in self.status.corrections.absent,
             "has_masks": bool(track) and not {NO_MASKS, "not found"}.intersection(scores["reasons"]),
-            "boxes": self.boxes(episode, prompt),
+            "boxes": boxes,
+            "doubt": max((box["doubt"] for box in boxes), default=0),
         } | (scores or {"key": "", "score": 0, "reasons": [], "frame": 0})

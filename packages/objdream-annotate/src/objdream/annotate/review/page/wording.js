@@ -14,6 +14,8 @@ const VERDICTS = {
   absent: "",
 };
 
+const doubtOf = ({ doubt }) => (doubt ? `, ${Math.round(100 * doubt)}% doubt` : "");
+
 export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 export const stateOf = (track) => (isExcluded(track) ? "excluded" : track.state);
 export const scoreOf = (track) => (["flagged", "good"].includes(track.state) ? track.score.toFixed(2) : track.state === "accepted" ? "✓" : "–");
@@ -21,10 +23,10 @@ export const verdictOf = (track) => (isExcluded(track) ? "Training leaves out th
 export const briefly = (track) => STATES[stateOf(track)] ?? stateOf(track);
 
 export function describe(track) {
-  return stateOf(track) === "flagged" ? `${track.reasons.join(", ")} at frame ${track.frame}` : briefly(track);
+  if (stateOf(track) === "flagged") return `${track.reasons.join(", ")} at frame ${track.frame}`;
+  return briefly(track) + (stateOf(track) === "unchecked" ? doubtOf(track) : "");
 }
 
 export function describeBox(box) {
-  const doubt = box.doubt ? `, ${Math.round(100 * box.doubt)}% doubt` : "";
-  return `Frame ${box.frame}: ${ORIGINS[box.origin]}${doubt}, ${box.applied ? "applied" : "pending"}`;
+  return `Frame ${box.frame}: ${ORIGINS[box.origin]}${doubtOf(box)}, ${box.applied ? "applied" : "pending"}`;
 }
