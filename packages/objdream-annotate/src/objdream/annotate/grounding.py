@@ -52,9 +52,9 @@ def complete_prompts(
     prompts = given | {
         episode.index: in_slot_order(found[episode.index], episode) for episode in remaining if episode.index in found
     }
-    # Until a box tells the number of grippers, the actions must tell it.
-    assumed = gripper_phrases(1 if given or uses_detector else gripper_count(dataset[0].actions.shape[1]))
-    grippers = _usual_grippers(given or prompts, book.grippers if given else None) or assumed
+    grippers = _usual_grippers(given or prompts, book.grippers if given else None)
+    if not given and not grippers:  # Until a box tells the number of grippers, the actions must tell it.
+        grippers = tuple(gripper_phrases(1 if uses_detector else gripper_count(dataset[0].actions.shape[1])))
     return {index: with_grippers(index, episode_prompts, grippers) for index, episode_prompts in prompts.items()}
 
 

@@ -27,13 +27,12 @@ from objdream.core.storage.quality import Box
 STRIDE = 16  # A feature grid has one cell for this many pixels.
 TEMPLATE_SIDE = 5  # An exemplar is sampled at this many points along each side of its box.
 PLACES = 4  # This many of a frame's places are tried for each exemplar.
+LARGER_BOX = 1.4  # The best place is also tried with a box that is this much larger than the exemplar.
 COLOUR_WEIGHT = 1.0  # The weight of a difference in colour against a difference in features, when places are ranked.
 SPECK_FRACTION = 0.1  # A piece of a mask is dropped if it is smaller than this fraction of the largest piece.
-MAX_GROWTH = 6
-DUPLICATE_IOU = 0.85
-CROP_SIZE = 70
-CROP_CONTEXT = 1.3
-COLOUR_LEVELS = 8
+MAX_GROWTH = 8  # A region is dropped if its box is this many times larger or smaller in area than the exemplar.
+DUPLICATE_IOU = 0.85  # Of two regions whose boxes overlap this much, only the one with the better mask is kept.
+COLOUR_LEVELS = 8  # The number of histogram bins along each of red, green and blue.
 
 
 class FrameFeatures(NamedTuple):
@@ -51,15 +50,11 @@ class Regions(NamedTuple):
     boxes: Tensor  # [K, 4]: corners as fractions of the frame's sides
     quality: Tensor  # [K]: SAM2's estimate of the IoU of each region's mask
     features: Tensor  # [K, C]: the unit mean of the frame's DINOv2 features over the mask
-    close_ups: Tensor  # [K, C]: the same, from a crop that shows each region at one size
     colours: Tensor  # [K, COLOUR_LEVELS ** 3]: the square root of the mask's colour histogram, which is a unit vector
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         return cls(*map(torch.cat, zip(*parts, strict=True)))
-
-    def select(self, indices: list[int] | Tensor) -> Self:
-        return type(self)(*(part[indices] for part in self))
 
 
 class Template(NamedTuple):
@@ -110,7 +105,10 @@ class RegionFinder:
     @torch.inference_mode()
     def encode(self, frame: np.ndarray) -> FrameFeatures:
         """Returns the features of a uint8 frame [H, W, 3], in float16 on the CPU, as they are cached."""
-        [patches] = self._patches(self._image(frame, self.size // STRIDE * self.dino.config.patch_size)[None])
+        side = self.size // STRIDE
+        pixels = imagenet_normalise(self._image(frame, side * self.dino.config.patch_size)[None])
+        tokens = self.dino(pixels.to(self.dino.dtype)).last_hidden_state[0, 1:].float()
+        patches = F.normalize(tokens).T.unflatten(1, (side, side))
         cells, (fine, medium) = self.sam.prompt_encoder(255 * self._image(frame, self.size)[None])
         return FrameFeatures(*(part.half().cpu() for part in (patches, cells[0], fine[0], medium[0])))
 
@@ -139,11 +137,12 @@ class RegionFinder:
         features = self._on_device(features)
         template = Template(*(part.to(self.device) for part in template))
         centres = _best_places(features.patches, self._image(frame, self.size // 4), template)
-        prompts = torch.cat([centres - template.sides / 2, centres + template.sides / 2], 1).clamp(0, 1)
+        reach = torch.cat([-template.sides, template.sides]) / 2
+        prompts = torch.cat([centres.repeat(1, 2) + reach, centres[:1].repeat(1, 2) + LARGER_BOX * reach]).clamp(0, 1)
         # A box keeps the extent that the user meant. A point also finds an object that has turned or come nearer.
         logits, quality = map(torch.cat, zip(*(self.sam.segment(features, p) for p in (prompts, centres)), strict=True))
         masks = torch.from_numpy(np.stack(list(map(_without_specks, (_doubled(logits) > 0).cpu().numpy()))))
-        # The boxes themselves remain, for an object that SAM2 cannot separate from its surroundings.
+        # The best box itself remains, for an object that SAM2 cannot separate from its surroundings.
         masks = torch.cat([masks.to(self.device), _filled(prompts[:1], self.size // 2)])
         quality = F.pad(quality, (0, 1))
         is_seen = masks.flatten(1).any(1)
@@ -165,26 +164,14 @@ class RegionFinder:
         grid = features.patches
         pooled = F.adaptive_avg_pool2d(weights, grid.shape[1:]).flatten(1) @ grid.flatten(1).T
 
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-        reach = CROP_CONTEXT * (boxes[:, 2:] - boxes[:, :2]).amax(1, keepdim=True) / 2
-        windows = torch.cat([centres - reach, centres + reach], 1)
-        patches = self._patches(_sample(self._image(frame, self.size), windows, CROP_SIZE))
-        cells = torch.cat([_sample(w[None], b[None], patches.shape[-1]) for w, b in zip(weights, windows, strict=True)])
-        close_ups = (patches * cells).sum((2, 3))
-
         image = self._image(frame, self.size // 2)
         colours = torch.stack([_histogram(image[:, mask]) for mask in masks]).sqrt()
-        looks = (F.normalize(look).half() for look in (pooled, close_ups, colours))
+        looks = (F.normalize(look).half() for look in (pooled, colours))
         return Regions(*(part.cpu() for part in (boxes, quality, *looks)))
 
     def _image(self, frame: np.ndarray, size: int) -> Tensor:
         """Returns a uint8 frame [H, W, 3] as [3, size, size] in 0..1, on the device."""
         return resize(torch.from_numpy(frame)[None], size)[0].to(self.device) / 255
-
-    def _patches(self, images: Tensor) -> Tensor:
-        """Returns DINOv2's unit features [B, C, G, G] of images [B, 3, S, S] in 0..1."""
-        tokens = self.dino(imagenet_normalise(images).to(self.dino.dtype)).last_hidden_state[:, 1:].float()
-        return F.normalize(tokens, dim=2).mT.unflatten(2, (images.shape[-1] // self.dino.config.patch_size, -1))
 
     def _on_device(self, features: FrameFeatures) -> FrameFeatures:
         return FrameFeatures(*(part.to(self.device).float() for part in features))
