@@ -148,9 +148,9 @@ class _Search:
 
     def _measure_usual_costs(self, matches: Mapping[Episode, Matches]) -> None:
         by_object = defaultdict(list)
-        for episode_matches in matches.values():
-            for identity, found in episode_matches.items():
-                by_object[identity] += [found] if found else []
+        for identity, found in itertools.chain.from_iterable(map(dict.items, matches.values())):
+            if found:
+                by_object[identity].append(found)
         self.unusual_costs = {identity: unusual_cost(by_object[identity]) for identity in self.exemplars}
 
     def _may_improve(self, identity: str, found: Match | None) -> bool:

@@ -162,7 +162,7 @@ class RegionFinder:
         """Returns the regions of the bool `masks` [K, S / 2, S / 2], on the CPU."""
         weights = masks.float()
         grid = features.patches
-        pooled = F.adaptive_avg_pool2d(weights, grid.shape[1:]).flatten(1) @ grid.flatten(1).T
+        pooled = F.adaptive_avg_pool2d(weights, grid.shape[-1]).flatten(1) @ grid.flatten(1).T
 
         image = self._image(frame, self.size // 2)
         colours = torch.stack([_histogram(image[:, mask]) for mask in masks]).sqrt()
