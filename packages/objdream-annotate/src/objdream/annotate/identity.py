@@ -18,8 +18,10 @@ class ObjectIds:
     def __init__(self, prompts: Iterable[Prompt], edits: Iterable[ObjectEdit] = ()) -> None:
         self.by_phrase: defaultdict[str, dict[str, None]] = defaultdict(dict)  # Each value is an ordered set.
         self.used: set[str] = set()
-        for named in (*prompts, *edits):
-            self.register(named.phrase, named.object_id)
+        for prompt in prompts:
+            self.register(prompt.phrase, prompt.object_id)
+        for edit in edits:
+            self.register(edit.phrase, edit.object_id)
 
     def register(self, phrase: str, identity: str) -> None:
         if identity:

@@ -224,7 +224,8 @@ def _id_to_add(phrase: str, decision: Decision, snapshot: Snapshot) -> str:
     namesakes = {prompt.object_id for prompt in present if prompt.phrase == phrase}
     others = {prompt.object_id for prompt in present} - namesakes
     others |= {prompt.object_id for prompt in snapshot.objects[decision.episode] if prompt.phrase != phrase}
-    others |= {named.object_id for named in (*given, *edits) if named.role != decision.role}
+    others |= {prompt.object_id for prompt in given if prompt.role != decision.role}
+    others |= {edit.object_id for edit in edits if edit.role != decision.role}
     return ObjectIds([*present, *given], edits).choose(phrase, others)
 
 

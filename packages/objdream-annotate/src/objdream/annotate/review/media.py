@@ -103,7 +103,8 @@ def _outlined(picture: Image.Image, mask: Image.Image, box: tuple[float, ...] | 
         corner = np.clip((low + high - sides) / 2, 0, whole - sides)
     scale = TILE_SIDE / sides.max()
     width, height = np.maximum(np.round(sides * scale), 1).astype(int).tolist()
-    x0, y0, x1, y1 = *corner, *np.minimum(corner + sides, whole)
+    x0, y0 = corner
+    x1, y1 = np.minimum(corner + sides, whole)
     tile = picture.resize((width, height), box=(x0, y0, x1, y1))
     inside = mask.resize((width, height), Image.Resampling.NEAREST, (x0, y0, x1, y1))
     for colour, side in ((0, 0, 0), 7), (OUTLINE, 5):

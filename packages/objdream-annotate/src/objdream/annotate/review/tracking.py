@@ -31,7 +31,11 @@ class Tracking:
                 raise ObjDreamError("this run is being annotated already: wait until that is done", ErrorCode.BUSY)
             self._outcome = {}
             self._process = subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                errors="replace",
             )
             threading.Thread(target=self._wait, args=[self._process], daemon=True).start()
 
@@ -56,5 +60,8 @@ class Tracking:
     def state(self) -> dict[str, Any]:
         """Returns the `progress` of any annotation of the run, and the outcome of the page's last one, for JSON."""
         with self._lock:
+            progress = read_progress(self.folder)
+            if progress:  # A later annotation outdates the outcome.
+                self._outcome = {}
             starting = {"title": "Starting", "done": 0, "total": 0} if self._process else None
-            return {"progress": read_progress(self.folder) or starting, "is_own": bool(self._process)} | self._outcome
+            return {"progress": progress or starting, "is_own": bool(self._process)} | self._outcome

@@ -50,13 +50,13 @@ export function keepingFocus(change, fallback) {
   (focused.checkVisibility() ? focused : fallback())?.focus({ preventScroll: true });
 }
 
-/** Marks the chosen button of a list. When the choice changes, it scrolls into view and takes the list's focus. */
-export function markCurrent(list, key) {
+/** Marks the chosen button of a list. When the choice changes, it takes the list's focus and may scroll into view. */
+export function markCurrent(list, key, scrolls = true) {
   const chosen = [...list.children].find((child) => child.dataset.key === key)?.firstElementChild;
   const earlier = list.querySelector('[aria-current="true"]');
   if (chosen === earlier) return;
   earlier?.removeAttribute("aria-current");
   chosen?.setAttribute("aria-current", "true");
-  chosen?.scrollIntoView({ block: "nearest" });
+  if (scrolls) chosen?.scrollIntoView({ block: "nearest" });
   if (list.contains(document.activeElement)) chosen?.focus({ preventScroll: true });
 }

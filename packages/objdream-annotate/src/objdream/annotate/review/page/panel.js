@@ -90,7 +90,7 @@ function render() {
   setText($("title"), `${track.phrase}, episode ${track.episode}: ${describe(track)}`);
   setText($("instruction"), player.masks?.instruction ?? "…");
   renderItems($("legend"), neighbours(), legendRows);
-  markCurrent($("legend"), trackKey(track));
+  markCurrent($("legend"), trackKey(track), false); // In a narrow window, scrolling here would hide the video.
   renderFaults(track);
   renderItems($("boxes"), track.boxes, boxRows);
   const byExample = store.listing.by_example ? " One box also finds it in the other episodes." : "";
