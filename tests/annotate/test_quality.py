@@ -92,6 +92,13 @@ def test_being_uncovered_or_a_change_of_light_is_no_fault():
     assert reasons(frames, truth) == [[]]
 
 
+def test_a_moving_object_that_partly_matches_the_background_is_not_scenery():
+    frames, truth = drawn_scene(30, [(RED, lambda t: (5 + 3 * t, 10))])
+    for t, frame in enumerate(frames):
+        frame[10:28, 5 + 3 * t : 23 + 3 * t : 2] = 115
+    assert reasons(frames, truth) == [[]]
+
+
 def test_a_mask_that_vanishes_from_a_fast_object_is_lost():
     frames, masks = drawn_scene(8, [(RED, lambda t: (5 + 13 * t, 10))])
     masks[4:] = False

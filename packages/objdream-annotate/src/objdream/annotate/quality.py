@@ -5,7 +5,7 @@ Each kind of tracking failure has a measure. The measures are scaled so that a v
 
 import hashlib
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -41,6 +41,7 @@ FOREIGN = 0.3
 FOREIGN_WITH_GROWTH = 0.15
 STRETCH = 1.5  # The factor by which a gripper's mask may become longer without becoming thicker.
 SCENERY = 0.35  # The fraction of a mask that may lie on pixels which have not changed since they were outside it.
+RECENT_FRAMES = 2  # Scenery must look unchanged in this many frames in a row.
 REPLACED = 0.6  # The fraction of a resting mask under which the image may change.
 TAKEOVER = 0.5  # A box has taken another track's place if its IoU with that track's last box is above this.
 SAME_BOX = 0.9  # Two boxes with at least this IoU count as the same box.
@@ -137,9 +138,11 @@ def _pixel_evidence(
     first_histograms = np.zeros((count, LEVELS**3))
     last_samples: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # The positions and colours from the last mask.
     origins = {}  # The appearance, the shape, the frame and the mask at each track's latest box prompt.
+    recent: deque[np.ndarray] = deque(maxlen=RECENT_FRAMES)
     rests = {}  # The box, the frame and the mask at which each track last moved.
     for t, frame in enumerate(itertools.islice(frames, length)):
         pixels = frame.reshape(-1, 3)
+        recent.append(pixels)
         for n in range(count):
             if not visible[t, n]:
                 if n in last_samples:
@@ -159,7 +162,9 @@ def _pixel_evidence(
             foreign[t, n] = appearance.foreign_fraction(frame, mask)
             if is_gripper[n]:
                 stretch[t, n] = Shape.of(mask).stretch(first_shape)
-            scenery[t, n] = 1 - (first_mask[positions] | changed(samples, first_pixels[positions])).mean()
+            # An object may match the background behind it, but seldom does so in several frames while it moves.
+            has_changed = changed(np.stack([each[positions] for each in recent]), first_pixels[positions]).any(0)
+            scenery[t, n] = 1 - (first_mask[positions] | has_changed).mean()
             if _box_iou(boxes[t, n], rests[n][0]) < SAME_BOX:
                 rests[n] = boxes[t, n], pixels, mask.ravel()
             _, rest_pixels, rest_mask = rests[n]
