@@ -99,6 +99,12 @@ def test_a_moving_object_that_partly_matches_the_background_is_not_scenery():
     assert reasons(frames, truth) == [[]]
 
 
+def test_a_mask_that_briefly_takes_in_a_line_has_not_jumped(scene):
+    frames, masks = scene
+    masks[10:12, 0, 20, 30:90] = True
+    assert reasons(frames, masks) == [[], []]
+
+
 def test_a_mask_that_vanishes_from_a_fast_object_is_lost():
     frames, masks = drawn_scene(8, [(RED, lambda t: (5 + 13 * t, 10))])
     masks[4:] = False

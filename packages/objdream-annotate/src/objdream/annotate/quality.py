@@ -202,10 +202,11 @@ def _failure_measures(
     collapsed *= np.r_[0, areas[:-1]] > SUBSTANTIAL * areas[0]
     is_brief = len(areas) >= span and visible.sum() < max(2, BRIEF * len(areas))
 
-    centres = (boxes[..., :2] + boxes[..., 2:]) / 2
     sides = boxes[..., 2:] - boxes[..., :2]
     was_visible = np.r_[False, visible[:-1]]
-    moves = np.linalg.norm(np.diff(centres[:, n], axis=0, prepend=centres[:1, n]), axis=1) * (visible & was_visible)
+    # A box has moved only as far as both of its opposite sides have. One side moves when the mask sheds a piece.
+    shifts = np.abs(np.diff(boxes[:, n], axis=0, prepend=boxes[:1, n])).reshape(-1, 2, 2).min(1)
+    moves = np.linalg.norm(shifts, axis=1) * (visible & was_visible)
     unexplained = moves - 1.5 * np.maximum(np.r_[0, moves[:-1]], np.r_[moves[1:], 0])
     jumps = unexplained / (JUMP * np.median(sides[visible, n].mean(1)))
 
