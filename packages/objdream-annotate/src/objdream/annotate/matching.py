@@ -16,6 +16,7 @@ from torchvision.ops import box_area, box_iou
 from objdream.annotate.locating import SAME_OBJECT_IOU
 from objdream.annotate.prompts import DOUBTFUL
 from objdream.annotate.regions import Regions
+from objdream.core.data.phrases import GRIPPER
 
 # The first three weights were fitted by logistic regression to simulated scenes, and rounded.
 FEATURE_WEIGHT = 12.0
@@ -51,7 +52,7 @@ class Query(NamedTuple):
     side: str
     """Where the object is in the picture among its look-alikes: "left", "right", or "" if that is not known."""
     kind: str
-    """A name that the left and the right object of a pair have in common."""
+    """A name that the left and the right object of a pair have in common. It is `GRIPPER` for a gripper."""
 
 
 class Match(NamedTuple):
@@ -131,7 +132,8 @@ def match(queries: Sequence[Query], taken: Tensor) -> list[Match | None]:
         if best == len(own_looks):
             matches.append(None)
             continue
-        box = own_boxes[_whole(query.regions, own_looks, best)]
+        # The whole of a gripper would include its wrist.
+        box = own_boxes[best if query.kind == GRIPPER else _whole(query.regions, own_looks, best)]
         agrees = (box_iou(box[None], own_boxes)[0] > SAME_OBJECT_IOU).numpy()[chosen]
         matches.append(Match(box, float(own_looks[best]), chances[~agrees].sum()))
     return matches

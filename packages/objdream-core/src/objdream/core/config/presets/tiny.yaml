@@ -2,6 +2,7 @@ annotate:
   parser: HuggingFaceTB/SmolVLM2-500M-Video-Instruct
   detector: IDEA-Research/grounding-dino-tiny
   tracker: facebook/sam2.1-hiera-tiny
+  tracked_frames: 1200  # about five minutes on two cores
 encoder:
   backbone: facebook/sam2.1-hiera-tiny
   image_size: 128
