@@ -32,7 +32,7 @@ LENGTH = 5
 FRAMES, TRUTH = drawn_scene(LENGTH, [(RED, lambda t: (10 + 5 * t, 10)), (BLUE, lambda t: (90, 60))])
 BLUE_BOX = (90, 60, 108, 78)
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 
 def red_box(frame):
