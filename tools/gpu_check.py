@@ -181,9 +181,9 @@ def tensorrt(config: Config, folder: Path, calls: int) -> dict[str, Any]:
     """Builds engines for the policy that `pipeline` trained, loads them, and compares them with PyTorch."""
     from objdream.deploy.export.trt_format import can_run, choose_library
 
-    library = choose_library()
+    library = choose_library(pick_device(config))
     if not (torch.cuda.is_available() and find_spec(library) and can_run(library, pick_device(config))):
-        raise Skipped("needs a GPU with `tensorrt`, or an RTX 4090 with `tensorrt-rtx`")
+        raise Skipped("needs a GPU with `tensorrt`, or an RTX card with `tensorrt-rtx`")
     from objdream.deploy.export.backends import load_trt
     from objdream.deploy.export.pipeline import export_trt
 

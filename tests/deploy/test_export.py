@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from objdream.core import ObjDreamError, open_dataset
+from objdream.core.storage.run import Run
+from objdream.deploy.export import pipeline
 from objdream.vla import Policy
 from tests.support import objdream
 
@@ -63,6 +65,17 @@ def test_an_export_that_is_absent_stale_or_wrong_is_refused(exported, trained_ru
     shutil.copytree(exported / "export", run / "export", dirs_exist_ok=True)
     with pytest.raises(ObjDreamError, match="since been replaced"):
         Policy.load(run, "onnx")
+
+
+def test_an_export_whose_graphs_pass_but_whose_actions_differ_is_not_kept(run_copy, monkeypatch):
+    def replace_step(policy, *_):
+        exact = policy.runner.steps.sample_actions
+        policy.runner.steps.sample_actions = lambda *inputs: exact(*inputs) + 0.09  # under TensorRT's limit of 0.1
+
+    monkeypatch.setattr(pipeline, "replace_step", replace_step)
+    with pytest.raises(ObjDreamError, match="the onnx export moves this policy's actions"):
+        pipeline.export_onnx(Run.open(run_copy), ["expert"])
+    assert not (run_copy / "export/onnx").exists()
 
 
 OVERWRITING = """

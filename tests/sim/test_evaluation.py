@@ -110,6 +110,7 @@ def test_an_instruction_that_the_parser_cannot_read_is_a_failure_that_is_told(ru
         raise ObjDreamError("the parser found no object: give the phrases", ErrorCode.INVALID_INSTRUCTION)
 
     monkeypatch.setattr(Policy, "parser", refuse)
+    monkeypatch.setattr("objdream.vla.inference.rewording.RewordingMatcher.__call__", lambda *_: None)
     words = ("eval", "tabletop", "--episodes", 1, "--shift", "language", "--run", run_copy)
     result = objdream(*words)
     assert (result["successes"], result["refusals"]) == (0, 1) and "no object" in Path(result["report"]).read_text()

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from objdream.core import ObjDreamError, open_dataset
 from objdream.core.storage.run import Run
 from objdream.vla import Policy
-from objdream.vla.inference import quantisation
+from objdream.vla.inference import accuracy, quantisation
 from objdream.vla.storage.calibration_samples import load_calibration_samples
 from tests.support import UNGUARDED, refusal
 
@@ -114,12 +114,25 @@ def test_int8_is_accepted_only_while_it_keeps_the_actions(run_copy, calls, monke
     assert policy.model.backbone.layers[0].self_attn.fused.weight.qdata.dtype == torch.int8
     ours, theirs = (each.start("go", ["cube"], seed=0).act(*calls[1][2]) for each in (policy, exact))
     assert 0 < policy.quantisation_error < 0.02 and (np.abs(ours - theirs) < 0.02 * np.array([0.08] * 3 + [1])).all()
-    monkeypatch.setattr(quantisation, "TOLERANCE", policy.quantisation_error / 2)
+    monkeypatch.setattr(accuracy, "TOLERANCE", policy.quantisation_error / 2)
     with pytest.raises(ObjDreamError, match="moves this policy's actions by"):
         quantised()
     observations = []
     with pytest.raises(ObjDreamError, match="stored observations"):
         quantised()
+
+
+def test_fp8_keeps_the_actions_even_with_a_token_of_zeros(trained_run, calls, monkeypatch):
+    monkeypatch.setattr("torchao.float8.inference.is_MI300", lambda: True)  # A CPU can do the arithmetic, slowly.
+    exact, quantised = (load(trained_run) for _ in range(2))
+    for policy in exact, quantised:
+        policy.model.backbone.to(torch.bfloat16).frequencies = load(trained_run).model.backbone.frequencies
+        policy.model.routers.to(torch.bfloat16)
+    quantisation.quantise_vlm(quantised.model, exact.config.model_copy(update={"precision": "fp8"}), exact.device)
+    assert quantised.model.backbone.layers[0].self_attn.fused.weight.qdata.dtype == torch.float8_e4m3fn
+    # With a gripper and no object, the spare prospective token is all zeros.
+    theirs, ours = (policy.start("go", [], seed=0).act(*calls[1][2]) for policy in (exact, quantised))
+    assert accuracy.check_action_change(theirs, ours, exact.spec, "FP8", "") > 0
 
 
 def test_a_precision_is_refused_where_it_cannot_run(run_copy):

@@ -3,10 +3,11 @@
 An exported graph is used only after it has reproduced the outputs that PyTorch gave for a stored input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,8 @@ from objdream.deploy.export.graphs import (
 from objdream.deploy.export.onnx_format import OnnxSession
 from objdream.deploy.export.trt_format import TrtEngine
 from objdream.vla import Policy
+from objdream.vla.inference.accuracy import check_action_change
+from objdream.vla.storage.calibration_samples import CalibrationSample, load_calibration_samples, synthetic_sample
 
 # The limits on `largest_error`. TensorRT engines compute in bfloat16, which has fewer than three decimal digits.
 TOLERANCES = {"onnx": 1e-3, "trt": 0.1}
@@ -83,6 +86,22 @@ def checked_error(
     return error
 
 
+def stored_observations(run: Run, policy: Policy) -> Sequence[CalibrationSample]:
+    """Returns the training observations to trace and check an export on, or a synthetic one if the run has none."""
+    return load_calibration_samples(run, policy.spec) or [synthetic_sample(policy.spec)]
+
+
+def checked_action_change(
+    backend: str, policy: Policy, observations: Sequence[CalibrationSample], expected: np.ndarray
+) -> float:
+    """Runs the whole policy with its exported graphs, and compares its actions with PyTorch's `expected` ones.
+
+    Graphs that are each within their limit can still add up to a harmful change, which raises an error.
+    """
+    actions = policy.seeded_actions(observations)
+    return check_action_change(expected, actions, policy.spec, f"the {backend} export", "use the torch back end")
+
+
 def load_onnx(run: Run, policy: Policy) -> None:
     """Makes `policy` use the run's ONNX export. This is the entry point of the `onnx` back end."""
 
@@ -102,8 +121,12 @@ def load_trt(run: Run, policy: Policy) -> None:
         raise ObjDreamError(
             "TensorRT engines run only on an NVIDIA GPU: use the onnx or torch back end here", ErrorCode.INVALID_SETTING
         )
+    # Engines may have been built on a machine that could not run them, so their actions are checked here.
+    observations = stored_observations(run, policy)
+    expected = policy.seeded_actions(observations)
     with torch.cuda.device(policy.device):
         _load(run, policy, "trt", open_engine)
+    checked_action_change("trt", policy, observations, expected)
 
 
 def _load(run: Run, policy: Policy, backend: str, open_graph: Callable[[Path, ReferenceCall], GraphFunction]) -> None:

@@ -36,20 +36,27 @@ def onnx_runtime() -> Any:
 
 def write_onnx(graph: Graph, path: Path) -> None:
     """Writes the graph to `path`, and its weights to a second file, because protobuf holds at most 2 GB."""
+    from onnxscript import optimizer  # It is slow to import, and serving does not need it.
+
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        torch.onnx.export(
+        program = torch.onnx.export(
             graph.module,
             tuple(graph.inputs.values()),
-            path,
             input_names=list(graph.inputs),
             output_names=list(graph.outputs),
             opset_version=OPSET,
             dynamo=True,
-            external_data=True,
+            optimize=False,
             verbose=False,
         )
+    assert program is not None
+    # The optimiser's time grows with the square of the number of nodes, and most of them are constants or unused.
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(program.model)
+    program.optimize()
+    program.save(path, external_data=True)
 
 
 class OnnxSession:

@@ -10,12 +10,17 @@ import torch
 from objdream.core.storage.run import Run
 from objdream.core.utils.files import atomic
 from objdream.core.utils.progress import progress
-from objdream.deploy.export.backends import ReferenceCall, checked_error, export_folder
-from objdream.deploy.export.graphs import DEFAULT_GRAPHS, Graph, record_graphs
+from objdream.deploy.export.backends import (
+    ReferenceCall,
+    checked_action_change,
+    checked_error,
+    export_folder,
+    stored_observations,
+)
+from objdream.deploy.export.graphs import DEFAULT_GRAPHS, Graph, record_graphs, replace_step
 from objdream.deploy.export.onnx_format import OnnxSession, onnx_runtime, write_onnx
 from objdream.deploy.export.trt_format import TrtEngine, build_engine, can_run, choose_library
 from objdream.vla import Policy
-from objdream.vla.storage.calibration_samples import CalibrationSample, load_calibration_samples, synthetic_sample
 
 
 def export_onnx(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any]:
@@ -26,7 +31,9 @@ def export_onnx(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, An
     """
     onnx_runtime()  # if ONNX Runtime is missing, fail before the slow export
     policy = Policy.eager(run.with_settings({"device": "cpu", "precision": "float32"}))
-    graphs = record_graphs(policy, names, _observation(run, policy))
+    observations = stored_observations(run, policy)
+    expected = policy.seeded_actions(observations)
+    graphs = record_graphs(policy, names, observations[0])
     errors = {}
     with atomic(export_folder(run, "onnx")) as folder, progress("Exporting to ONNX", len(graphs)) as advance:
         for graph in graphs:
@@ -35,8 +42,10 @@ def export_onnx(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, An
             write_onnx(graph, path)
             session = OnnxSession(path, graph.outputs, policy.device)
             errors[graph.name] = checked_error("onnx", graph.name, session, graph.inputs, graph.outputs)
+            replace_step(policy, graph.name, session)
             advance()
-    return {"folder": export_folder(run, "onnx"), "precision": "float32", "error": errors}
+        change = checked_action_change("onnx", policy, observations, expected)
+    return {"folder": export_folder(run, "onnx"), "precision": "float32", "error": errors, "action_change": change}
 
 
 def export_trt(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any]:
@@ -45,39 +54,39 @@ def export_trt(run: Run, names: Sequence[str] = DEFAULT_GRAPHS) -> dict[str, Any
     The engines are in bfloat16, because float16 overflows in models of this kind. `names` holds keys of `GRAPHS`.
     """
     policy = Policy.eager(run.with_settings({"precision": "bfloat16"}))
-    library = choose_library()
-    graphs = record_graphs(policy, names, _observation(run, policy))
-    errors = {}
+    library = choose_library(policy.device)
+    observations = stored_observations(run, policy)
     runnable = policy.device.type == "cuda" and can_run(library, policy.device)
+    expected = policy.seeded_actions(observations) if runnable else None
+    graphs = record_graphs(policy, names, observations[0])
+    errors = {}
     gpu = torch.cuda.device(policy.device if policy.device.type == "cuda" else -1)  # -1 selects no device
     with gpu, atomic(export_folder(run, "trt")) as folder, progress("Building engines", len(graphs)) as advance:
         for graph in graphs:
             ReferenceCall.save(folder, graph, run, library)
             path = folder / f"{graph.name}.engine"
-            write_engine(graph, path, library)
+            write_engine(graph, path, library, runnable)
             if runnable:
                 engine = TrtEngine(path, library, graph.inputs, graph.outputs)
                 errors[graph.name] = checked_error("trt", graph.name, engine, graph.inputs, graph.outputs)
+                replace_step(policy, graph.name, engine)
             advance()
+        change = None if expected is None else checked_action_change("trt", policy, observations, expected)
     return {
         "folder": export_folder(run, "trt"),
         "precision": "bfloat16",
-        "built_for": "this GPU" if library == "tensorrt" else "RTX 4090",
+        "built_for": "this GPU" if runnable else "RTX 4090",
         "error": errors or "not measured without that GPU; the engines are checked whenever they are loaded",
+        "action_change": change,
     }
 
 
-def write_engine(graph: Graph, path: Path, library: str) -> None:
+def write_engine(graph: Graph, path: Path, library: str, for_this_gpu: bool = False) -> None:
     """Builds the graph's TensorRT engine, by way of a temporary ONNX file.
 
-    `library` is `tensorrt` or `tensorrt_rtx`.
+    `build_engine` describes the last two arguments.
     """
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         onnx_file = Path(scratch) / f"{graph.name}.onnx"
         write_onnx(graph, onnx_file)
-        build_engine(onnx_file, path, library)
-
-
-def _observation(run: Run, policy: Policy) -> CalibrationSample:
-    """Returns a training observation to trace the graphs on, or a synthetic one if the run has none."""
-    return next(iter(load_calibration_samples(run, policy.spec)), None) or synthetic_sample(policy.spec)
+        build_engine(onnx_file, path, library, for_this_gpu)

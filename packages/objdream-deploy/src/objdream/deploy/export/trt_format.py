@@ -10,31 +10,35 @@ from torch import Tensor
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.deploy.export.onnx_format import import_optional
 
-RTX_4090 = (8, 9)  # its compute capability
+RTX_4090 = "SM89"  # its compute capability, as tensorrt_rtx names it
 
 
-def choose_library() -> str:
+def choose_library(device: torch.device) -> str:
     """Returns the name of the library with which to build engines.
 
-    It is `tensorrt`, which builds for the GPU that is present, if there is a GPU and that library is installed.
-    Otherwise it is `tensorrt_rtx`, which builds for the RTX 4090 and needs no GPU to do so.
+    It is `tensorrt`, if `device` is a GPU and that library is installed.
+    Otherwise it is `tensorrt_rtx`, which needs no GPU to build.
     """
-    return "tensorrt" if torch.cuda.is_available() and find_spec("tensorrt") else "tensorrt_rtx"
+    return "tensorrt" if device.type == "cuda" and find_spec("tensorrt") else "tensorrt_rtx"
 
 
 def can_run(library: str, device: torch.device) -> bool:
     """Returns whether the engines that `library` builds can run on the GPU `device`."""
-    return library == "tensorrt" or torch.cuda.get_device_capability(device) == RTX_4090
+    return library == "tensorrt" or hasattr(_import(library).ComputeCapability, _capability(device))
+
+
+def _capability(device: torch.device | None = None) -> str:
+    return "SM{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 def _import(library: str) -> Any:
     return import_optional(library, "gpu" if library == "tensorrt" else "trt")
 
 
-def build_engine(onnx_file: Path, path: Path, library: str) -> None:
+def build_engine(onnx_file: Path, path: Path, library: str, for_this_gpu: bool) -> None:
     """Builds a TensorRT engine from an ONNX file, and writes the engine to `path`.
 
-    `library` is `tensorrt` or `tensorrt_rtx`.
+    `library` is `tensorrt` or `tensorrt_rtx`. The engine is for the current GPU, or else for an RTX 4090.
     """
     trt = _import(library)
     logger = trt.Logger(trt.Logger.ERROR)
@@ -47,7 +51,7 @@ def build_engine(onnx_file: Path, path: Path, library: str) -> None:
     config = builder.create_builder_config()
     if library == "tensorrt_rtx":
         config.num_compute_capabilities = 1
-        config.set_compute_capability(getattr(trt.ComputeCapability, "SM{}{}".format(*RTX_4090)), 0)
+        config.set_compute_capability(getattr(trt.ComputeCapability, _capability() if for_this_gpu else RTX_4090), 0)
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise ObjDreamError(f"{library} could not build an engine from {onnx_file.name}: its reason is printed above")
@@ -73,7 +77,7 @@ class TrtEngine:
             raise ObjDreamError(
                 f"{path} cannot be loaded, probably because it was built for another GPU or {library} version: "
                 "run `objdream export --trt` on this machine, "
-                "after `pip install tensorrt` if its GPU is not an RTX 4090",
+                "after `pip install tensorrt` if its GPU is not an RTX card",
                 ErrorCode.OUT_OF_DATE,
             )
 

@@ -72,12 +72,11 @@ class Service:
         """Returns the object phrases of a prompt, from the training phrases if they apply, or else from the parser.
 
         A request without an episode id has no `first_frame`. Its prompt takes the phrases that it most often had in
-        training. A new prompt is parsed from the words alone, and the result is cached. With a frame, the parser also
-        runs if the training phrases had a "left" or "right" that came from the scene. A policy without an object
-        encoder never runs the parser, and the result can then be None.
+        training. A prompt about other objects is parsed from the words alone, and the result is cached. With a frame,
+        the parser also runs if the training phrases had a "left" or "right" that came from the scene. A policy without
+        an object encoder never runs the parser, and the result can then be None.
         """
-        book = self.policy.spec.phrases
-        known = book.most_common_phrases(prompt) if first_frame is None else book.unambiguous_phrases(prompt)
+        known = self.policy.instructions.known_phrases(prompt, first_frame is not None)
         if known is not None or self.policy.perception is None:
             return known
         result = self._parse_cache.get(prompt) if first_frame is None else None

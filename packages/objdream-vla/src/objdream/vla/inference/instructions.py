@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from objdream.core.config.schema import Config
 from objdream.encoder.model import Queries
 from objdream.encoder.perception import Perception
+from objdream.vla.inference.rewording import RewordingMatcher
 from objdream.vla.inference.steps import ModelSteps
 from objdream.vla.inference.vocabulary import Vocabulary
 from objdream.vla.model.backbones.pretrained import TokenizedInstruction, Tokenizer
@@ -41,9 +42,20 @@ class InstructionEncoder:
         self.model_lock = model_lock
         self.tokenizer = Tokenizer(config.vlm)
         self.vocabulary = Vocabulary(spec.phrases)
+        self._match_rewording = RewordingMatcher(self.vocabulary)
         self.prefill = lru_cache(CACHED_INSTRUCTIONS)(self._prefill)
         self.embed_phrases = lru_cache(CACHED_INSTRUCTIONS)(self._embed_phrases)
         self.explain_unknown = lru_cache(CACHED_INSTRUCTIONS)(self.vocabulary.explain_unknown)
+
+    def known_phrases(self, instruction: str, has_first_frame: bool = True) -> list[str] | None:
+        """Returns an instruction's object phrases in slot order, or None if they take the parser.
+
+        Phrases with a "left" or "right" that came from the scene take the parser, if it will get the first frame.
+        """
+        book = self.spec.phrases
+        if book.most_common_phrases(instruction) is None:
+            return self._match_rewording(instruction)
+        return book.unambiguous_phrases(instruction) if has_first_frame else book.most_common_phrases(instruction)
 
     @torch.inference_mode()
     def _prefill(self, instruction: str) -> TokenizedInstruction | Prefix:

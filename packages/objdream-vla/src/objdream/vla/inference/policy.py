@@ -23,6 +23,7 @@ from objdream.core.utils.files import digest
 from objdream.core.utils.hub import locate_policy
 from objdream.encoder.frozen import Patches, forget_backbone
 from objdream.encoder.perception import EncoderStep, Perception
+from objdream.vla.inference.accuracy import check_action_change
 from objdream.vla.inference.inputs import validate_instruction, validate_phrases
 from objdream.vla.inference.interlocks.calibration import calibrate_on_frames
 from objdream.vla.inference.interlocks.monitor import InterlockMonitor, ObservationValidator
@@ -152,15 +153,15 @@ class Policy:
     ) -> Rollout:
         """Begins an episode. `phrases` names the task's objects, and `seed` makes the noise repeatable.
 
-        Without `phrases`, a known instruction gets its phrases from training. Any other goes to the parser, in the
-        episode's first call whose observation has no fault.
+        Without `phrases`, an instruction about known objects gets their phrases from training. Any other goes to the
+        parser, in the episode's first call whose observation has no fault.
 
         With `interlocks=False` the policy acts on any input. Use that for recordings, and never for a robot.
         """
         validate_instruction(instruction)
         self.prepare_instruction(instruction)
         if phrases is None:
-            ordered = self.spec.phrases.unambiguous_phrases(instruction)
+            ordered = self.instructions.known_phrases(instruction)
         else:
             validate_phrases(phrases)
             ordered = self.instructions.vocabulary.in_slot_order(phrases, instruction)
@@ -275,12 +276,13 @@ class Policy:
         precision = self.config.precision
         is_exported = "backbone" in self.runner.steps.exported
         quantisation.require_quantisable(precision, self.device, is_exported, bool(observations))
-        before = self._seeded_actions(observations)
+        before = self.seeded_actions(observations)
         quantisation.quantise_vlm(self.model, self.config, self.device)
-        after = self._seeded_actions(observations)
-        self.quantisation_error = quantisation.check_action_change(before, after, self.spec, precision)
+        after = self.seeded_actions(observations)
+        cause = f"precision {precision}"
+        self.quantisation_error = check_action_change(before, after, self.spec, cause, "leave precision unset")
 
-    def _seeded_actions(self, observations: Sequence[CalibrationSample]) -> np.ndarray:
+    def seeded_actions(self, observations: Sequence[CalibrationSample]) -> np.ndarray:
         """Returns a chunk for each observation, with the same noise every time."""
         self.instructions.prefill.cache_clear()
         rollouts = [

@@ -2,7 +2,6 @@
 
 import warnings
 
-import numpy as np
 import torch
 from torch import nn
 from torchao import quantization
@@ -12,10 +11,9 @@ from objdream.core.config.schema import Config
 from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.storage.layout import OBSERVATIONS_FILE
 from objdream.vla.model.network import VLM_LAYERS, ObjDream
-from objdream.vla.spec.policy_spec import PolicySpec
 
-TOLERANCE = 0.02  # the largest allowed change of an action, as a fraction of its dimension's range
 FP8_CAPABILITY = (8, 9)
+SMALLEST_ACTIVATION = 1e-12  # Without a lower bound, a token of zeros would be divided by a scale of zero.
 # With fewer tokens in a call, int8 makes the text layers slower, because torchao sums their weights in every call.
 MIN_INT8_TOKENS = 100
 
@@ -55,7 +53,9 @@ def quantise_vlm(model: ObjDream, config: Config, device: torch.device) -> None:
     The action expert is left alone, because it processes too few tokens to become faster.
     """
     if config.precision == "fp8":
-        recipe = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+        recipe = quantization.Float8DynamicActivationFloat8WeightConfig(
+            granularity=quantization.PerRow(), activation_value_lb=SMALLEST_ACTIVATION
+        )
     else:
         recipe = quantization.Int8DynamicActivationInt8WeightConfig(reduce_range=should_reduce_range(device))
     recipe.set_inductor_config = False
@@ -67,19 +67,3 @@ def quantise_vlm(model: ObjDream, config: Config, device: torch.device) -> None:
     for layer in part.modules():
         if isinstance(layer, VLM_LAYERS):
             quantization.quantize_(layer, recipe, lambda module, _: isinstance(module, nn.Linear))
-
-
-def check_action_change(before: np.ndarray, after: np.ndarray, spec: PolicySpec, precision: str) -> float:
-    """Returns the largest change of an action, as a fraction of its range. Raises an error above `TOLERANCE`.
-
-    `before` and `after` are the actions [..., A] for the same inputs, without and with quantisation.
-    """
-    ranges = np.subtract(spec.actions.maximum, spec.actions.minimum)
-    change = float((np.abs(after - before) / np.where(ranges > 0, ranges, 1)).max())
-    if change > TOLERANCE:
-        raise ObjDreamError(
-            f"precision {precision} moves this policy's actions by {change:.1%} of their range, over the limit of "
-            f"{TOLERANCE:.0%}: leave precision unset",
-            ErrorCode.INVALID_SETTING,
-        )
-    return change

@@ -34,19 +34,25 @@ class Vocabulary:
             for phrases in lists:
                 for slot, phrase in enumerate(phrases):
                     self.slots[canonical(phrase)].add(slot)
+        self._by_noun: dict[str, list[str]] = {}
+        for phrase in self.slots:
+            self._by_noun.setdefault(phrase.rpartition(" ")[2], []).append(phrase)
 
     def trained_name(self, phrase: str) -> str:
-        """Returns the training phrase that `phrase` is a synonym of, such as "red cube" for "red block".
+        """Returns the training phrase that `phrase` stands for, such as "red cube" for "red block" or for "cube".
 
-        `phrase` is returned unchanged if training used its noun, or unless exactly one training phrase matches.
+        `phrase` is returned unchanged unless exactly one training phrase matches.
         """
         modifiers, _, noun = canonical(phrase).rpartition(" ")
-        known_nouns = {known.rpartition(" ")[2] for known in self.slots}
-        if noun in known_nouns:  # training used this noun, so it may mean another object than its synonyms do
-            return phrase
-        names = {f"{modifiers} {other}".strip() for group in SYNONYMS if noun in group for other in group}
-        matches = names & self.slots.keys()
-        return matches.pop() if len(matches) == 1 else phrase
+        # If training used this noun, it may mean another object than its synonyms do.
+        synonyms = {other for group in SYNONYMS if noun in group for other in group}
+        nouns = {noun} if noun in self._by_noun else synonyms
+        matches = [known for other in nouns for known in self._by_noun.get(other, ())]
+        exact = [known for known in matches if known.rpartition(" ")[0] == modifiers]
+        if len(exact) == 1:
+            return exact[0]
+        is_abbreviated = not modifiers and matches == self._by_noun.get(noun) and len(matches) == 1
+        return matches[0] if is_abbreviated and not split_side(matches[0])[0] else phrase
 
     def knows(self, phrase: str) -> bool:
         """Returns whether training had this object. Words before the noun may have been added or left out."""
