@@ -1,4 +1,7 @@
-"""Reads frames from video files, and writes video files."""
+"""Reads frames from video files, and writes video files.
+
+PyAV is imported only when a video is used, so that a server or a GPU check starts without loading FFmpeg.
+"""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +12,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import av
 import numpy as np
 
 from objdream.core.config.schema import DataConfig
@@ -162,9 +164,11 @@ def _decoded(path: Path, positions: Sequence[int]) -> Iterator[np.ndarray]:
 
     Frames are identified by their timestamps, so a frame that fails to decode cannot shift the later ones.
     """
+    from av.video.reformatter import VideoReformatter
+
     index = video_index(path)
     with _opened(path) as (container, stream):
-        converter = av.video.reformatter.VideoReformatter()  # Reusing one is faster than one for each frame.
+        converter = VideoReformatter()  # Reusing one is faster than one for each frame.
         frames = _numbered(container.decode(stream), index)
         position = -1
         frame = None
@@ -203,6 +207,8 @@ def _numbered(frames: Iterator[Any], index: VideoIndex) -> Iterator[tuple[int, A
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    import av
+
     # A video file may really be a playlist. The whitelist stops FFmpeg from following its links to the network.
     with (
         reading(path, "cannot be decoded", av.FFmpegError, IndexError),
@@ -217,6 +223,8 @@ def video_writer(path: Path, fps: float, size: tuple[int, int]) -> Iterator[Call
 
     `size` is the video's (height, width). An odd side is rounded up to an even one.
     """
+    import av
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", "mp4") as container:
         options = {"crf": "14", "g": "10", "preset": "veryfast"}

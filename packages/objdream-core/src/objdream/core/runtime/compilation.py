@@ -1,6 +1,8 @@
 """Speed-ups that keep a GPU from waiting for Python: `torch.compile`, CUDA graphs and a second CUDA stream."""
 
 import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -11,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from objdream.core.config.schema import Config
+from objdream.core.errors import ErrorCode, ObjDreamError
 from objdream.core.runtime.device import pick_device
 
 # A function is compiled once for every combination of shapes, precision and mode. By default, torch stops compiling
@@ -47,6 +50,7 @@ def compile_submodules(model: nn.Module, *module_types: type[nn.Module]) -> None
     """
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
+    _require_compiler()
     if cache_dir() == default_cache_dir():  # the default is a temporary folder, which a reboot empties
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(home / "objdream" / "compiled")
@@ -55,6 +59,17 @@ def compile_submodules(model: nn.Module, *module_types: type[nn.Module]) -> None
         if isinstance(module, module_types):
             # Compiling only `forward` keeps the module's hooks, such as FSDP's, out of the compiled code.
             module.forward = torch.compile(module.forward, dynamic=False, options=INDUCTOR_OPTIONS)
+
+
+def _require_compiler() -> None:
+    """Raises an error unless this machine has what Triton and torch build their launch code with."""
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not (has_compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()):
+        raise ObjDreamError(
+            "compiling the model needs a C compiler and Python's header files: install them "
+            "(on Ubuntu, `apt install build-essential python3-dev`), or add --set compile=false, which is slower",
+            ErrorCode.NOT_INSTALLED,
+        )
 
 
 class CudaGraph:

@@ -13,6 +13,12 @@ from objdream.core.errors import ErrorCode, ObjDreamError
 def pick_device(config: Config) -> torch.device:
     """Returns the device that the setting `device` selects. Under torchrun, every process gets a different GPU."""
     name = config.device
+    if name != "cpu" and not torch.cuda.is_available() and torch.cuda.device_count():
+        raise ObjDreamError(
+            f"this machine has an NVIDIA GPU that torch cannot use: update the NVIDIA driver to one for CUDA "
+            f"{torch.version.cuda}, install a torch that suits the driver, or add --set device=cpu",
+            ErrorCode.NOT_INSTALLED,
+        )
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:

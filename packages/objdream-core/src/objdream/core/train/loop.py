@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from objdream.core.errors import ErrorCode, ObjDreamError
+from objdream.core.runtime.compilation import is_compiled
 from objdream.core.runtime.device import divide_cpu_threads
 from objdream.core.storage.artifacts import Header
 from objdream.core.train.checkpoint import load_checkpoint, save_checkpoint, trained_weights
@@ -51,11 +52,13 @@ class Trainer:
         self.plan = plan_memory(stage)
         torch.manual_seed(stage.config.seed)
         stage.prepare()
+        self.distributed.barrier()
         self.objective = Objective(stage, self.plan)
         settings = stage.settings
         matrices = linear_weights(stage.model) if settings.optimiser == "muon" else []
+        compiled = is_compiled(stage.config)
         self.optimisers = make_optimisers(
-            stage.parameter_groups(), self.plan.optimiser_bits, settings.weight_decay, matrices, stage.dtype
+            stage.parameter_groups(), self.plan.optimiser_bits, settings.weight_decay, matrices, stage.dtype, compiled
         )
         self.groups = [group for optimiser in self.optimisers for group in optimiser.param_groups]
         self.peak_rates = [float(group["lr"]) * stage.schedule.rate_scale for group in self.groups]
@@ -183,6 +186,7 @@ class Trainer:
         info = {"training": vars(self.state)}
         header = Header(kind="checkpoint", config=stage.config, parents=stage.parents(), info=info)
         save_checkpoint(stage.run.checkpoint(stage.number), header, stage.model, self.checkpointed, self.distributed)
+        self.distributed.barrier()
 
 
 @contextmanager

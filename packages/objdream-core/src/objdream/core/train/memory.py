@@ -23,6 +23,7 @@ class MemoryFootprint(NamedTuple):
     checkpointed_bytes: float  # the activations of one sample, with activation checkpointing
     artifact_bytes: float
     cache_bytes: float
+    gathered: int = 0  # the trainable parameters outside the stage's `layers`, which FSDP gathers all at once
 
 
 class MemoryPlan(NamedTuple):
@@ -40,7 +41,7 @@ class MemoryPlan(NamedTuple):
         """
         state = footprint.trained * (4 + 4 + 2 * self.optimiser_bits / 8)  # weights, gradients and AdamW's moments
         if self.sharding:
-            state /= processes
+            state = state / processes + footprint.gathered * (4 + 4)
         copies = footprint.trained * (2 * (dtype == torch.bfloat16) + 4 * averaging)
         sample = footprint.checkpointed_bytes if self.checkpointing else footprint.sample_bytes
         return state + copies + footprint.frozen_bytes + self.micro_batch * sample

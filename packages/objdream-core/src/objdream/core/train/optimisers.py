@@ -114,13 +114,14 @@ def make_optimisers(
     weight_decay: float = 0,
     matrices: Iterable[Tensor] = (),
     dtype: torch.dtype = torch.float32,
+    compiled: bool = False,
 ) -> list[torch.optim.Optimizer]:
     """Returns AdamW and Muon.
 
     `groups` are torch's parameter groups, and `dtype` is the type in which Muon orthogonalises its updates.
 
     Muon gets the `matrices` of the groups that are not marked `pretrained`. AdamW gets all other weights, and keeps its
-    state in 8 or 32 `bits`.
+    state in 8 or 32 `bits`. With 8 bits, `compiled` says whether its step is compiled.
     """
     suitable = set(matrices)
     for_muon = []
@@ -132,6 +133,6 @@ def make_optimisers(
     muon = Muon(for_muon, weight_decay, dtype)
     if bits == 32:
         return [torch.optim.AdamW(for_adam, betas=BETAS, weight_decay=weight_decay, fused=True), muon]
-    from torchao.optim import AdamW8bit
+    from objdream.core.train.quantised_adamw import QuantisedAdamW  # torchao is slow to import
 
-    return [AdamW8bit(for_adam, betas=BETAS, weight_decay=weight_decay), muon]
+    return [QuantisedAdamW(for_adam, compiled, betas=BETAS, weight_decay=weight_decay), muon]

@@ -11,7 +11,7 @@ from objdream.core.train.frame_cache import cached_bytes
 from objdream.core.train.memory import MemoryFootprint, activation_bytes
 from objdream.encoder.frozen import FROZEN_PARAMETERS
 from objdream.vla.model.backbones.pretrained import TokenizedInstruction, new_vlm
-from objdream.vla.model.network import ObjDream
+from objdream.vla.model.network import VLM_LAYERS, ObjDream
 from objdream.vla.spec.policy_spec import PolicySpec
 from objdream.vla.train.slot_cache import cached_rows, slot_cache_bytes
 
@@ -75,7 +75,11 @@ def joint_footprint(
         frozen = sizes.vlm * dtype.itemsize
     whole = flow + sizes.text + sizes.vision
     checkpointed = flow + sizes.one_layer
-    return MemoryFootprint(trained, frozen + sizes.perception, whole, checkpointed, 4 * trained + frozen, sizes.cache)
+    in_layers = sum(_count(layer) for layer in sizes.model.modules() if isinstance(layer, VLM_LAYERS))
+    gathered = sizes.all - (sizes.vlm if lora_rank else in_layers)
+    return MemoryFootprint(
+        trained, frozen + sizes.perception, whole, checkpointed, 4 * trained + frozen, sizes.cache, gathered
+    )
 
 
 def expert_footprint(
@@ -85,4 +89,6 @@ def expert_footprint(
     sizes = _Sizes(config, spec, text, dataset, dtype)
     frozen = (sizes.all - sizes.expert) * dtype.itemsize
     sample = sizes.flow(config.stage3.noise_draws)
-    return MemoryFootprint(sizes.expert, frozen + sizes.perception, sample, sample, 4 * sizes.expert, sizes.cache)
+    return MemoryFootprint(
+        sizes.expert, frozen + sizes.perception, sample, sample, 4 * sizes.expert, sizes.cache, sizes.expert
+    )
