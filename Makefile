@@ -2,15 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Unlike pip, uv would leave this to each start, which takes twice as long where Python cannot keep the result.
 export UV_COMPILE_BYTECODE := 1
-RUNTIME ?= cpu
+# cpu or gpu: which ONNX Runtime to install. The last choice is kept.
+RUNTIME ?= $(or $(patsubst .venv/runtime-%,%,$(wildcard .venv/runtime-*)),cpu)
 PACKAGES := core client annotate encoder vla deploy[$(RUNTIME),trt] sim
 
-.PHONY: demo test install wheels gl browser chromium
+.PHONY: demo test install metaworld wheels gl browser chromium
 
 demo: install
 	$(BIN)/objdream demo
 
-test: install browser .venv/peers .venv/libero/installed .venv/lerobot/installed
+test: install browser .venv/peers .venv/libero/installed .venv/lerobot/installed metaworld
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
@@ -26,7 +27,13 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/installed: $(BIN)/uv pyproject.toml $(wildcard packages/*/pyproject.toml)
+# The two builds of ONNX Runtime share files, so switching removes both.
+.venv/runtime-$(RUNTIME): | $(BIN)/uv
+	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python onnxruntime onnxruntime-gpu
+	rm -f .venv/runtime-*
+	touch $@
+
+.venv/installed: $(BIN)/uv .venv/runtime-$(RUNTIME) pyproject.toml $(wildcard packages/*/pyproject.toml)
 	$(BIN)/uv pip install --python $(BIN)/python --group dev $(PACKAGES:%=-e 'packages/objdream-%')
 	touch $@
 
@@ -59,6 +66,17 @@ $(LEROBOT)/installed: .venv/installed
 	PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --clear --python 3.12 $(LEROBOT)
 	UV_COMPILE_BYTECODE=0 $(BIN)/uv pip install --quiet --python $(LEROBOT) "lerobot[dataset]==0.7.1" "torch~=2.14.1" \
 		-e packages/objdream-client -e packages/lerobot_policy_objdream
+	touch $@
+
+# Meta-World, which needs an older MuJoCo. LeRobot comes without torch: it only supplies the protocol, and a test
+# runs its environment, which imports draccus.
+METAWORLD := .venv/metaworld
+metaworld: $(METAWORLD)/installed gl
+$(METAWORLD)/installed: .venv/installed
+	PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --clear --python 3.12 $(METAWORLD)
+	$(BIN)/uv pip install --quiet --python $(METAWORLD) -e packages/objdream-core -e packages/objdream-client \
+		-e 'packages/objdream-sim[metaworld]' draccus
+	$(BIN)/uv pip install --quiet --python $(METAWORLD) --no-deps lerobot==0.7.1
 	touch $@
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)

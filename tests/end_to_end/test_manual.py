@@ -22,7 +22,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 # What a machine without a GPU or other benchmarks' data cannot run, and what runs until Ctrl-C or has its own test.
 ELSEWHERE = (
-    r"torchrun|libero(?! --plan)|robotwin|--trt|--hours|--from|--tabletop|gym:|components|objdream (review|serve|demo)"
+    r"torchrun|libero(?! --plan)|robotwin|metaworld|--trt|--hours|--from|--tabletop|gym:|components"
+    r"|objdream (review|serve|demo)"
 )
 
 

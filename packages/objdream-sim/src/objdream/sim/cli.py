@@ -17,13 +17,17 @@ from objdream.core.plugins import load_plugin, plugin_names
 EXPERTS = {
     "tabletop": "objdream.sim.tabletop.expert:TabletopExpert",
     "libero": "objdream.sim.libero.expert:LiberoExpert",
+    "metaworld": "objdream.sim.metaworld.expert:MetaWorldExpert",
 }
 BENCHMARKS = {
     "tabletop": "objdream.sim.tabletop.benchmark:TabletopBenchmark",
     "libero": "objdream.sim.libero.benchmark:Libero",
     "libero-plus": "objdream.sim.libero.plus:LiberoPlus",
+    "metaworld": "objdream.sim.metaworld.benchmark:MetaWorld",
     "robotwin": "objdream.sim.robotwin:RoboTwin",
 }
+EPISODES = 100
+METAWORLD_EPISODES = 50
 GYMNASIUM_BENCHMARK = "objdream.sim.gym:RegisteredEnvBenchmark"
 PLUGIN_BENCHMARK = "objdream.sim.environment:open_plugin"
 
@@ -65,8 +69,11 @@ def _simulator_options(function: Callable[..., Result]) -> Callable[..., Result]
 @click.argument("environment", type=click.Choice(list(EXPERTS)))
 @click.argument("folder", type=PATH, metavar="DIR")
 @click.option(
-    "--episodes", type=click.IntRange(1, 10**6), default=100, show_default=True, help="The number of demonstrations."
+    "--episodes",
+    type=click.IntRange(1, 10**6),
+    help=f"The number of demonstrations.  [default: {EPISODES}, or {METAWORLD_EPISODES} for each Meta-World task]",
 )
+@click.option("--task", "tasks", multiple=True, metavar="NAME", help="Meta-World only. A task to record. Repeatable.")
 @click.option("--absolute", is_flag=True, help="Tabletop only. Record target positions as actions, in place of moves.")
 @click.option(
     "--pause",
@@ -79,7 +86,8 @@ def collect(
     options: Options,
     environment: str,
     folder: Path,
-    episodes: int,
+    episodes: int | None,
+    tasks: tuple[str, ...],
     absolute: bool,
     pause: float,
     seed: int,
@@ -94,16 +102,26 @@ def collect(
     Examples:
       objdream collect tabletop my_dataset --episodes 200
       objdream collect libero object_suite
+      objdream collect metaworld mt50 --python .venv/metaworld/bin/python
     """
+    if tasks and environment != "metaworld":
+        raise click.UsageError("--task works only for metaworld: leave it out")
     if environment != "tabletop" and (absolute or pause):
         raise click.UsageError("--absolute and --pause work only for the tabletop: leave them out")
     from objdream.sim import collection
+    from objdream.sim.environment import select
+    from objdream.sim.metaworld.tasks import OBJECTS
     from objdream.sim.worker import WorkerOptions
 
     options.check_settings()
-    expert_args = (absolute, pause) if environment == "tabletop" else ()
+    expert_args: tuple[Any, ...] = (absolute, pause) if environment == "tabletop" else ()
+    if environment == "metaworld":
+        names = select("task", tasks, sorted(OBJECTS))
+        per_task = episodes or METAWORLD_EPISODES
+        expert_args = names, per_task
+        episodes = per_task * len(names)
     return collection.collect(
-        EXPERTS[environment], expert_args, folder, episodes, seed, WorkerOptions(**worker_options)
+        EXPERTS[environment], expert_args, folder, episodes or EPISODES, seed, WorkerOptions(**worker_options)
     )
 
 
@@ -161,7 +179,7 @@ def _parse_env_args(context: click.Context, option: click.Parameter, assignments
 )
 @click.option("--suite", "suites", multiple=True, metavar="NAME", help="A suite, such as libero_object. Repeatable.")
 @click.option(
-    "--task", "tasks", multiple=True, metavar="NAME", help="A task's number in LIBERO or name in RoboTwin. Repeatable."
+    "--task", "tasks", multiple=True, metavar="NAME", help="A task's name, or its number in LIBERO. Repeatable."
 )
 @click.option(
     "--robotwin", type=click.Path(True, file_okay=False, path_type=Path), help="The folder of RoboTwin's checkout."
@@ -217,8 +235,8 @@ def evaluate(
 ) -> Result:
     """Measure the closed-loop success rate, and write a report with videos.
 
-    BENCHMARK is tabletop, libero, libero-plus or robotwin, or gym:MODULE:ENV_ID for a Gymnasium environment, or a name
-    in the entry-point group objdream.environments. If the command is interrupted, run it again to resume.
+    BENCHMARK is tabletop, libero, libero-plus, metaworld or robotwin, or gym:MODULE:ENV_ID for a Gymnasium environment,
+    or a name in the entry-point group objdream.environments. If the command is interrupted, run it again to resume.
 
     \b
     Examples:
@@ -236,7 +254,7 @@ def evaluate(
         )
     if (benchmark == "robotwin") != bool(robotwin):
         raise click.UsageError("--robotwin names RoboTwin's checkout: give it for that benchmark, and for no other")
-    if benchmark in BENCHMARKS and (instruction is not None or env_args):
+    if benchmark in BENCHMARKS.keys() - {"metaworld"} and (instruction is not None or env_args):
         raise click.UsageError(f"--instruction and --env-arg are for Gymnasium environments, and not for {benchmark}")
     from objdream.client import Client
     from objdream.sim import evaluation

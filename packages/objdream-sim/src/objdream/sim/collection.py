@@ -1,5 +1,6 @@
 """Records a scripted expert's demonstrations as a dataset, with the first-frame boxes that annotation starts from."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def collect(
     require_new(folder)
     target = folder.resolve()
     staging = target.with_name(f".{target.name}.episodes")
-    paths = [staging / f"{digest(expert, expert_args, seed)}-{episode}.npz" for episode in range(episodes)]
+    paths = [staging / f"{digest(expert, expert_args, seed)}-{episode}.changes.npz" for episode in range(episodes)]
     missing = [episode for episode, path in enumerate(paths) if not path.exists()]
 
     def demonstrate(worker: Any, episode: int) -> None:
@@ -59,11 +60,13 @@ def collect(
 def _save(path: Path, robot: Robot, attempt: Attempt) -> None:
     demonstration = attempt.demonstration
     masks = np.stack(list(attempt.masks.values()))
+    images = np.array([[views[camera] for camera in robot.cameras] for views in demonstration.images])
     with atomic(path) as partial:
-        np.savez(
+        np.savez_compressed(
             partial,
             instruction=demonstration.instruction,
-            images=[[views[camera] for camera in robot.cameras] for views in demonstration.images],
+            # Most pixels never change, so differences compress well. uint8 wraps around, which loses nothing.
+            changes=np.diff(images, axis=0, prepend=np.zeros_like(images[:1])),
             states=demonstration.states,
             actions=demonstration.actions,
             phrases=list(attempt.masks),
@@ -73,7 +76,8 @@ def _save(path: Path, robot: Robot, attempt: Attempt) -> None:
 
 def _load(path: Path, robot: Robot) -> Demonstration:
     with np.load(path) as stored:
-        images = [dict(zip(robot.cameras, views, strict=True)) for views in stored["images"]]
+        frames = itertools.accumulate(stored["changes"])
+        images = [dict(zip(robot.cameras, views, strict=True)) for views in frames]
         return Demonstration(str(stored["instruction"]), images, stored["states"], stored["actions"])
 
 

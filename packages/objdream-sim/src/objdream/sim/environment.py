@@ -101,6 +101,8 @@ class BenchmarkEnv(ABC):
     """The action values that open and close the gripper. With None, the policy's actions are passed on unchanged."""
     libraries: ClassVar[tuple[str, ...]] = ()
     """The distributions whose versions are stored with the results."""
+    has_tiers: ClassVar[bool] = False
+    """Whether the suites are tiers of difficulty, whose mean success rate is the benchmark's score."""
     fps: float
     """The number of actions in a second of simulated time."""
 
@@ -149,8 +151,8 @@ class BenchmarkEnv(ABC):
         return ChunkResult(len(actions), success=False, ended=False)
 
     def describe(self) -> dict[str, Any]:
-        """Returns `fps`, `gripper` and the versions, for the main process, which cannot read a worker's attributes."""
-        return {"fps": self.fps, "gripper": self.gripper, "versions": self.versions()}
+        """Returns the attributes that the main process needs, since it cannot read a worker's, and the versions."""
+        return {"fps": self.fps, "gripper": self.gripper, "has_tiers": self.has_tiers, "versions": self.versions()}
 
     def versions(self) -> dict[str, str]:
         """Returns the versions of objdream-sim, numpy and the `libraries`, skipping any that is not installed."""

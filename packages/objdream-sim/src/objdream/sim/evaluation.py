@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from objdream.core.config.schema import QUANTISED
@@ -93,6 +94,8 @@ def evaluate(
                 pool.run(run_group, [group for group in groups if pending.intersection(group)])
             ordered = [outcomes[case] for case in paths]
             summary = _summarise(ordered, stored_settings)
+            if env_info["has_tiers"] and not (selection.suites or selection.tasks):
+                summary["tier_mean"] = 100 * fmean(tier["success_rate"] for tier in summary["suites"].values())
             summary |= {"versions": env_info["versions"], "weights": description.get("weights")}
             _write_results(folder, episode_folder, ordered, summary)
     return summary | {"seconds": time.monotonic() - started, "report": folder / "report.html"}

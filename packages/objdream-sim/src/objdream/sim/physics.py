@@ -25,11 +25,18 @@ def true_masks(renderer: Any, geoms: Mapping[str, Collection[int]]) -> dict[str,
 
     `geoms` maps the name of each mask to the ids of its MuJoCo geoms.
     """
+    seen, _ = segment(renderer)
+    return {name: np.isin(seen, list(geom_ids)) for name, geom_ids in geoms.items()}
+
+
+def segment(renderer: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the id of the geom at each pixel [H, W], and that of the site. An id is -1 where there is none."""
     renderer.enable_segmentation_rendering()
     ids, kinds = np.moveaxis(renderer.render(), -1, 0)
     renderer.disable_segmentation_rendering()
-    is_geom = kinds == int(mujoco.mjtObj.mjOBJ_GEOM)
-    return {name: np.isin(ids, list(geom_ids)) & is_geom for name, geom_ids in geoms.items()}
+    geoms = np.where(kinds == int(mujoco.mjtObj.mjOBJ_GEOM), ids, -1)
+    sites = np.where(kinds == int(mujoco.mjtObj.mjOBJ_SITE), ids, -1)
+    return geoms, sites
 
 
 def require_stable(data: Any) -> None:

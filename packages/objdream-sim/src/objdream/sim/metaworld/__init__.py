@@ -1,0 +1,1 @@
+"""Meta-World MT50, by the protocol of LeRobot."""
