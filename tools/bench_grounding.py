@@ -145,7 +145,7 @@ def share(flags: list[bool]) -> str:
 @click.argument("name", type=click.Choice(list(SUITES)))
 @click.option("--tasks", default="0123456789", show_default=True, help="One digit for each task.")
 @click.option("--scenes", default=8, show_default=True, help="The number of scenes of each task.")
-@click.option("--seed", default=1, show_default=True, help="The weights were fitted to seed 100.")
+@click.option("--seed", default=2, show_default=True, help="The defaults were tuned on the seeds 1 and 100.")
 @click.option("--trials", default=3, show_default=True, help="The number of choices of the exemplar episodes.")
 @click.option("--preset", type=click.Choice(PRESETS), default="tiny", show_default=True)
 @click.option("--python", default=sys.executable, help="The Python in which the simulator is installed.")

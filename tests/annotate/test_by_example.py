@@ -9,7 +9,7 @@ from objdream.annotate.by_example import find_by_example
 from objdream.annotate.grounding import _trust_best_boxes
 from objdream.annotate.jobs import Jobs
 from objdream.annotate.locating import assign_boxes
-from objdream.annotate.matching import Query, match, unusual_cost
+from objdream.annotate.matching import Query, match, unusual_costs
 from objdream.annotate.prompts import DOUBTFUL, Prompt, box_iou
 from objdream.annotate.regions import Regions
 from objdream.core import open_dataset
@@ -54,12 +54,15 @@ def test_a_look_alike_does_not_stand_in_for_an_absent_object():
     assert chosen(query(scene, 0.55, rivals=regions((0, 0.0))))[0] in (None, (0.2, True))
 
 
-def test_a_match_is_flagged_if_it_is_much_worse_than_the_others_of_its_object():
+def test_a_match_is_flagged_if_it_is_much_worse_than_the_others():
     def matches(*angles):
         return [match([query(regions((0.2, angle)), 0.0)], NOTHING_TAKEN)[0] for angle in angles]
 
     [odd] = matches(0.6)
-    assert odd.doubt(unusual_cost(matches(*[0.1] * 9))) > DOUBTFUL >= odd.doubt(unusual_cost(matches(*[0.5] * 9)))
+    steady = matches(*[0.1] * 20)
+    assert odd.doubt(unusual_costs({"cup": [odd], "plate": steady})["cup"]) > DOUBTFUL
+    assert odd.doubt(unusual_costs({"cup": [odd], "plate": matches(*[0.5] * 20)})["cup"]) <= DOUBTFUL
+    assert odd.doubt(unusual_costs({"cup": [odd] * 9, "plate": steady})["cup"]) <= DOUBTFUL
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=6), st.lists(st.floats(0, 1), min_size=1, max_size=6))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from objdream.annotate.found_boxes import Prompts
 from objdream.annotate.jobs import Jobs
-from objdream.annotate.matching import Match, Query, match, unusual_cost
+from objdream.annotate.matching import Match, Query, match, unusual_costs
 from objdream.annotate.prompts import DOUBTFUL, Prompt
 from objdream.annotate.region_cache import Exemplar, RegionCache
 from objdream.annotate.regions import Regions
@@ -151,7 +151,7 @@ class _Search:
         for identity, found in itertools.chain.from_iterable(map(dict.items, matches.values())):
             if found:
                 by_object[identity].append(found)
-        self.unusual_costs = {identity: unusual_cost(by_object[identity]) for identity in self.exemplars}
+        self.unusual_costs = unusual_costs({identity: by_object[identity] for identity in self.exemplars})
 
     def _may_improve(self, identity: str, found: Match | None) -> bool:
         """Returns whether an object's match is unsettled, and the object has more exemplars to propose regions."""

@@ -4,8 +4,9 @@ A region's cost for an object is the negative of a log-likelihood. The objects o
 object that is easy to recognise takes its region away from a look-alike.
 """
 
+import itertools
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,9 +31,9 @@ TWIN_IOU = 0.2  # Regions whose boxes overlap less than this are different thing
 SIDES = {"left": -1, "right": 1}
 SIDE_WEIGHT = 8.0  # The cost of a "left" object's region if a twin lies to its left, and likewise for "right".
 ABSENT_COST = 25.0  # An object is taken to be absent if no region costs less than this.
-USUAL_COSTS = (7.0, 7.0, 7.0)  # These join an object's own costs, so that a few episodes cannot set what is usual.
-UNUSUAL_FACTOR = 1.9  # A cost is unusual at this multiple of the median cost, kept within the range below.
-UNUSUAL_RANGE = (10.0, 20.0)
+USUAL_COSTS = (7.0, 7.0, 7.0)  # These join the measured costs, so that a few episodes cannot set what is usual.
+UNUSUAL_FACTOR = 1.7  # A cost is unusual at this multiple of the median cost, kept within the range below.
+UNUSUAL_RANGE = (11.0, 20.0)
 FLAGGED_ERROR = 0.15  # A choice is flagged if it is more likely than this to be wrong.
 WHOLE_COVER = 0.8  # A region holds another if its box covers this fraction of the other's.
 WHOLE_MARGIN = 6.0  # The whole of an object may cost this much more than a part of it.
@@ -71,13 +72,18 @@ class Match(NamedTuple):
         return round(float(max(ambiguity, strangeness)), 3)
 
 
-def unusual_cost(matches: Iterable[Match]) -> float:
-    """Returns the cost above which a match is doubtful even without a rival, given one object's matches.
+def unusual_costs(matches: Mapping[str, Sequence[Match]]) -> dict[str, float]:
+    """Returns the cost above which a match is doubtful even without a rival, for each object that `matches` lists.
 
-    How much an object's look varies depends on the scene, so its other matches are the measure.
+    How much looks vary depends on the scene, so the matches of all its objects are the measure. An object's own matches
+    would not do, because a poor exemplar makes many of them wrong. They only keep most of them from being flagged.
     """
-    usual = statistics.median([*USUAL_COSTS, *(found.cost for found in matches)])
-    return float(np.clip(UNUSUAL_FACTOR * usual, *UNUSUAL_RANGE))
+
+    def median(found: Iterable[Match]) -> float:
+        return statistics.median([*USUAL_COSTS, *(own.cost for own in found)])
+
+    common = UNUSUAL_FACTOR * median(itertools.chain(*matches.values()))
+    return {name: float(np.clip(max(common, median(own)), *UNUSUAL_RANGE)) for name, own in matches.items()}
 
 
 def look_costs(regions: Regions, exemplars: Regions) -> Tensor:
