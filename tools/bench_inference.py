@@ -9,6 +9,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from reference import ReferencePolicy
 
 # A "path" is one way to run the call. These are timed in addition to the eager reference and the default, "tuned".
 CPU_PATHS = ("reference_compiled", "tuned_compiled", "int8")
+REWORDED = "please deposit the black bowl onto the dish"
 GPU_PATHS = ("reference_compiled", "fp8")
 
 
@@ -71,6 +73,13 @@ def compare(policy: Policy, paths: dict[str, Callable[..., np.ndarray]], calls: 
         }
         for name, durations in times.items()
     }
+
+
+def uncached_first_call(policy: Policy, instruction: str, **call: Any) -> np.ndarray:
+    """Starts an episode, without giving its phrases, as if the policy had not met the instruction since loading."""
+    policy.instructions.prefill.cache_clear()
+    policy.instructions.embed_phrases.cache_clear()
+    return policy.start(instruction).act(**call)
 
 
 def sharing_weights(*modules: Any) -> tuple[Any, ...]:
@@ -124,6 +133,9 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
     memory = peak_gpu_gb()
     acts = {"reference": reference(False).act, "tuned": policy.start(INSTRUCTION, PHRASES).act}
     acts["first_call"] = lambda **call: policy.start(INSTRUCTION, PHRASES).act(**call)
+    # The known instruction goes last, so that the other paths find it cached.
+    for name, instruction in ("new_reworded", REWORDED), ("new_known", INSTRUCTION):
+        acts[name] = partial(uncached_first_call, policy, instruction)
     refused = {}
     for name in paths:
         settings = {"compile": True} if name == "tuned_compiled" else {"precision": name}
@@ -133,7 +145,8 @@ def benchmark(config: Config, calls: int, paths: Sequence[str], views: int = 2, 
         except ObjDreamError as error:
             refused[name] = str(error)
     timed = compare(eager, acts, calls)
-    del timed["first_call"]["difference"]  # a first call has no history, so its actions should differ
+    for name in "first_call", "new_known", "new_reworded":
+        del timed[name]["difference"]  # a first call has no history, so its actions should differ
     for timing in timed.values():
         timing["speedup"] = timed["reference"]["median_ms"] / timing["median_ms"]
     counted = arithmetic(eager)

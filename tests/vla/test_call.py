@@ -124,10 +124,7 @@ def test_int8_is_accepted_only_while_it_keeps_the_actions(run_copy, calls, monke
 
 def test_fp8_keeps_the_actions_even_with_a_token_of_zeros(trained_run, calls, monkeypatch):
     monkeypatch.setattr("torchao.float8.inference.is_MI300", lambda: True)  # A CPU can do the arithmetic, slowly.
-    exact, quantised = (load(trained_run) for _ in range(2))
-    for policy in exact, quantised:
-        policy.model.backbone.to(torch.bfloat16).frequencies = load(trained_run).model.backbone.frequencies
-        policy.model.routers.to(torch.bfloat16)
+    exact, quantised = (load(trained_run, "bfloat16") for _ in range(2))
     quantisation.quantise_vlm(quantised.model, exact.config.model_copy(update={"precision": "fp8"}), exact.device)
     assert quantised.model.backbone.layers[0].self_attn.fused.weight.qdata.dtype == torch.float8_e4m3fn
     # With a gripper and no object, the spare prospective token is all zeros.
