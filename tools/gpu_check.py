@@ -1,7 +1,9 @@
 """Runs every check and timing that needs a GPU, on full-size models with random weights. Nothing is downloaded.
 
-The script prints one JSON object, and exits with 1 if a check failed. It runs from a checkout, whether or not the
-packages are installed. Most checks compile code, which takes minutes the first time. Use `--only` to run a few.
+The script prints one JSON object, and exits with 1 if a check failed. It runs from a checkout. Training also needs the
+packages' entry points, so install them, if need be with `--no-deps`.
+
+Most checks compile code, which takes minutes the first time. Use `--only` to run a few.
 """
 
 import gc

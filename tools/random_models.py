@@ -99,7 +99,7 @@ def random_config(preset: str, folder: Path, overrides: dict[str, Any] | None = 
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[UNK]").save_pretrained(text)
 
     sources = {"encoder.backbone": "backbone", "encoder.reference": "reference", "annotate.tracker": "tracker"}
-    sources |= {"encoder.text": "text", "vlm.model": "text"}
+    sources |= {"encoder.text": "text", "vlm.model": "text", "annotate.matcher": "reference"}
     architecture = config.vlm.architecture or ARCHITECTURES[config.vlm.model]
     changes: dict[str, Any] = {key: str(folder / name) for key, name in sources.items()}
     # The interlocks would take random inputs for faults and hold the robot, which would leave no actions to compare.
