@@ -87,8 +87,11 @@ def test_phrases_are_given_looked_up_or_parsed(policy, episode, trained_run):
     assert policy.start(episode.instruction, phrases=["thing"]).phrases == ["thing"]
     assert policy.start(episode.instruction.upper()).phrases == load_annotations(trained_run)[0].phrases[:2]
     assert policy.start("put the cup on the plate", phrases=["plate", "cup"]).phrases == ["cup", "plate"]
+    target, place = load_annotations(trained_run)[0].phrases[:2]
+    assert policy.start(f"Please deposit the {target} onto the {place}").phrases == [target, place]
     assert "parser" not in vars(policy)
-    rollout = policy.start("move the red cube onto the teal tray")
+    rollout = policy.start("move the red cube over onto the teal tray again")
+    assert rollout.phrases is None
     rollout.act(**seen(episode))
     assert rollout.phrases == ["red cube", "teal tray"]
 
