@@ -220,7 +220,7 @@ def test_details_hold_the_attention_that_the_call_used_and_change_no_action(trai
         return attend(query, key, value, mask)
 
     with monkeypatch.context() as patch:
-        patch.setattr("objdream.core.models.layers.attend", spy)
+        patch.setattr("objdream.vla.model.backbones.layers.attend", spy)
         plain = policy.start(episode.instruction, seed=0).act(*seen)
     rollout = policy.start(episode.instruction, seed=0)
     rollout.detail = True

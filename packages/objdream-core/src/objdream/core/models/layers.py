@@ -6,10 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from objdream.core.runtime import fused
-
-KeyValue = tuple[Tensor, Tensor]  # an attention's keys and values, each [B, heads, S, d]
-
 MIN_QUERIES_FOR_MATMUL = 64  # from this many queries on, plain matrix products beat a CPU's fused bfloat16 attention
 
 
@@ -19,34 +15,6 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     The arguments are the widths of the input, the hidden layer and the output.
     """
     return nn.Sequential(nn.Linear(inputs, hidden), nn.SiLU(), nn.Linear(hidden, outputs))
-
-
-def linear(
-    layer: nn.Module,
-    x: Tensor,
-    normalise: bool = False,
-    modulation: Tensor | None = None,
-    gelu: bool = False,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """Applies the linear `layer` to `x` [..., D], together with the operations that a GPU can do in the same kernel.
-
-    In order, these are a layer norm, a scale and shift by `modulation` [..., 2 D], the layer, a GELU, and adding
-    `residual`.
-    """
-    width = x.shape[-1]
-    is_small = x.numel() <= fused.MAX_ROWS * width and width <= (fused.CHUNK if normalise else fused.MAX_INPUTS)
-    if fused.is_usable(x) and is_small and (modulation is None or modulation.numel() == 2 * width):
-        return fused.linear(x, layer.weight, layer.bias, normalise, modulation, gelu, residual)
-    if normalise:
-        x = F.layer_norm(x, (width,))
-    if modulation is not None:
-        scale, shift = modulation.chunk(2, dim=-1)
-        x = torch.addcmul(shift, x, 1 + scale)
-    x = layer(x)
-    if gelu:
-        x = F.gelu(x, approximate="tanh")
-    return x if residual is None else residual + x
 
 
 def fourier(values: Tensor, octaves: int) -> Tensor:
@@ -100,38 +68,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     if is_plain and query.is_cpu and query.dtype == torch.bfloat16:  # twice as fast as the CPU's fused kernel
         return ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
     return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
-
-
-def self_attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    past: KeyValue | None = None,
-    routing: Tensor | None = None,
-) -> Tensor:
-    """Computes the attention of S tokens [B, heads, S, d] to P `past` tokens and to each other.
-
-    `mask` [B, 1, S, P + S] is additive. `routing` [B, heads, R, N] is added to the logits between the last R tokens and
-    the first N of those. It needs a mask, which must hide those R tokens from all earlier ones.
-    """
-    if fused.is_usable(query) and query.shape[3] <= fused.MAX_HEAD_WIDTH:
-        return fused.attention(query, key, value, *(past or (None, None)), mask, routing)
-    if past is not None:
-        key = torch.cat([past[0], key], dim=2)
-        value = torch.cat([past[1], value], dim=2)
-    if routing is None or mask is None:
-        return attend(query, key, value, mask)
-    start = -routing.shape[2]  # only the tokens from here on need a bias for each head
-    early = attend(query[:, :, :start], key[:, :, :start], value[:, :, :start], mask[:, :, :start, :start])
-    late = attend(query[:, :, start:], key, value, routed_mask(mask, routing))
-    return torch.cat([early, late], dim=2)
-
-
-def routed_mask(mask: Tensor, routing: Tensor) -> Tensor:
-    """Returns the last R rows of `mask` with `routing` added, as [B, heads, R, P + S]. See `self_attend`."""
-    rows, slots = routing.shape[2:]
-    return mask[:, :, -rows:] + F.pad(routing, (mask.shape[3] - rows, rows - slots))
 
 
 def _repeat_heads(key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:

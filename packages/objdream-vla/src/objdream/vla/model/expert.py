@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from objdream.core.config.schema import PolicyConfig
 from objdream.core.models.layers import (
+    attend,
     attention_bias,
     fourier,
     fourier_width,
-    linear,
     masked_mean,
     merge_heads,
     mlp,
-    self_attend,
     split_heads,
 )
 from objdream.vla.model.backbones.routed import Context
@@ -77,13 +76,13 @@ class ExpertBlock(nn.Module):
 
         `modulation` is the flow time's scale and shift, and `memory` is the result of `project_context`.
         """
-        projected = linear(self.query_key_value, x, normalise=True, modulation=modulation[:, :, None])
-        query, key, value = split_heads(projected.flatten(1, 2), 3 * self.heads).chunk(3, dim=1)
-        context_key, context_value = memory.chunk(2, dim=1)
-        attended = self_attend(query, key, value, attention_mask, (context_key, context_value))
-        x = linear(self.out, merge_heads(attended).view_as(x), residual=x)
-        hidden = linear(self.mlp[0], x, normalise=True, gelu=True)
-        return linear(self.mlp[2], hidden, residual=x)
+        scale, shift = modulation[:, :, None].chunk(2, dim=-1)
+        normed = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + scale).flatten(1, 2)
+        projected = split_heads(self.query_key_value(normed), 3 * self.heads)
+        query, action_key_value = projected.split([self.heads, 2 * self.heads], 1)
+        key, value = torch.cat([memory, action_key_value], dim=2).chunk(2, dim=1)
+        x = x + self.out(merge_heads(attend(query, key, value, attention_mask))).view_as(x)
+        return x + self.mlp(F.layer_norm(x, x.shape[-1:]))
 
 
 class ActionExpert(nn.Module):

@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from objdream.core.config.schema import PolicyConfig
-from objdream.core.models.layers import linear
 
 INITIAL_GATE_LOGIT = -4.0  # a small bias at first leaves the pretrained attention as it was
 
@@ -30,7 +29,6 @@ class Router(nn.Module):
 
     def forward(self, normed: Tensor, identity_keys: Tensor) -> Tensor:
         """Returns the bias eta * b [B, heads, R, N] for the normalised hidden states `normed` [B, R, D]."""
-        # A sum of products compiles into the same kernel as the normalisation, which a matrix product would not.
-        b = (F.normalize(linear(self.u, normed), dim=-1)[:, :, None] * identity_keys[:, None]).sum(-1)
-        eta = self.eta_max * linear(self.gate, normed).sigmoid()
+        b = F.normalize(self.u(normed), dim=-1) @ identity_keys.transpose(1, 2)
+        eta = self.eta_max * self.gate(normed).sigmoid()
         return eta.transpose(1, 2)[..., None] * b[:, None]

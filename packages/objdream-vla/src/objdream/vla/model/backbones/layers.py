@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from objdream.core.models.layers import KeyValue, merge_heads, routed_mask, self_attend
+from objdream.core.models.layers import attend, merge_heads
 from objdream.vla.model.routing import Router
 
 Rope = tuple[Tensor, Tensor]  # the cosines and sines [..., S, d] of a rotary position embedding
@@ -90,9 +90,9 @@ class TextLayer(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, rope: Rope, bias: Tensor, past: KeyValue | None, route: Route | None
+        self, x: Tensor, rope: Rope, bias: Tensor, past: tuple[Tensor, Tensor] | None, route: Route | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the layer's output [B, S, D], and its keys and values [B, kv heads, S, d].
+        """Returns the layer's output [B, S, D], and its keys and values [B, kv heads, past + S, d].
 
         `bias` [B, 1, S, past + S] is the additive attention mask. `past` has the keys and values of earlier tokens.
         """
@@ -105,23 +105,34 @@ class TextLayer(nn.Module):
         query = rotate(query.transpose(1, 2), *rope)
         key = rotate(key.transpose(1, 2), *rope)
         value = value.transpose(1, 2)
-        routing = None
-        if route is not None:
-            routing = route.router(normed[:, -route.rows :], route.identity_keys)
-            if route.attention_log is not None:
-                keys = key if past is None else torch.cat([past[0], key], dim=2)
-                route.attention_log.append(_last_token_attention(query, keys, routed_mask(bias, routing)))
-        attended = self_attend(query, key, value, bias, past, routing)  # the logits gain eta * b + M (Eq. 9)
+        if past is not None:
+            key = torch.cat([past[0], key], dim=2)
+            value = torch.cat([past[1], value], dim=2)
+        if route is None:
+            attended = attend(query, key, value, bias)
+        else:
+            attended = self._attend_with_routing(query, key, value, bias, normed, route)
         x = x + attention.o_proj(merge_heads(attended))
         gate, up = self.mlp.project(_rms_norm(self.post_attention_layernorm, x))
         return x + self.mlp.down_proj(self.mlp.act_fn(gate) * up), key, value
 
+    def _attend_with_routing(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, normed: Tensor, route: Route
+    ) -> Tensor:
+        """Computes attention whose logits gain eta * b + M (Eq. 9).
 
-def _last_token_attention(query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
-    """Returns the last token's attention [B, R] to the last R tokens, averaged over heads. `bias` has R rows."""
-    keys = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
-    logits = query[:, :, -1:] @ keys.mT / query.shape[3] ** 0.5 + bias[:, :, -1:]
-    return logits.float().softmax(-1)[:, :, 0, -bias.shape[2] :].mean(1)
+        Tokens before the object block cannot attend to it, so only the later tokens need a bias for each head.
+        """
+        start = -route.rows  # of the object block, counted from the end of the sequence
+        routing = route.router(normed[:, start:], route.identity_keys)
+        routed_bias = bias[:, :, start:] + F.pad(routing, (key.shape[2] + start, route.rows - routing.shape[3]))
+        if route.attention_log is not None:
+            keys = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+            logits = query[:, :, -1:] @ keys.mT / self.head_width**0.5 + routed_bias[:, :, -1:]
+            route.attention_log.append(logits.float().softmax(-1)[:, :, 0, start:].mean(1))
+        early = attend(query[:, :, :start], key[:, :, :start], value[:, :, :start], bias[:, :, :start, :start])
+        late = attend(query[:, :, start:], key, value, routed_bias)
+        return torch.cat([early, late], dim=2)
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:

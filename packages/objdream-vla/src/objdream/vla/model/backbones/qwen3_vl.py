@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from objdream.core.models.layers import merge_heads, self_attend, split_heads
+from objdream.core.models.layers import attend, merge_heads, split_heads
 from objdream.vla.model.backbones.base import VisionLayer, VisionTower, group_patches
 from objdream.vla.model.backbones.layers import Rope, rotate
 
@@ -25,7 +25,7 @@ class Qwen3VisionLayer(VisionLayer):
         heads = self.attn.num_heads
         query_key, value = split_heads(self.attn.qkv(self.norm1(x)), 3 * heads).split(2 * heads, dim=1)
         query, key = rotate(query_key, *rope).chunk(2, dim=1)
-        x = x + self.attn.proj(merge_heads(self_attend(query, key, value)))
+        x = x + self.attn.proj(merge_heads(attend(query, key, value)))
         return x + self.mlp(self.norm2(x))
 
 
