@@ -55,6 +55,10 @@ class OriginalTracker:
             raise ObjDreamError(
                 f"could not load {checkpoint} with sam2: {first_line(error)}", ErrorCode.DAMAGED_FILE
             ) from error
+        # The package stores its memory in bfloat16, which only autocast would convert for the float32 weights.
+        self.predictor.memory_attention.register_forward_pre_hook(
+            lambda _, args, inputs: (args, inputs | {"memory": inputs["memory"].float()}), with_kwargs=True
+        )
 
     @torch.inference_mode()
     def track(self, frames: Iterable[np.ndarray], prompts: Sequence[Sequence[Prompt]]) -> Iterator[np.ndarray]:
