@@ -103,6 +103,7 @@ def replace_step(policy: Policy, name: str, function: GraphFunction) -> None:
     else:
         # The exported backbone takes the tokens and the pixels directly, and computes the addresses itself.
         steps.prefill = lambda text: text
+        policy.instructions.prefill.cache_clear()
         steps.encode_images = lambda images: images
         steps.compute_identity_keys = lambda *_: None
         steps.run_vlm = run_vlm
