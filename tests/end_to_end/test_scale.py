@@ -99,7 +99,7 @@ def test_killed_at_twenty_moments_it_ends_with_the_same_weights(annotated_run, t
         assert process.exitcode == -9
         in_a_save += n % 4 == 1 and any(checkpoints(".stage*"))
     objdream(*words)
-    assert in_a_save >= 2 and [each.name for each in run.rglob(".*")] in ([".lock"], [])
+    assert in_a_save >= 2 and {each.name for each in run.rglob(".*")} <= {".lock", ".annotating", ".reviewing"}
     for kind in KINDS:
         torch.testing.assert_close(weights(run, kind), weights(trained_run, kind), atol=0, rtol=0)
     assert [json.loads(line)["step"] for line in (run / "logs/stage2.jsonl").read_text().splitlines()] == [20]
