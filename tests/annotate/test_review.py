@@ -184,12 +184,18 @@ def test_a_person_sees_what_is_wrong_and_keeps_their_place(page, serve, run):
     assert trained_on(run, 1) == [False, False]
 
 
-def test_boxes_are_drawn_and_removed_one_by_one_in_two_tabs(page, serve, run):
-    url = serve(run)
+def open_in_two_tabs(page, url, phrase, episode):
+    """Shows one track in `page` and in a new tab, and returns the new tab."""
     other = page.context.browser.new_page()
     for tab in other, page:
         tab.goto(url)
-        choose(tab, "red block", 0)
+        choose(tab, phrase, episode)
+    return other
+
+
+def test_boxes_are_drawn_and_removed_one_by_one_in_two_tabs(page, serve, run):
+    url = serve(run)
+    other = open_in_two_tabs(page, url, "red block", 0)
     draw(page, 3, red_box(3))
     draw(page, 1, red_box(1))
     drag(page, (50, 50, 51, 51))
@@ -222,10 +228,7 @@ def test_boxes_are_drawn_and_removed_one_by_one_in_two_tabs(page, serve, run):
 
 def test_masks_that_nobody_saw_are_not_accepted(page, serve, run):
     url = serve(run)
-    asleep = page.context.browser.new_page()
-    for tab in asleep, page:
-        tab.goto(url)
-        choose(tab, "red block", 1)
+    asleep = open_in_two_tabs(page, url, "red block", 1)
     freeze(asleep, url)
     with Run.open(run).locked(), publishing_progress(run), progress("Tracking masks", 10):
         expect(page.locator("#activity")).to_contain_text(

@@ -14,6 +14,7 @@ SITE = "site:"
 
 _GOAL = {"goal marker": f"{SITE}goal"}
 _WALL = {"wall": "wall"}
+_COFFEE = {"mug": "obj", "coffee machine": "coffee_machine"}
 # For each group of tasks, the objects' phrases with their MuJoCo bodies. A goal marker is a site, and has no body.
 _OBJECTS: dict[str, dict[str, str]] = {
     "assembly disassemble": {"nut": "RoundNut", "peg": "peg"},
@@ -23,7 +24,8 @@ _OBJECTS: dict[str, dict[str, str]] = {
     "button-press button-press-topdown": {"button": "button"},
     "button-press-wall button-press-topdown-wall": _WALL | {"button": "button"},
     "coffee-button": {"coffee button": "cmbutton"},
-    "coffee-pull coffee-push": {"mug": "obj", "coffee machine": "coffee_machine"},
+    "coffee-pull": _COFFEE | {"goal marker": f"{SITE}mug_goal"},
+    "coffee-push": _COFFEE,
     "dial-turn": {"dial": "dial"},
     "door-open door-close": {"door": "door_link"},
     "door-lock door-unlock": {"lock": "lock_link"},
@@ -49,7 +51,6 @@ _OBJECTS: dict[str, dict[str, str]] = {
     "window-open window-close": {"window": "windowb_a"},
 }
 OBJECTS = {f"{name}-v3": objects for names, objects in _OBJECTS.items() for name in names.split()}
-OBJECTS["coffee-pull-v3"] = OBJECTS["coffee-pull-v3"] | {"goal marker": f"{SITE}mug_goal"}
 
 
 class Task(NamedTuple):

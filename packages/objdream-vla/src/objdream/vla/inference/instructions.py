@@ -53,9 +53,10 @@ class InstructionEncoder:
         Phrases with a "left" or "right" that came from the scene take the parser, if it will get the first frame.
         """
         book = self.spec.phrases
-        if book.most_common_phrases(instruction) is None:
+        trained = book.most_common_phrases(instruction)
+        if trained is None:
             return self._match_rewording(instruction)
-        return book.unambiguous_phrases(instruction) if has_first_frame else book.most_common_phrases(instruction)
+        return book.unambiguous_phrases(instruction) if has_first_frame else trained
 
     @torch.inference_mode()
     def _prefill(self, instruction: str) -> TokenizedInstruction | Prefix:
